@@ -1,0 +1,32 @@
+"""Compiles every module whose first line is a Cython directive."""
+
+import os
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+
+def is_compiled(path: Path) -> bool:
+    return path.read_text(encoding="utf-8").startswith("# cython:")
+
+
+extensions = [
+    Extension(
+        ".".join(path.relative_to("src").with_suffix("").parts),
+        [str(path)],
+        extra_compile_args=["-O2", "-g0"],
+    )
+    for path in sorted(Path("src").rglob("*.py"))
+    if is_compiled(path)
+]
+
+setup(
+    ext_modules=cythonize(
+        extensions,
+        build_dir="build/cython",
+        include_path=["src"],
+        compiler_directives={"language_level": 3, "cdivision": True, "wraparound": False},
+    ),
+    options={"build_ext": {"parallel": os.cpu_count()}},
+)

@@ -1,0 +1,1 @@
+"""perf's branch-stack sampling, on any Linux machine."""

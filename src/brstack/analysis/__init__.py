@@ -1,0 +1,1 @@
+"""Counts and structure drawn from runs."""

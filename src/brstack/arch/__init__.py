@@ -1,0 +1,1 @@
+"""What each processor's instructions do to the flow of control."""

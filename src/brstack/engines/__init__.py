@@ -1,0 +1,1 @@
+"""Ways to record a program's branches."""

@@ -1,0 +1,36 @@
+"""What an engine is asked to do, and where it sends the result."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from brstack.model.events import Event
+from brstack.model.filters import BranchFilter
+
+
+class Request(NamedTuple):
+    """With `pids` or `all_cpus`, the command is not recorded: it only sets the duration.
+
+    With neither `period` nor `frequency`, the engine samples at its default frequency.
+    """
+
+    command: tuple[str, ...] = ()
+    branch_filter: BranchFilter = BranchFilter.ANY
+    period: int | None = None
+    frequency: int | None = None
+    depth: int | None = None
+    pids: tuple[int, ...] = ()
+    all_cpus: bool = False
+    event: str | None = None
+    duration: float | None = None
+
+
+class Sink(Protocol):
+    """Takes an engine's events. A sink that can take no more raises OSError."""
+
+    def write(self, event: Event) -> None: ...
+
+    def end_round(self) -> None:
+        """Promises that no later event is older than those before the previous round's end."""
+
+
+Notify = Callable[[str], None]

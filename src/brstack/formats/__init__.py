@@ -1,0 +1,1 @@
+"""Readers and writers, one package per file format."""

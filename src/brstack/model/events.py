@@ -1,0 +1,63 @@
+"""What travels beside runs in a recording's stream. Times are in nanoseconds."""
+
+from typing import NamedTuple
+
+from brstack.model.runs import RunBatch
+
+
+class Mapping(NamedTuple):
+    """A process mapped part of a file, or anonymous memory, at `start`."""
+
+    time: int
+    pid: int
+    tid: int
+    start: int
+    size: int
+    offset: int
+    path: str
+    protection: int = 5
+    shared: bool = False
+    major: int = 0
+    minor: int = 0
+    inode: int = 0
+    build_id: bytes = b""
+
+
+class Comm(NamedTuple):
+    """A thread took a name, perhaps by running a new program."""
+
+    time: int
+    pid: int
+    tid: int
+    name: str
+    is_exec: bool = False
+
+
+class Fork(NamedTuple):
+    """A thread began. It is a new process if `pid` is not `parent_pid`."""
+
+    time: int
+    pid: int
+    tid: int
+    parent_pid: int
+    parent_tid: int
+
+
+class Exit(NamedTuple):
+    time: int
+    pid: int
+    tid: int
+    parent_pid: int
+    parent_tid: int
+
+
+class Lost(NamedTuple):
+    """A gap: `count` records were dropped, or a thread ran unrecorded `count` times."""
+
+    time: int
+    pid: int
+    tid: int
+    count: int
+
+
+Event = RunBatch | Mapping | Comm | Fork | Exit | Lost

@@ -1,0 +1,1 @@
+"""ELF images, address spaces and the names in them."""

@@ -1,0 +1,50 @@
+"""Finds the reference tools. A missing one skips the test, or fails it in CI."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+BRSTACK = str(Path(sys.executable).with_name("brstack"))
+
+needs_x86_64 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
+
+
+def missing(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def tool(name):
+    return shutil.which(name) or missing(f"{name} is not installed")
+
+
+def from_environment(variable, what):
+    return os.environ.get(variable) or missing(f"set {variable} to {what}")
+
+
+def reference_perf():
+    return from_environment("BRSTACK_PERF", "the path of perf 6.3")
+
+
+def corpus():
+    return Path(from_environment("BRSTACK_CORPUS", "a folder of real recordings"))
+
+
+def run(*command, check=True, timeout=120, **options):
+    """Runs a command to its end and captures its output, as text unless told otherwise."""
+    options.setdefault("text", True)
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    done = subprocess.run(list(map(str, command)), capture_output=True, timeout=timeout, **options)
+    assert not check or done.returncode == 0, f"{command} gave {done.returncode}: {done.stderr}"
+    return done
+
+
+def brstack(*arguments, **options):
+    return run(BRSTACK, *arguments, **options)
