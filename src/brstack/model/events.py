@@ -52,12 +52,12 @@ class Exit(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """A gap: `count` records were dropped, or a thread ran unrecorded `count` times."""
+    """A gap: `number` records were dropped, or a thread began to run unrecorded."""
 
     time: int
     pid: int
     tid: int
-    count: int
+    number: int
 
 
 Event = RunBatch | Mapping | Comm | Fork | Exit | Lost
