@@ -1,0 +1,118 @@
+"""Starts the command to record as a shell would, and passes signals on to it."""
+
+import errno
+import os
+import signal
+from contextlib import suppress
+from types import TracebackType
+from typing import NoReturn, Self
+
+from brstack.model.errors import CommandError
+
+ENDING_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})
+_SENT_BY_KERNEL = 0x80
+
+
+def shell_status(wait_status: int) -> int:
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
+
+
+def sent_by_terminal(info: signal.struct_siginfo) -> bool:
+    """The terminal signals the whole process group, so the command has had its own copy."""
+    return info.si_code == _SENT_BY_KERNEL and info.si_signo != signal.SIGHUP
+
+
+class HeldSignals:
+    """Keeps signals from ending the recorder; its loop collects them with `take`."""
+
+    def __init__(self, numbers: frozenset[signal.Signals] = ENDING_SIGNALS) -> None:
+        # One that we inherited as ignored, as under nohup, stays ignored.
+        self._numbers = {n for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+
+    def __enter__(self) -> Self:
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
+        return self
+
+    def take(self) -> signal.struct_siginfo | None:
+        return signal.sigtimedwait(self._numbers, 0)
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        while self.take():
+            pass
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+
+class Command:
+    """A child that waits, just before exec, until `start`. Make it before holding signals."""
+
+    def __init__(self, arguments: tuple[str, ...]) -> None:
+        self.name = arguments[0]
+        gate, self._gate = os.pipe()
+        self._failure, failure = os.pipe()
+        environment = _original_environment()
+        self.pid = os.fork()
+        if self.pid == 0:
+            os.close(self._gate)
+            _run(arguments, environment, gate, failure)
+        os.close(gate)
+        os.close(failure)
+
+    def start(self) -> None:
+        os.write(self._gate, b"go")
+        os.close(self._gate)
+
+    def abandon(self) -> None:
+        """Ends a command that was never started."""
+        os.close(self._gate)
+        os.close(self._failure)
+        os.waitpid(self.pid, 0)
+
+    def send(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(self.pid, number)
+
+    def finish(self, wait_status: int) -> int:
+        """The status that a shell would report, once the child has been reaped."""
+        with open(self._failure, "rb") as pipe:
+            failure = pipe.read()
+        if not failure:
+            return shell_status(wait_status)
+        if failure[0] == errno.ENOENT:
+            raise CommandError(f"{self.name}: command not found")
+        raise CommandError(f"cannot run {self.name}: {os.strerror(failure[0])}", 126)
+
+
+def _original_environment() -> dict[bytes, bytes]:
+    # Not os.environ: Python adds LC_CTYPE to that when it starts in the C locale.
+    with open("/proc/self/environ", "rb") as file:
+        settings = (setting.partition(b"=") for setting in file.read().split(b"\0"))
+        return {name: value for name, _, value in settings if name}
+
+
+def _run(
+    arguments: tuple[str, ...], environment: dict[bytes, bytes], gate: int, failure: int
+) -> NoReturn:
+    try:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        if os.read(gate, 2):
+            try:
+                os.execvpe(arguments[0], arguments, environment)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC or not _is_script(arguments[0]):
+                    raise
+                os.execve("/bin/sh", ("sh", "-c", '"$0" "$@"', *arguments), environment)
+    except OSError as error:
+        os.write(failure, bytes([error.errno or errno.EINVAL]))
+    finally:
+        os._exit(127)
+
+
+def _is_script(name: str) -> bool:
+    import shutil
+
+    with open(shutil.which(name) or name, "rb") as file:
+        return b"\0" not in file.readline(256)
