@@ -1,0 +1,76 @@
+"""x86's branches, typed as the kernel's LBR drivers type them."""
+
+import iced_x86
+from iced_x86 import FlowControl, Mnemonic
+
+from brstack.arch.instruction import Instruction
+from brstack.model.branch import BranchType
+from brstack.model.filters import BranchFilter, kinds_of
+
+_TYPE_OF_FLOW = {
+    FlowControl.UNCONDITIONAL_BRANCH: BranchType.UNCOND,
+    FlowControl.INDIRECT_BRANCH: BranchType.IND,
+    FlowControl.CONDITIONAL_BRANCH: BranchType.COND,
+    FlowControl.INDIRECT_CALL: BranchType.IND_CALL,
+    FlowControl.INTERRUPT: BranchType.UNKNOWN,
+}
+
+# iced counts every change of privilege, hypercalls included, as a call or a return.
+_TYPE_OF_MNEMONIC = {
+    Mnemonic.CALL: BranchType.CALL,
+    Mnemonic.RET: BranchType.RET,
+    Mnemonic.RETF: BranchType.RET,
+    Mnemonic.SYSCALL: BranchType.SYSCALL,
+    Mnemonic.SYSENTER: BranchType.SYSCALL,
+    Mnemonic.SYSRET: BranchType.SYSRET,
+    Mnemonic.SYSRETQ: BranchType.SYSRET,
+    Mnemonic.SYSEXIT: BranchType.SYSRET,
+    Mnemonic.SYSEXITQ: BranchType.SYSRET,
+    Mnemonic.IRET: BranchType.ERET,
+    Mnemonic.IRETD: BranchType.ERET,
+    Mnemonic.IRETQ: BranchType.ERET,
+    Mnemonic.UIRET: BranchType.ERET,
+}
+
+_DIRECT = (BranchType.COND, BranchType.UNCOND, BranchType.CALL)
+
+
+def branch_type(instruction: iced_x86.Instruction) -> BranchType | None:
+    """None if it is not a branch. `int` and `int3` are UNKNOWN, which is falsy."""
+    flow = instruction.flow_control
+    if flow == FlowControl.NEXT:
+        return None
+    if flow in _TYPE_OF_FLOW:
+        return _TYPE_OF_FLOW[flow]
+    return _TYPE_OF_MNEMONIC.get(instruction.mnemonic)
+
+
+class X86:
+    longest_instruction = 15
+
+    def __init__(self, bits: int = 64) -> None:
+        self._bits = bits
+        self._formatter = iced_x86.Formatter(iced_x86.FormatterSyntax.GAS)
+        self._formatter.uppercase_hex = False
+        self._formatter.branch_leading_zeros = False
+        self._formatter.rip_relative_addresses = True
+
+    def decode(self, code: bytes, address: int) -> Instruction | None:
+        instruction = self._first(code, address)
+        if instruction.is_invalid:
+            return None
+        found = branch_type(instruction)
+        if found is None:
+            return Instruction(instruction.len)
+        kinds = kinds_of(found)
+        if instruction.flow_control == FlowControl.INTERRUPT:
+            kinds |= BranchFilter.ANY_CALL
+        is_near = not (instruction.is_call_far or instruction.is_jmp_far)
+        target = instruction.near_branch_target if found in _DIRECT and is_near else None
+        return Instruction(instruction.len, found, kinds, target)
+
+    def text(self, code: bytes, address: int) -> str:
+        return self._formatter.format(self._first(code, address))
+
+    def _first(self, code: bytes, address: int) -> iced_x86.Instruction:
+        return iced_x86.Decoder(self._bits, code[: self.longest_instruction], ip=address).decode()
