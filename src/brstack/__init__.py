@@ -1,1 +1,40 @@
 """perf's branch-stack sampling, on any Linux machine."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+# Each public name has one line here, for type checkers, and one in _HOMES.
+if TYPE_CHECKING:
+    from brstack.model.branch import Branch as Branch
+    from brstack.model.branch import BranchType as BranchType
+    from brstack.model.errors import BrstackError as BrstackError
+    from brstack.model.errors import BrstackWarning as BrstackWarning
+    from brstack.model.filters import BranchFilter as BranchFilter
+    from brstack.model.runs import Run as Run
+    from brstack.model.runs import RunBatch as RunBatch
+
+_HOMES = {
+    "Branch": "model.branch",
+    "BranchFilter": "model.filters",
+    "BranchType": "model.branch",
+    "BrstackError": "model.errors",
+    "BrstackWarning": "model.errors",
+    "Run": "model.runs",
+    "RunBatch": "model.runs",
+    "open": "api.open",
+    "record": "api.record",
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> object:
+        """Imports a public name on first use, so that no command pays for the others."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'brstack' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"brstack.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

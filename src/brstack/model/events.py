@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 from brstack.model.runs import RunBatch
 
+# The `pid` of the kernel's own mappings, which every process shares.
+KERNEL_PID = -1
+
 
 class Mapping(NamedTuple):
     """A process mapped part of a file, or anonymous memory, at `start`."""
@@ -34,13 +37,18 @@ class Comm(NamedTuple):
 
 
 class Fork(NamedTuple):
-    """A thread began. It is a new process if `pid` is not `parent_pid`."""
+    """A thread began. It is a new process if `pid` is not `parent_pid`.
+
+    A recorder makes up a synthetic one for a thread that was already running. Such a process
+    does not inherit its parent's mappings.
+    """
 
     time: int
     pid: int
     tid: int
     parent_pid: int
     parent_tid: int
+    is_synthetic: bool = False
 
 
 class Exit(NamedTuple):

@@ -50,15 +50,18 @@ class RunBatch:
     """Many runs in three byte arrays of native 64-bit words, laid out as in layout.pxd.
 
     Whoever makes a batch ensures that each header's indices lie inside the arrays, so that
-    compiled loops need not check them.
+    compiled loops need not check them. `counters` is empty, or has one word for each entry.
     """
 
-    __slots__ = ("chains", "entries", "headers")
+    __slots__ = ("chains", "counters", "entries", "headers")
 
-    def __init__(self, headers: Buffer, entries: Buffer, chains: Buffer = b"") -> None:
+    def __init__(
+        self, headers: Buffer, entries: Buffer, chains: Buffer = b"", counters: Buffer = b""
+    ) -> None:
         self.headers = headers
         self.entries = entries
         self.chains = chains
+        self.counters = counters
 
     @classmethod
     def from_runs(cls, runs: Iterable[Run]) -> "RunBatch":

@@ -1,0 +1,95 @@
+"""The `brstack` command: finds the subcommand, and turns its failures into one line."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+from brstack import __version__
+from brstack.model.errors import BrstackError, BrstackWarning, UsageError
+from brstack.model.text import printable
+
+# Each is a module of this package with `configure(parser)` and `run(arguments) -> int`.
+COMMANDS = {
+    "record": "sample a program's branch stacks into perf.data",
+    "script": "print a recording's samples as perf does",
+    "report": "show the hot branches, blocks, loops and calls",
+    "info": "summarise a recording",
+    "export": "convert a recording for another tool",
+    "buildid-list": "list the build ids in a recording",
+    "doctor": "show what this machine can record, and why",
+}
+
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def note(message: str) -> None:
+    """Tells the user something, on one line of standard error."""
+    print(f"brstack: {printable(message)}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", BrstackWarning)
+        warnings.showwarning = _show_warning
+        try:
+            status = _dispatch(sys.argv[1:] if argv is None else argv)
+            if sys.stdout:
+                sys.stdout.flush()
+            return status
+        except BrstackError as error:
+            note(str(error))
+            return error.exit_status
+        except BrokenPipeError:
+            _drop_output()
+            return 0
+        except OSError as error:
+            subject = f"{error.filename}: " if error.filename else ""
+            note(f"{subject}{error.strerror or error}")
+            _drop_output()
+            return 1
+        except KeyboardInterrupt:
+            return _INTERRUPTED
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    name = argv[0] if argv else "--help"
+    if name in ("-h", "--help", "help"):
+        if len(argv) > 1:
+            return _dispatch([argv[1], "--help"])
+        print("usage: brstack COMMAND [OPTIONS]\n")
+        print(*(f"  {command:14}{job}" for command, job in COMMANDS.items()), sep="\n")
+        print("\n`brstack COMMAND --help` lists a command's options.")
+        return 0 if argv else UsageError.exit_status
+    if name in ("-v", "--version", "version"):
+        print(f"brstack {__version__}")
+        return 0
+    if name not in COMMANDS:
+        raise UsageError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
+    command = importlib.import_module(f"brstack.cli.{name.replace('-', '_')}")
+    parser = _Parser(prog=f"brstack {name}", description=COMMANDS[name])
+    command.configure(parser)
+    status: int = command.run(parser.parse_args(argv[1:]))
+    return status
+
+
+def _show_warning(message: Warning | str, *_where: object, **_how: object) -> None:
+    note(f"warning: {message}")
+
+
+def _drop_output() -> None:
+    """Keeps the interpreter from failing again when it flushes standard output at exit."""
+    try:
+        if sys.stdout:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

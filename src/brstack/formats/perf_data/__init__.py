@@ -1,0 +1,1 @@
+"""perf's own file format, in file and pipe mode."""

@@ -1,0 +1,76 @@
+"""perf_event_attr: the part of it that says how an event's records are laid out."""
+
+import struct
+from typing import NamedTuple
+
+from brstack.formats.perf_data.abi import SAMPLE_BITS, AttrFlag, Sample
+from brstack.model.description import SampledEvent
+from brstack.model.filters import LEVELS, BranchFilter
+
+# The size that Linux 4.1 defined. Older readers refuse larger ones.
+WRITTEN_SIZE = 112
+_LAYOUT = "II5Q24xQ"
+_KNOWN_SIZE = struct.calcsize(f"={_LAYOUT}")
+_SAMPLE_ID = Sample.TID | Sample.TIME | Sample.ID | Sample.STREAM_ID | Sample.CPU
+_SAMPLE_ID |= Sample.IDENTIFIER
+_EXCLUSIONS = {
+    BranchFilter.U: AttrFlag.EXCLUDE_USER,
+    BranchFilter.K: AttrFlag.EXCLUDE_KERNEL,
+    BranchFilter.HV: AttrFlag.EXCLUDE_HV,
+}
+
+
+class Attr(NamedTuple):
+    """`rate` is a period, or with the FREQ flag a frequency."""
+
+    type: int
+    size: int
+    config: int
+    rate: int
+    sample_type: int
+    read_format: int
+    flags: int
+    branch_sample_type: int
+
+    @classmethod
+    def of(cls, event: SampledEvent) -> "Attr":
+        flags = AttrFlag.DISABLED | AttrFlag.INHERIT | AttrFlag.SAMPLE_ID_ALL | AttrFlag.TASK
+        flags |= AttrFlag.MMAP | AttrFlag.MMAP2 | AttrFlag.COMM | AttrFlag.COMM_EXEC
+        levels = event.branch_filter & LEVELS or LEVELS
+        flags |= sum(flag for level, flag in _EXCLUSIONS.items() if not levels & level)
+        flags |= AttrFlag.FREQ if event.frequency else 0
+        rate = event.frequency or event.period or 1
+        sample_type = sum(SAMPLE_BITS.get(field, 0) for field in event.fields)
+        branches = int(event.branch_filter)
+        return cls(event.type, WRITTEN_SIZE, event.config, rate, sample_type, 0, flags, branches)
+
+    @classmethod
+    def unpack(cls, data: bytes, order: str = "=") -> "Attr":
+        """Reads an attr of any size, in the byte order that `struct` calls `order`."""
+        attr = cls._make(struct.unpack_from(order + _LAYOUT, data.ljust(_KNOWN_SIZE, b"\0")))
+        if order == ">":
+            # Big-endian compilers fill bit-fields from the top, and keep each field's own order.
+            flags = int(f"{attr.flags:064b}"[::-1], 2)
+            low, high = flags >> AttrFlag.PRECISE_SHIFT & 1, flags >> AttrFlag.PRECISE_SHIFT + 1 & 1
+            return attr._replace(flags=flags ^ (low ^ high) * 3 << AttrFlag.PRECISE_SHIFT)
+        return attr
+
+    def pack(self) -> bytes:
+        return struct.pack(f"<{_LAYOUT}", *self).ljust(self.size, b"\0")
+
+    @property
+    def sample_id_type(self) -> int:
+        """The fields that follow each record that is not a sample."""
+        return self.sample_type & _SAMPLE_ID if self.flags & AttrFlag.SAMPLE_ID_ALL else 0
+
+    def describe(self, name: str) -> SampledEvent:
+        by_frequency = self.flags & AttrFlag.FREQ
+        return SampledEvent(
+            name,
+            BranchFilter(self.branch_sample_type),
+            period=None if by_frequency else self.rate,
+            frequency=self.rate if by_frequency else None,
+            type=self.type,
+            config=self.config,
+            fields=frozenset(field for field, bit in SAMPLE_BITS.items() if self.sample_type & bit),
+        )

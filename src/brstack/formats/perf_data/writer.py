@@ -1,0 +1,185 @@
+"""Writes a stream of events as perf.data."""
+
+import contextlib
+import os
+import select
+
+from brstack.formats.output_file import OutputFile
+from brstack.formats.perf_data import encode
+from brstack.formats.perf_data.abi import Feature, Record
+from brstack.formats.perf_data.attr import Attr
+from brstack.formats.perf_data.encode_samples import SampleEncoder
+from brstack.model.description import Description
+from brstack.model.events import KERNEL_PID, Event, Mapping
+from brstack.model.runs import Buffer, RunBatch
+
+_FLUSH_SIZE = 1 << 18
+
+
+class Writer:
+    """A sink that records one event: in pipe mode to a stream, and otherwise in file mode.
+
+    The header counts the data after every flush, so the file opens even if this process is
+    killed. Once a write has failed, later ones raise the same error, and `close` does not.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], description: Description, *, build_ids: bool = True
+    ) -> None:
+        (event,) = description.events
+        self.output = OutputFile(path)
+        self.samples = 0
+        self.failure: OSError | None = None
+        self._attr = Attr.of(event)
+        self._encoder = SampleEncoder(self._attr)
+        self._sections = encode.features(description, self._attr)
+        self._wants_build_ids = build_ids
+        self._build_ids: dict[str, bytes] = {}
+        self._pending = bytearray()
+        self._written = 0
+        self._round_is_empty = True
+        self._closed = False
+        self._data_offset = 0
+        if self.output.is_stream:
+            self._pending += encode.pipe_header(self._attr, self._sections, event.name)
+        else:
+            self._data_offset = len(encode.file_header(self._attr, 0, {}))
+
+    @property
+    def size(self) -> int:
+        """The bytes of data taken so far."""
+        return self._written + len(self._pending)
+
+    def write(self, event: Event) -> None:
+        if self.failure:
+            raise self.failure
+        self._round_is_empty = False
+        if isinstance(event, RunBatch):
+            self.samples += len(event)
+            records = self._encoder.encode(event)
+            if len(records) >= _FLUSH_SIZE:
+                self._flush()
+                self._put(records)
+                return
+            self._pending += records
+        else:
+            inline = isinstance(event, Mapping) and not self._list_build_id(event)
+            self._pending += encode.side_band(event, self._attr, inline)
+        if len(self._pending) >= _FLUSH_SIZE:
+            self._flush()
+
+    def end_round(self) -> None:
+        if self.failure:
+            raise self.failure
+        if not self._round_is_empty:
+            self._pending += encode.record(Record.FINISHED_ROUND)
+            self._round_is_empty = True
+            self._flush()
+
+    def close(self) -> None:
+        """Finishes the file. If it is not whole, `failure` says why."""
+        if self._closed:
+            return
+        with contextlib.suppress(OSError):
+            self._flush()
+        try:
+            if not self.output.is_stream:
+                self._finish_file()
+        except OSError as error:
+            self.failure = self.failure or error
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Stops without finishing. Before the first round ends, this leaves the disk as it was."""
+        self._closed = True
+        self.output.close()
+
+    def _list_build_id(self, mapping: Mapping) -> bool:
+        """Adds to the table. False if that gives the path another id, as after a rebuild."""
+        if not self._wants_build_ids or not mapping.build_id:
+            return True
+        if mapping.path not in self._build_ids:
+            self._build_ids[mapping.path] = mapping.build_id
+            in_kernel = mapping.pid == KERNEL_PID
+            path = "[kernel.kallsyms]" if mapping.path.startswith("[kernel.") else mapping.path
+            entry = encode.build_id_record(path, mapping.build_id, in_kernel)
+            self._sections[Feature.BUILD_ID] = self._sections.get(Feature.BUILD_ID, b"") + entry
+            if self.output.is_stream:
+                self._pending += entry
+        return self._build_ids[mapping.path] == mapping.build_id
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, bytearray()
+        if pending:
+            self._put(pending)
+
+    def _put(self, records: Buffer) -> None:
+        try:
+            descriptor = self.output.open()
+            if self.output.is_stream:
+                _send(descriptor, records)
+                self._written += len(records)
+            else:
+                self._append(descriptor, records)
+        except OSError as error:
+            self.failure = error
+            raise
+
+    def _append(self, descriptor: int, records: Buffer) -> None:
+        end = self._data_offset + self._written
+        if not self._written:
+            self._write_header(descriptor, {})
+        try:
+            _write_at(descriptor, records, end)
+            self._written += len(records)
+        except OSError:
+            trailer_size = len(encode.file_trailer(self._sections, 0))
+            room = os.fstat(descriptor).st_size - end - trailer_size
+            self._written += _whole_records(records, room)
+            raise
+        finally:
+            self._write_header(descriptor, {})
+
+    def _finish_file(self) -> None:
+        descriptor = self.output.open()
+        if not self._written:
+            # perf takes a file with no data for one whose recorder was killed.
+            self._append(descriptor, encode.record(Record.FINISHED_ROUND))
+        end = self._data_offset + self._written
+        trailer = encode.file_trailer(self._sections, end)
+        try:
+            _write_at(descriptor, trailer, end)
+            self._write_header(descriptor, self._sections)
+            end += len(trailer)
+        finally:
+            os.ftruncate(descriptor, end)
+
+    def _write_header(self, descriptor: int, sections: dict[int, bytes]) -> None:
+        _write_at(descriptor, encode.file_header(self._attr, self._written, sections), 0)
+
+
+def _write_at(descriptor: int, data: Buffer, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
+
+
+def _send(descriptor: int, data: Buffer) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select((), (descriptor,), ())
+
+
+def _whole_records(records: Buffer, room: int) -> int:
+    """The size of the leading records that fit in `room` bytes."""
+    end = 0
+    while end < len(records):
+        size = int.from_bytes(records[end + 6 : end + 8], "little")
+        if end + size > room:
+            break
+        end += size
+    return end

@@ -1,0 +1,45 @@
+"""What a recording says about itself."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from brstack.model.filters import BranchFilter
+
+# The fields that every recording made here holds, by the names that `script -F` uses.
+BASIC_FIELDS = frozenset({"ip", "tid", "time", "period", "brstack"})
+
+
+class SampledEvent(NamedTuple):
+    """An event that triggers samples. A run's `event` is an index into a list of these.
+
+    `type` and `config` are perf_event_attr's; the defaults mean `branches`. `fields` names what
+    its samples hold: any of BASIC_FIELDS, `cpu`, `addr` and `callchain`.
+    """
+
+    name: str = "branches:u"
+    branch_filter: BranchFilter = BranchFilter.ANY | BranchFilter.U
+    period: int | None = None
+    frequency: int | None = None
+    type: int = 0
+    config: int = 4
+    fields: frozenset[str] = BASIC_FIELDS
+
+
+class Description(NamedTuple):
+    """A recording's header. Whatever it does not record is empty.
+
+    `engine` is set only by brstack's own recorder. `arch` is spelled as by `uname -m`.
+    `build_ids` is keyed by path.
+    """
+
+    events: tuple[SampledEvent, ...] = (SampledEvent(),)
+    engine: str = ""
+    command_line: tuple[str, ...] = ()
+    format: str = ""
+    recorder: str = ""
+    arch: str = ""
+    hostname: str = ""
+    os_release: str = ""
+    cpu: str = ""
+    build_ids: Mapping[str, bytes] = MappingProxyType({})
