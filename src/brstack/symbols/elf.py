@@ -74,6 +74,10 @@ def open_regular(path: str | os.PathLike[str]) -> BinaryIO:
     return open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb")
 
 
+def string_at(table: bytes, offset: int) -> bytes:
+    return table[offset : max(table.find(b"\0", offset), offset)]
+
+
 def find_build_id(notes: bytes, order: str = "=", alignment: int = 4) -> tuple[bytes, int] | None:
     """The GNU build id among some notes, and where in them it starts."""
     padding = 7 if alignment == 8 else 3
@@ -116,6 +120,7 @@ class Elf:
             raise
 
     def close(self) -> None:
+        """Later reads open the file afresh, so that thousands of images can be kept."""
         self._file.close()
 
     def __enter__(self) -> Self:
@@ -128,8 +133,13 @@ class Elf:
         """Bytes by file offset."""
         if not 0 <= offset < self.size:
             return b""
-        self._file.seek(offset)
-        return self._file.read(min(size, self.size - offset))
+        size = min(size, self.size - offset)
+        if not self._file.closed:
+            self._file.seek(offset)
+            return self._file.read(size)
+        with open_regular(self.name) as file:
+            file.seek(offset)
+            return file.read(size)
 
     def read_at(self, address: int, size: int) -> bytes:
         """Bytes by ELF address, up to the end of their segment."""
@@ -175,10 +185,7 @@ class Elf:
         rows = list(self.rows(layout, self._sections_at, self._section_count or first[5]))
         index = first[6] if self._names_index == _SHN_XINDEX else self._names_index
         names = self.read(*rows[index][4:6]) if index < len(rows) else b""
-        return tuple(
-            Section(os.fsdecode(names[at : at + 256].partition(b"\0")[0]), *numbers)
-            for at, *numbers in rows
-        )
+        return tuple(Section(os.fsdecode(string_at(names, at)), *numbers) for at, *numbers in rows)
 
     def section(self, name: str) -> Section | None:
         return next((section for section in self.sections if section.name == name), None)

@@ -1,0 +1,102 @@
+"""An ELF image's symbols and PLT stubs, as a table by file offset."""
+
+import struct
+import sys
+from collections.abc import Callable, Sequence
+
+from brstack.model.rows import ALL_BITS, Rows
+from brstack.symbols import elf as abi
+from brstack.symbols.elf import Elf, Section, Segment
+from brstack.symbols.plt import Stubs
+from brstack.symbols.table import (
+    GLOBAL,
+    LABELS_TOO,
+    NOTHING,
+    SOURCE,
+    TYPED,
+    SymbolTable,
+    scan_elf_symbols,
+)
+
+# The upper half of a name says which table it is in.
+_STUBS = 2
+
+
+def offset_shift(segments: Sequence[Segment], section: Section) -> int | None:
+    """What turns the section's addresses into file offsets."""
+    for segment in segments:
+        if 0 <= section.address - segment.address < segment.memory_size:
+            return segment.offset - segment.address
+    return None
+
+
+def read_symbols(
+    names: Elf,
+    code: Elf | None,
+    shift_of: Callable[[Section], int | None],
+    spell: Callable[[bytes], bytes],
+) -> SymbolTable:
+    """`names` may be a debug file. Stubs come from `code`, the binary itself."""
+    rules = []
+    for section in names.sections:
+        shift = shift_of(section) if section.flags & abi.SHF_ALLOC else None
+        allowed = LABELS_TOO if "text" in section.name or "data" in section.name else TYPED
+        rules += [NOTHING, 0] if shift is None else [allowed, shift & ALL_BITS]
+    marked = names.machine in (abi.EM_ARM, abi.EM_AARCH64, abi.EM_RISCV)
+    thumb = names.machine == abi.EM_ARM
+    rows = Rows(4)
+    strings = []
+    for source, kind in enumerate((abi.SHT_SYMTAB, abi.SHT_DYNSYM)):
+        symbols, text = _symbols_and_strings(names, kind)
+        rows += scan_elf_symbols(symbols, text, Rows.of(rules, 2), source, marked, thumb)
+        strings.append(text)
+
+    stubs = Stubs(code, spell) if code else None
+    if stubs:
+        rank = _STUBS * SOURCE + GLOBAL
+        for first, offsets, _, _ in stubs.groups:
+            words = [offsets.step] * (4 * len(offsets))
+            words[0::4] = offsets
+            words[2::4] = range((_STUBS << 32) + first, (_STUBS << 32) + first + len(offsets))
+            words[3::4] = [rank] * len(offsets)
+            rows += Rows.of(words, 4)
+
+    def spell_name(name: int) -> bytes:
+        source, at = divmod(name, 1 << 32)
+        if stubs and source == _STUBS:
+            return stubs.name(at, table)
+        return spell(abi.string_at(strings[source], at))
+
+    table = SymbolTable(rows, spell_name)
+    return table
+
+
+def symbol_address(elf: Elf, name: bytes) -> int | None:
+    symbols, strings = _symbols_and_strings(elf, abi.SHT_SYMTAB)
+    # Linkers store a name as the tail of a longer one, so every occurrence is a candidate.
+    places = set()
+    at = -1
+    while (at := strings.find(name + b"\0", at + 1)) >= 0:
+        places.add(at)
+    return next((address for word, address, _ in symbols if word & 0xFFFFFFFF in places), None)
+
+
+def _symbols_and_strings(elf: Elf, kind: int) -> tuple[Rows, bytes]:
+    """A symbol table in the form that `scan_elf_symbols` takes."""
+    section = next((section for section in elf.sections if section.kind == kind), None)
+    if section is None or section.link >= len(elf.sections):
+        return Rows(3), b""
+    strings = elf.contents(elf.sections[section.link])
+    if elf.is_64_bit and elf.order == "<" and sys.byteorder == "little":
+        table = elf.contents(section)
+        return Rows(3, table[: len(table) - len(table) % 24]), strings
+    if elf.is_64_bit:
+        fields = elf.rows("IBBHQQ", section.offset, section.size // 24)
+    else:
+        narrow = elf.rows("IIIBBH", section.offset, section.size // 16)
+        fields = ((name, *rest, value, size) for name, value, size, *rest in narrow)
+    packed = b"".join(
+        struct.pack("=3Q", name | info << 32 | other << 40 | index << 48, value, size)
+        for name, info, other, index, value, size in fields
+    )
+    return Rows(3, packed), strings

@@ -1,0 +1,157 @@
+"""One mapped thing: its names, code and source lines, each loaded when it is first wanted.
+
+A *position* is a place in an image that does not depend on where the image was loaded: a file
+offset in an ELF file, an offset from a reference in the kernel, and the address in other memory.
+"""
+
+import os
+import re
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+from brstack.model.errors import FormatError
+from brstack.model.profile import Binary
+from brstack.model.rows import ALL_BITS, Rows
+from brstack.symbols.demangle import demangle, printable_bytes
+from brstack.symbols.elf import Elf, open_regular
+from brstack.symbols.elf_symbols import offset_shift, read_symbols
+from brstack.symbols.files import BuildFiles
+from brstack.symbols.options import SymbolOptions
+from brstack.symbols.table import GLOBAL, SymbolTable
+
+if TYPE_CHECKING:
+    from brstack.symbols.lines import Frame, LineTable
+
+NO_SYMBOLS = SymbolTable(Rows(4), bytes)
+_BLOCK = 1 << 14
+
+
+class Image:
+    """Memory with no file behind it, and the base of the other kinds."""
+
+    def __init__(self, binary: Binary, options: SymbolOptions) -> None:
+        self.binary = binary
+        self.options = options
+        self.path = binary.path
+
+    @property
+    def build_id(self) -> bytes:
+        return self.binary.build_id
+
+    @property
+    def short_name(self) -> str:
+        return os.path.basename(self.path)
+
+    @cached_property
+    def symbols(self) -> SymbolTable:
+        return NO_SYMBOLS
+
+    @property
+    def elf(self) -> Elf | None:
+        """The binary, if it is at hand."""
+        return None
+
+    @cached_property
+    def spans(self) -> Rows:
+        """Rows of (start, size, shift) that turn positions into the image's own addresses."""
+        return Rows.of((0, ALL_BITS, self.binary.base), 3)
+
+    def address_of(self, position: int) -> int | None:
+        """The ELF address, which is unknown without the binary or its debug file."""
+        for start, size, shift in self.spans:
+            if (position - start) & ALL_BITS < size:
+                return (position + shift) & ALL_BITS
+        return None
+
+    def code(self, position: int, size: int) -> bytes:
+        return b""
+
+    def frames(self, position: int) -> "list[Frame]":
+        return []
+
+    def spell(self, name: bytes) -> bytes:
+        return printable_bytes(demangle(name) if self.options.demangle else name)
+
+    def read_text(self, path: str) -> bytes:
+        try:
+            with open_regular(path) as file:
+                return file.read()
+        except (OSError, FormatError):
+            return b""
+
+
+class ElfImage(Image):
+    """A program, a library or the vDSO."""
+
+    @cached_property
+    def files(self) -> BuildFiles:
+        # Whatever now stands at a deleted file's path is another build, unless its id says not.
+        unknowable = self.binary.deleted and not self.build_id
+        paths = [self.path] if self.path.startswith("/") and not unknowable else []
+        return BuildFiles(self.path, paths, self.build_id, self.options)
+
+    @property
+    def elf(self) -> Elf | None:
+        return self.files.binary
+
+    @cached_property
+    def symbols(self) -> SymbolTable:
+        names, segments = self.files.symbols, self.files.segments
+        if names is None:
+            return NO_SYMBOLS
+        return read_symbols(
+            names, self.elf, lambda section: offset_shift(segments, section), self.spell
+        )
+
+    @cached_property
+    def spans(self) -> Rows:
+        # Code comes first, in case a damaged file's segments overlap.
+        segments = sorted(self.files.segments, key=lambda segment: not segment.executable)
+        rows = [(s.offset, s.file_size, s.address - s.offset) for s in segments]
+        return Rows.of((word & ALL_BITS for row in rows for word in row), 3)
+
+    def code(self, position: int, size: int) -> bytes:
+        if self.elf is None:
+            return b""
+        block, skip = divmod(position, _BLOCK)
+        if skip + size > _BLOCK:
+            return self.elf.read(position, size)
+        return _read_block(self.elf, block)[skip : skip + size]
+
+    @cached_property
+    def _lines(self) -> "LineTable | None":
+        from brstack.symbols.lines import LineTable
+
+        debug_info = self.files.debug_info
+        return LineTable(debug_info, self.spell) if debug_info else None
+
+    def frames(self, position: int) -> "list[Frame]":
+        address = self.address_of(position)
+        return self._lines.frames(address) if self._lines and address is not None else []
+
+
+@lru_cache(maxsize=2048)
+def _read_block(elf: Elf, block: int) -> bytes:
+    return elf.read(block * _BLOCK, _BLOCK)
+
+
+class JitImage(Image):
+    """A process's generated code, named by the `/tmp/perf-PID.map` that its runtime wrote."""
+
+    @cached_property
+    def symbols(self) -> SymbolTable:
+        text = self.read_text((self.options.symfs or "") + self.path) or self.read_text(self.path)
+        line = rb"(?m)^[ \t]*(?:0x)?([0-9a-fA-F]{1,16}) +(?:0x)?([0-9a-fA-F]{1,16}) ([^\r\n]+)"
+        # Runtimes reuse memory, and the map has no times: the last name for an address stands.
+        latest = {
+            int(start, 16): (int(size, 16), name)
+            for start, size, name in re.findall(line, text.removeprefix(b"\xef\xbb\xbf"))
+            if size.strip(b"0")
+        }
+        names = [name for _, name in latest.values()]
+        words = [
+            word
+            for number, (start, (size, _)) in enumerate(latest.items())
+            for word in (start, size, number, GLOBAL)
+        ]
+        return SymbolTable(Rows.of(words, 4), lambda number: self.spell(names[number]))

@@ -1,0 +1,53 @@
+"""Makes the right kind of image for each binary, once."""
+
+import os
+import re
+
+from brstack.model.errors import UsageError
+from brstack.model.profile import Binary
+from brstack.symbols.elf import Elf
+from brstack.symbols.files import VDSO
+from brstack.symbols.image import ElfImage, Image, JitImage
+from brstack.symbols.kernel import KERNEL, KernelImage, ModuleImage
+from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+
+
+class Images:
+    """`release` is the recorded kernel's, as `uname -r` gives it, if that is known."""
+
+    def __init__(self, options: SymbolOptions = DEFAULT_OPTIONS, release: str = "") -> None:
+        _check(options)
+        self._options = options
+        self._release = release
+        self._images: dict[Binary, Image] = {}
+        self._kernel: KernelImage | None = None
+
+    def __getitem__(self, binary: Binary) -> Image:
+        if binary not in self._images:
+            self._images[binary] = self._make(binary)
+        return self._images[binary]
+
+    def _make(self, binary: Binary) -> Image:
+        path = binary.path
+        if binary.in_kernel and path.startswith(KERNEL):
+            self._kernel = KernelImage(binary, self._options, self._release)
+            return self._kernel
+        if binary.in_kernel:
+            return ModuleImage(binary, self._options, lambda: self._kernel)
+        if re.fullmatch(r"/tmp/perf-\d+\.map", path):
+            return JitImage(binary, self._options)
+        is_file = path == VDSO or not path.startswith(("//", "["))
+        return (ElfImage if is_file else Image)(binary, self._options)
+
+
+def _check(options: SymbolOptions) -> None:
+    """A mistyped path would otherwise just mean missing names."""
+    if options.symfs and not os.path.isdir(options.symfs):
+        raise UsageError(f"--symfs {options.symfs!r} is not a folder")
+    if options.kallsyms and not os.path.isfile(options.kallsyms):
+        raise UsageError(f"--kallsyms {options.kallsyms!r} is not a file")
+    for path in filter(None, (options.vmlinux, *options.binaries)):
+        try:
+            Elf.open(path).close()
+        except OSError as error:
+            raise UsageError(f"cannot read {path!r}: {error.strerror}") from None

@@ -1,0 +1,53 @@
+"""Source lines and inlined frames, from DWARF."""
+
+import os
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+from brstack.model.errors import BrstackWarning
+from brstack.model.text import printable
+from brstack.symbols.elf import Elf
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str
+    line: int
+
+
+class LineTable:
+    def __init__(self, elf: Elf, spell: Callable[[bytes], bytes]) -> None:
+        from symbolic.debuginfo import Archive
+        from symbolic.exceptions import SymbolicError
+
+        self._spell = spell
+        self._base = elf.segments[0].address if elf.segments else 0
+        self._cache = None
+        try:
+            for image in Archive.open(os.fsencode(elf.name)).iter_objects():
+                self._cache = image.make_symcache()
+        except SymbolicError as error:
+            reason = str(error).partition("\n")[0]
+            warnings.warn(f"no source lines from {elf.name!r}: {reason}", BrstackWarning, 1)
+
+    def frames(self, address: int) -> list[Frame]:
+        """The innermost comes first, and each later one is where the previous was inlined."""
+        if self._cache is None or address < self._base:
+            return []
+        look_up: Callable[[int], list[_Location]] = self._cache.lookup
+        return [
+            Frame(
+                self._spell(place.symbol.encode()).decode(),
+                printable(place.full_path),
+                place.line,
+            )
+            for place in look_up(address - self._base)
+            if place.full_path
+        ]
+
+
+class _Location(NamedTuple):
+    symbol: str
+    full_path: str | None
+    line: int

@@ -1,0 +1,19 @@
+"""Where to look for names, and how to spell them."""
+
+from typing import NamedTuple
+
+
+class SymbolOptions(NamedTuple):
+    """`symfs` is a folder that stands for the recorded machine's root.
+
+    `binaries` are programs, libraries or debug files, under any name, to be matched by build id.
+    """
+
+    symfs: str | None = None
+    vmlinux: str | None = None
+    kallsyms: str | None = None
+    demangle: bool = True
+    binaries: tuple[str, ...] = ()
+
+
+DEFAULT_OPTIONS = SymbolOptions()

@@ -1,0 +1,124 @@
+"""Names for the stubs through which an image calls other images."""
+
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+from brstack.symbols import elf as abi
+from brstack.symbols.elf import Elf, Section
+from brstack.symbols.table import SymbolTable
+
+_SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
+# The sizes of the table's header and of a stub. On x86 the section gives them.
+_SIZES = {abi.EM_ARM: (20, 12), abi.EM_AARCH64: (32, 16), abi.EM_RISCV: (32, 16)}
+_X86 = (abi.EM_X86_64, abi.EM_386)
+_JUMP_THROUGH_SLOT = b"\xff\x25"
+
+
+class Group(NamedTuple):
+    """Stubs of one size, by file offset. `first` is the number of the first."""
+
+    first: int
+    offsets: range
+    section: Section
+    is_header: bool
+
+
+class Stubs:
+    """An image's stubs, numbered in order. A stub is named only when it is asked for.
+
+    On x86-64 a stub is named after the slot that it jumps through, which holds for every linker's
+    layout. Elsewhere the stubs follow the order of their relocations.
+    """
+
+    def __init__(self, elf: Elf, spell: Callable[[bytes], bytes]) -> None:
+        self._elf = elf
+        self._spell = spell
+        self._contents: dict[Section, bytes] = {}
+        self._jumps = elf.section(".rela.plt") or elf.section(".rel.plt")
+        self._jump_count = self._jumps.size // max(self._jumps.entry_size, 1) if self._jumps else 0
+        self.groups: list[Group] = []
+        if elf.machine in _X86 or elf.machine in _SIZES:
+            for section in filter(None, map(elf.section, _SECTIONS)):
+                if section.kind != abi.SHT_NOBITS and section.offset + section.size <= elf.size:
+                    self._add_section(section)
+
+    def _add_section(self, section: Section) -> None:
+        size = 8 if (section.entry_size or section.alignment) == 8 else 16
+        header, size = _SIZES.get(self._elf.machine, (size, size))
+        if section.name == ".plt" and self._elf.section(".plt.sec"):
+            # Calls go to the second table. The first only serves lazy binding.
+            header = section.size
+        elif section.name != ".plt" or section.size == size * self._jump_count:
+            header = 0
+        body = section.offset + header
+        for offsets, is_header in (
+            (range(section.offset, body, header or 1), True),
+            (range(body, section.offset + section.size, size), False),
+        ):
+            if offsets:
+                first = sum(len(group.offsets) for group in self.groups)
+                self.groups.append(Group(first, offsets, section, is_header))
+
+    def name(self, number: int, table: SymbolTable) -> bytes:
+        first, offsets, section, is_header = next(
+            group for group in reversed(self.groups) if group.first <= number
+        )
+        if is_header:
+            return b".plt"
+        offset = offsets[number - first]
+        relocation = None
+        if self._elf.machine == abi.EM_X86_64:
+            relocation = self._by_slot(section, offset - section.offset, offsets.step)
+        elif section.name in (".plt", ".plt.sec") and self._jumps:
+            relocation = self._jumps, (number - first) * self._jumps.entry_size
+        target = self._target(*relocation, table) if relocation else b""
+        return (target or b"offset_%#x" % offset) + b"@plt"
+
+    def _by_slot(self, section: Section, at: int, size: int) -> tuple[Section, int] | None:
+        code = self._read(section)[at : at + size]
+        jump = code.find(_JUMP_THROUGH_SLOT)
+        if not 0 <= jump <= len(code) - 6:
+            return None
+        slot = section.address + at + jump + 6 + struct.unpack_from("<i", code, jump + 2)[0]
+        wanted = struct.pack("<Q", slot % 2**64)
+        for relocations in filter(None, map(self._elf.section, (".rela.plt", ".rela.dyn"))):
+            rows = self._read(relocations)
+            found = len(rows)
+            while (found := rows.rfind(wanted, 0, found + 7)) >= 0:
+                if found % 24 == 0:
+                    return relocations, found
+        return None
+
+    def _target(self, relocations: Section, at: int, table: SymbolTable) -> bytes:
+        elf = self._elf
+        word = "Q" if elf.is_64_bit else "I"
+        row = self._read(relocations)[at : at + relocations.entry_size].ljust(24, b"\0")
+        _, info, addend = struct.unpack_from(elf.order + 3 * word, row)
+        symbol = info >> (32 if elf.is_64_bit else 8)
+        if not symbol:
+            return self._resolver(addend, table)
+        try:
+            symbols = elf.sections[relocations.link]
+            strings = elf.sections[symbols.link]
+            at = symbol * symbols.entry_size
+            (name,) = struct.unpack_from(elf.order + "I", self._read(symbols), at)
+        except (IndexError, OverflowError, struct.error):
+            return b""
+        return self._spell(abi.string_at(self._read(strings), name))
+
+    def _resolver(self, address: int, table: SymbolTable) -> bytes:
+        """The name of an indirect function, whose relocation gives its address."""
+        for segment in self._elf.segments:
+            if 0 <= address - segment.address < segment.file_size:
+                offset = address - segment.address + segment.offset
+                if any(offset in group.offsets for group in self.groups):
+                    break
+                place = table.find(offset)
+                return table.name(place) if place and table.start(place) == offset else b""
+        return b""
+
+    def _read(self, section: Section) -> bytes:
+        if section not in self._contents:
+            self._contents[section] = self._elf.contents(section)
+        return self._contents[section]

@@ -1,0 +1,170 @@
+"""Follows a recording's mappings, forks and names, to know each process at each moment."""
+
+from collections import deque
+from collections.abc import Callable
+from collections.abc import Mapping as Table
+from functools import cache, partial
+
+from brstack.model.events import KERNEL_PID, Comm, Event, Exit, Fork, Mapping
+from brstack.model.profile import Binary
+from brstack.model.rows import ALL_BITS
+from brstack.model.runs import MODE_KERNEL, MODE_MASK, MODE_USER
+from brstack.symbols.files import VDSO, canonical_id
+from brstack.symbols.image import Image
+from brstack.symbols.images import Images
+from brstack.symbols.kernel import KERNEL
+from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+from brstack.symbols.space import Region, Space
+
+_KERNEL_PIDS = (KERNEL_PID, 2**32 - 1)
+_DELETED = " (deleted)"
+_ANONYMOUS = ("//anon", "/dev/zero", "/anon_hugepage", "/SYSV", "[stack", "[heap]", "[anon:")
+_PROT_EXEC = 4
+_HUGE_PAGE = 2 << 20
+# Samples can follow a process's exit, so its mappings are kept until this many more have ended.
+_KEPT_AFTER_EXIT = 4096
+
+
+class AddressSpaces:
+    """`build_ids` holds the recording's ids by path, and may grow while it is read."""
+
+    def __init__(
+        self,
+        build_ids: Table[str, bytes],
+        options: SymbolOptions = DEFAULT_OPTIONS,
+        release: str = "",
+    ) -> None:
+        self.images = Images(options, release)
+        self.kernel = Space()
+        self._nowhere = Space()
+        self._build_ids = build_ids
+        self._spaces: dict[int, Space] = {}
+        self._names = {0: "swapper"}
+        self._threads: dict[int, set[int]] = {}
+        self._ended: deque[tuple[int, int]] = deque()
+        self._sources: dict[Binary, Callable[[], Image]] = {}
+
+    def of(self, pid: int) -> Space:
+        """A process's mappings, with the kernel's behind them."""
+        space = self._spaces.get(pid)
+        if space is None:
+            space = self._spaces[pid] = Space(self.kernel)
+        return space
+
+    def of_ip(self, pid: int, run_flags: int, ip: int) -> Space:
+        """Where perf looks for a sample's own address: only on the side that the sample names."""
+        mode = run_flags & MODE_MASK
+        if mode == MODE_KERNEL:
+            return self.kernel
+        space = self.of(pid)
+        return space if mode == MODE_USER and space.peek(ip) else self._nowhere
+
+    def comm(self, tid: int) -> str:
+        return self._names.get(tid) or f":{-1 if tid in _KERNEL_PIDS else tid}"
+
+    def apply(self, event: Event) -> None:
+        if isinstance(event, Mapping):
+            if event.pid in _KERNEL_PIDS:
+                self._map_kernel(event)
+            elif event.size:
+                self._map(event)
+        elif isinstance(event, Comm):
+            # Like perf, keep the old program's mappings at an exec: the next stacks still hold
+            # its branches, and the new program's mappings replace those that are in the way.
+            self._names[event.tid] = event.name
+            self._threads.setdefault(event.pid, {event.pid}).add(event.tid)
+        elif isinstance(event, Fork):
+            self._fork(event)
+        elif isinstance(event, Exit):
+            self._exit(event)
+
+    def _fork(self, fork: Fork) -> None:
+        if fork.parent_tid in self._names:
+            self._names[fork.tid] = self._names[fork.parent_tid]
+        else:
+            self._names.pop(fork.tid, None)
+        self._threads.setdefault(fork.pid, {fork.pid}).add(fork.tid)
+        # perf makes up a fork, at time 0, for each process that was already running. Old versions
+        # do not mark it.
+        made_up = fork.is_synthetic or (not fork.time and fork.pid in self._spaces)
+        if fork.pid != fork.parent_pid and not made_up:
+            self._spaces[fork.pid] = space = self.of(fork.parent_pid)
+            space.shared = True
+
+    def _exit(self, event: Exit) -> None:
+        self._threads.get(event.pid, set()).discard(event.tid)
+        self._ended.append((event.pid, event.tid))
+        if len(self._ended) > _KEPT_AFTER_EXIT:
+            pid, _ = self._ended.popleft()
+            if self._threads.get(pid) == set():
+                del self._threads[pid]
+                self._spaces.pop(pid, None)
+
+    def _map(self, mapping: Mapping) -> None:
+        start, end = mapping.start, min(mapping.start + mapping.size, ALL_BITS)
+        path = mapping.path.removesuffix(_DELETED)
+        space = self.of(mapping.pid)
+        if not path or path.startswith(_ANONYMOUS):
+            is_code = mapping.protection & _PROT_EXEC
+            name = f"/tmp/perf-{mapping.pid}.map" if is_code else mapping.path
+            region = Region(start, end, 0, self._source(Binary(b"", name)))
+            if is_code:
+                region = _text_under(region, space.peek(start), space.peek(max(start - 1, 0)))
+        else:
+            base = start if path == VDSO else (start - mapping.offset) & ALL_BITS
+            binary = Binary(canonical_id(mapping.build_id), path, deleted=path != mapping.path)
+            region = Region(start, end, base, self._source(binary))
+            before = space.peek(max(start - 1, 0))
+            if before and before.base == 0 and before.image.path.startswith("/tmp/perf-"):
+                space = space.with_region(_text_under(before, None, region))
+        self._spaces[mapping.pid] = space.with_region(region)
+
+    def _map_kernel(self, mapping: Mapping) -> None:
+        start, end = mapping.start, min(mapping.start + mapping.size, ALL_BITS)
+        path, base = mapping.path, start
+        if path.startswith(KERNEL[:-1]):
+            # The offset is the address of the symbol that the path ends with, unless hidden.
+            reference = path[len(KERNEL) :]
+            base = mapping.offset if reference else 0
+            path = KERNEL + reference if base else KERNEL
+            if start == end == 0:
+                start, end = 1 << 63, ALL_BITS
+        elif not path.startswith(("/", "[")):
+            return
+        if start >= end:
+            return
+        source = self._source(Binary(canonical_id(mapping.build_id), path, True, base=base))
+        if path.startswith(KERNEL):
+            # Modules are named through the kernel's kallsyms, even if it has no samples itself.
+            source()
+        self.kernel = Space(None, self.kernel).with_region(Region(start, end, base, source))
+        self._spaces = {pid: Space(self.kernel, old) for pid, old in self._spaces.items()}
+
+    def _source(self, binary: Binary) -> Callable[[], Image]:
+        if binary not in self._sources:
+            self._sources[binary] = cache(partial(self._image, binary))
+        return self._sources[binary]
+
+    def _image(self, binary: Binary) -> Image:
+        path = KERNEL if binary.path.startswith(KERNEL) else binary.path
+        if binary.deleted and path + _DELETED in self._build_ids:
+            path += _DELETED
+        build_id = binary.build_id or canonical_id(self._build_ids.get(path, b""))
+        return self.images[binary._replace(build_id=build_id)]
+
+
+def _text_under(anonymous: Region, replaced: Region | None, beside: Region | None) -> Region:
+    """Some programs move their code to anonymous huge pages. It is still the file's code."""
+    start, end = anonymous.start, anonymous.end
+    if start % _HUGE_PAGE or end % _HUGE_PAGE:
+        return anonymous
+    if replaced and end <= replaced.end:
+        return replaced.spanning(start, end)
+    elf = beside.image.elf if beside else None
+    if beside and elf:
+        first, last = beside.position(start), beside.position(end - 1)
+        for segment in elf.segments:
+            low = segment.offset - segment.offset % 4096
+            if segment.executable and low <= first <= last < segment.offset + segment.file_size:
+                return beside.spanning(start, end)
+    return anonymous

@@ -1,0 +1,222 @@
+# cython: boundscheck=False
+"""From a position in an image to its symbol, with the choices that perf makes among aliases."""
+
+from collections.abc import Callable
+
+import cython
+from cython.cimports.libc.stdint import uint64_t
+
+from brstack.model.rows import Rows
+
+# A symbol's rank is its ELF binding, plus a multiple of SOURCE for the table that it came from.
+LOCAL = 0
+GLOBAL = 1
+WEAK = 2
+SOURCE = 16
+
+# What a section's symbols may be.
+NOTHING = 0
+TYPED = 1
+LABELS_TOO = 2
+
+
+@cython.cfunc
+@cython.inline
+def _words(data: bytearray) -> cython.pointer[uint64_t]:
+    return cython.cast(cython.pointer[uint64_t], cython.cast(cython.p_char, data))
+
+
+@cython.final
+@cython.cclass
+class SymbolTable:
+    """Takes rows of (start, size, name, rank), where `spell` turns a name into text.
+
+    Aliases share a place, and places are numbered from 1. A name is spelt, and an alias chosen,
+    only when its place is first found: most of a large program's symbols never are.
+    """
+
+    symbols: Rows
+    spell: Callable[[int], bytes]
+    names: list[bytes | None]
+    count: cython.Py_ssize_t
+    store: bytearray
+    starts: cython.pointer[uint64_t]
+    ends: cython.pointer[uint64_t]
+    # The furthest end of this and all earlier places.
+    reaches: cython.pointer[uint64_t]
+    # Each place's first row in `symbols`.
+    firsts: cython.pointer[uint64_t]
+
+    def __init__(self, symbols: Rows, spell: Callable[[int], bytes]) -> None:
+        self.symbols = symbols.select(0, 1, 2, 3).sorted(0)
+        self.spell = spell
+        total: uint64_t = len(symbols)
+        self.store = bytearray(32 * (total + 2))
+        self.starts = _words(self.store)
+        self.ends = self.starts + (total + 2)
+        self.reaches = self.ends + (total + 2)
+        self.firsts = self.reaches + (total + 2)
+        cells: cython.pointer[uint64_t] = _words(self.symbols.data)
+        place: cython.Py_ssize_t = 0
+        row: uint64_t
+        for row in range(total):
+            if not row or cells[4 * row] != self.starts[place]:
+                place += 1
+                self.starts[place] = cells[4 * row]
+                self.firsts[place] = row
+        self.count = place
+        self.firsts[place + 1] = total
+        self.starts[place + 1] = (self.starts[place] + 4095) // 4096 * 4096 + 4096
+        for place in range(1, self.count + 1):
+            self.reaches[place] = self.reaches[place - 1]
+            for row in range(self.firsts[place], self.firsts[place + 1]):
+                symbol: cython.pointer[uint64_t] = cells + 4 * row
+                # Of a table's aliases that have no size, the last runs up to the next place.
+                last: cython.bint = row + 1 == self.firsts[place + 1]
+                if not symbol[1] and (last or (symbol[3] ^ symbol[7]) >> 4):
+                    symbol[1] = self.starts[place + 1] - symbol[0]
+                self.reaches[place] = max(self.reaches[place], symbol[0] + symbol[1])
+        self.names = [None] * (self.count + 1)
+
+    def __len__(self) -> int:
+        return self.count
+
+    @cython.ccall
+    def find(self, position: uint64_t) -> cython.Py_ssize_t:
+        """The innermost place that holds the position, or 0."""
+        place: cython.Py_ssize_t = 0
+        span: cython.Py_ssize_t = self.count + 1
+        while span > 1:
+            half: cython.Py_ssize_t = span >> 1
+            place += half if self.starts[place + half] <= position else 0
+            span -= half
+        while place and position < self.reaches[place]:
+            if position < self.end(place):
+                return place
+            place -= 1
+        return 0
+
+    def find_all(self, positions: Rows) -> Rows:
+        places = positions.select(0)
+        cells: cython.pointer[uint64_t] = _words(places.data)
+        row: cython.Py_ssize_t
+        for row in range(len(places)):
+            cells[row] = self.find(cells[row])
+        return places
+
+    def start(self, place: cython.Py_ssize_t) -> int:
+        self.check(place)
+        return self.starts[place]
+
+    @cython.ccall
+    def end(self, place: cython.Py_ssize_t) -> uint64_t:
+        self.check(place)
+        if not self.ends[place]:
+            self.ends[place] = self.starts[place] + self.chosen(place)[1]
+        return self.ends[place]
+
+    @cython.ccall
+    def name(self, place: cython.Py_ssize_t) -> bytes:
+        self.check(place)
+        name = self.names[place]
+        if name is None:
+            name = self.names[place] = self.spell(self.chosen(place)[2])
+        return name
+
+    def symbol(self, position: uint64_t) -> bytes:
+        place: cython.Py_ssize_t = self.find(position)
+        return self.name(place) if place else b"[unknown]"
+
+    def symoff(self, position: uint64_t) -> bytes:
+        place: cython.Py_ssize_t = self.find(position)
+        if not place:
+            return b"[unknown]"
+        return b"%b+0x%x" % (self.name(place), position - self.starts[place])
+
+    @cython.cfunc
+    @cython.inline
+    def check(self, place: cython.Py_ssize_t) -> cython.int:
+        if not 0 < place <= self.count:
+            raise IndexError(place)
+        return 0
+
+    @cython.cfunc
+    def chosen(self, place: cython.Py_ssize_t) -> cython.pointer[uint64_t]:
+        cells: cython.pointer[uint64_t] = _words(self.symbols.data)
+        best: cython.pointer[uint64_t] = cells + 4 * self.firsts[place]
+        row: uint64_t
+        for row in range(self.firsts[place] + 1, self.firsts[place + 1]):
+            if self.beats(cells + 4 * row, best):
+                best = cells + 4 * row
+        return best
+
+    @cython.cfunc
+    def beats(self, new: cython.pointer[uint64_t], old: cython.pointer[uint64_t]) -> cython.bint:
+        if (new[1] == 0) != (old[1] == 0):
+            return new[1] != 0
+        if _strength(new[3]) != _strength(old[3]):
+            return _strength(new[3]) > _strength(old[3])
+        if new[2] == old[2]:
+            return False
+        old_name = self.spell(old[2])
+        new_merit, old_merit = _merit(self.spell(new[2])), _merit(old_name)
+        if new_merit != old_merit:
+            return new_merit > old_merit
+        return old_name.startswith((b"SyS", b"compat_SyS"))
+
+
+@cython.cfunc
+def _strength(rank: uint64_t) -> cython.int:
+    return 2 if rank & 15 == 1 else 0 if rank & 15 == 2 else 1
+
+
+def _merit(name: bytes) -> tuple[int, int]:
+    """Fewer leading underscores are better, and then a longer name."""
+    return len(name.lstrip(b"_")) - len(name), len(name)
+
+
+def scan_elf_symbols(
+    table: Rows, strings: bytes, sections: Rows, source: uint64_t, marked: bool, thumb: bool
+) -> Rows:
+    """Picks the functions, objects and labels out of a little-endian, 64-bit symbol table.
+
+    `sections` holds what each section's symbols may be, and the shift from address to position.
+    A name is its place in `strings`, with `source` above it. Labels that start with `$` only mark
+    code and data if `marked`, and an odd function is one byte lower if `thumb`.
+    """
+    if table.width != 3 or sections.width != 2:
+        raise ValueError("not a table of symbols and one of sections")
+    result = bytearray(32 * len(table))
+    output: cython.pointer[uint64_t] = _words(result)
+    cells: cython.pointer[uint64_t] = _words(table.data)
+    rules: cython.pointer[uint64_t] = _words(sections.data)
+    text = cython.cast(cython.p_char, strings)
+    text_size: uint64_t = len(strings)
+    section_count: uint64_t = min(len(sections), 0xFF00)
+    skip_marks: cython.bint = marked
+    clear_odd: cython.bint = thumb
+    kept: cython.Py_ssize_t = 0
+    row: cython.Py_ssize_t
+    for row in range(len(table)):
+        word: uint64_t = cells[3 * row]
+        name: uint64_t = word << 32 >> 32
+        kind: uint64_t = word >> 32 & 15
+        section: uint64_t = word >> 48
+        if not 0 < name < text_size or section >= section_count or not rules[2 * section]:
+            continue
+        if kind == 0:
+            hidden: cython.bint = (word >> 40 & 3) in (1, 2)
+            if hidden or rules[2 * section] != 2 or (skip_marks and text[name] == ord("$")):
+                continue
+        elif kind not in (1, 2, 10):  # STT_OBJECT, STT_FUNC, STT_GNU_IFUNC
+            continue
+        address: uint64_t = cells[3 * row + 1]
+        if clear_odd and kind == 2:
+            address -= address & 1
+        output[4 * kept] = address + rules[2 * section + 1]
+        output[4 * kept + 1] = cells[3 * row + 2]
+        output[4 * kept + 2] = source << 32 | name
+        output[4 * kept + 3] = source << 4 | (word >> 36 & 15)
+        kept += 1
+    del result[32 * kept :]
+    return Rows(4, result)
