@@ -7,6 +7,8 @@ __version__ = "0.1.0"
 
 # Each public name has one line here, for type checkers, and one in _HOMES.
 if TYPE_CHECKING:
+    from brstack.api.open import Recording as Recording
+    from brstack.api.open import open as open
     from brstack.model.branch import Branch as Branch
     from brstack.model.branch import BranchType as BranchType
     from brstack.model.errors import BrstackError as BrstackError
@@ -21,6 +23,7 @@ _HOMES = {
     "BranchType": "model.branch",
     "BrstackError": "model.errors",
     "BrstackWarning": "model.errors",
+    "Recording": "api.open",
     "Run": "model.runs",
     "RunBatch": "model.runs",
     "open": "api.open",

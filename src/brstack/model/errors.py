@@ -1,5 +1,7 @@
 """The errors that brstack raises. Each message is one line that names the cause."""
 
+import warnings
+
 
 class BrstackError(Exception):
     """The root of every error that brstack raises on purpose."""
@@ -31,3 +33,7 @@ class CommandError(BrstackError):
 
 class BrstackWarning(UserWarning):
     """Something that the user should know about a result, issued through `warnings`."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, BrstackWarning, stacklevel=2)

@@ -8,8 +8,20 @@ from brstack.model.runs import RunBatch
 KERNEL_PID = -1
 
 
+class Origin(NamedTuple):
+    """The event, thread and processor that a stored record came from. -1 is unrecorded."""
+
+    event: int
+    pid: int
+    tid: int
+    cpu: int
+
+
 class Mapping(NamedTuple):
-    """A process mapped part of a file, or anonymous memory, at `start`."""
+    """A process mapped part of a file, or anonymous memory, at `start`.
+
+    A brief one was stored in perf's older form, which does not identify the file.
+    """
 
     time: int
     pid: int
@@ -24,6 +36,9 @@ class Mapping(NamedTuple):
     minor: int = 0
     inode: int = 0
     build_id: bytes = b""
+    generation: int = 0
+    is_brief: bool = False
+    origin: Origin | None = None
 
 
 class Comm(NamedTuple):
@@ -34,6 +49,7 @@ class Comm(NamedTuple):
     tid: int
     name: str
     is_exec: bool = False
+    origin: Origin | None = None
 
 
 class Fork(NamedTuple):
@@ -49,6 +65,7 @@ class Fork(NamedTuple):
     parent_pid: int
     parent_tid: int
     is_synthetic: bool = False
+    origin: Origin | None = None
 
 
 class Exit(NamedTuple):
@@ -57,6 +74,7 @@ class Exit(NamedTuple):
     tid: int
     parent_pid: int
     parent_tid: int
+    origin: Origin | None = None
 
 
 class Lost(NamedTuple):
@@ -68,4 +86,5 @@ class Lost(NamedTuple):
     number: int
 
 
-Event = RunBatch | Mapping | Comm | Fork | Exit | Lost
+SideBand = Mapping | Comm | Fork | Exit | Lost
+Event = RunBatch | SideBand

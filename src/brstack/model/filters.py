@@ -74,6 +74,12 @@ def kinds_of(branch_type: BranchType) -> BranchFilter:
     return _F.ANY | _KINDS_OF_TYPE.get(branch_type, 0)
 
 
+def keeps_every_branch(recorded: BranchFilter) -> bool:
+    """Whether stacks recorded with this filter are contiguous. Decoded traces have no filter."""
+    narrowed = recorded & (KINDS | _F.ABORT_TX) and _F.ANY not in recorded
+    return not narrowed and not recorded & (_F.STACK | _F.IN_TX | _F.NO_TX)
+
+
 def _unknown_word(word: str) -> str:
     import difflib
 

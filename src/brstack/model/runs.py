@@ -51,17 +51,24 @@ class RunBatch:
 
     Whoever makes a batch ensures that each header's indices lie inside the arrays, so that
     compiled loops need not check them. `counters` is empty, or has one word for each entry.
+    `accesses` is empty, or has each run's weight and data source, as `perf mem` records them.
     """
 
-    __slots__ = ("chains", "counters", "entries", "headers")
+    __slots__ = ("accesses", "chains", "counters", "entries", "headers")
 
     def __init__(
-        self, headers: Buffer, entries: Buffer, chains: Buffer = b"", counters: Buffer = b""
+        self,
+        headers: Buffer,
+        entries: Buffer,
+        chains: Buffer = b"",
+        counters: Buffer = b"",
+        accesses: Buffer = b"",
     ) -> None:
         self.headers = headers
         self.entries = entries
         self.chains = chains
         self.counters = counters
+        self.accesses = accesses
 
     @classmethod
     def from_runs(cls, runs: Iterable[Run]) -> "RunBatch":

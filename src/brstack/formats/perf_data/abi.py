@@ -35,6 +35,7 @@ class Record:
 class Misc:
     KERNEL = 1
     USER = 2
+    GUEST_MODES = (4, 5)
     MODE_MASK = 7
     MMAP_DATA = 1 << 13
     COMM_EXEC = 1 << 13
@@ -56,7 +57,20 @@ class Sample:
     STREAM_ID = 1 << 9
     RAW = 1 << 10
     BRANCH_STACK = 1 << 11
+    REGS_USER = 1 << 12
+    STACK_USER = 1 << 13
+    WEIGHT = 1 << 14
+    DATA_SRC = 1 << 15
     IDENTIFIER = 1 << 16
+    WEIGHT_STRUCT = 1 << 24
+    WEIGHTS = WEIGHT | WEIGHT_STRUCT
+
+
+class ReadFormat:
+    TIMES = 1 << 0 | 1 << 1
+    ID = 1 << 2
+    GROUP = 1 << 3
+    LOST = 1 << 4
 
 
 SAMPLE_BITS = {
@@ -68,6 +82,9 @@ SAMPLE_BITS = {
     "cpu": Sample.CPU,
     "period": Sample.PERIOD,
     "brstack": Sample.BRANCH_STACK,
+    "data_src": Sample.DATA_SRC,
+    "weight": Sample.WEIGHT,
+    "weight_struct": Sample.WEIGHT_STRUCT,
 }
 
 

@@ -9,10 +9,13 @@ from brstack.model.filters import LEVELS, BranchFilter
 
 # The size that Linux 4.1 defined. Older readers refuse larger ones.
 WRITTEN_SIZE = 112
-_LAYOUT = "II5Q24xQ"
+_LAYOUT = "II5Q24xQQ"
 _KNOWN_SIZE = struct.calcsize(f"={_LAYOUT}")
-_SAMPLE_ID = Sample.TID | Sample.TIME | Sample.ID | Sample.STREAM_ID | Sample.CPU
-_SAMPLE_ID |= Sample.IDENTIFIER
+_S = Sample
+# The one-word fields: those that start a sample, and those that end any other record.
+_LEADING = _S.IDENTIFIER, _S.IP, _S.TID, _S.TIME, _S.ADDR, _S.ID, _S.STREAM_ID, _S.CPU, _S.PERIOD
+_TRAILING = _S.TID, _S.TIME, _S.ID, _S.STREAM_ID, _S.CPU, _S.IDENTIFIER
+_BRANCHES_EVENT = 0, 4
 _EXCLUSIONS = {
     BranchFilter.U: AttrFlag.EXCLUDE_USER,
     BranchFilter.K: AttrFlag.EXCLUDE_KERNEL,
@@ -31,6 +34,7 @@ class Attr(NamedTuple):
     read_format: int
     flags: int
     branch_sample_type: int
+    user_registers: int = 0
 
     @classmethod
     def of(cls, event: SampledEvent) -> "Attr":
@@ -40,6 +44,9 @@ class Attr(NamedTuple):
         flags |= sum(flag for level, flag in _EXCLUSIONS.items() if not levels & level)
         flags |= AttrFlag.FREQ if event.frequency else 0
         rate = event.frequency or event.period or 1
+        if rate == 1 and (event.type, event.config) == _BRANCHES_EVENT:
+            # perf would take this for Intel BTS, and print no stacks. Samples hold their period.
+            rate = 0
         sample_type = sum(SAMPLE_BITS.get(field, 0) for field in event.fields)
         branches = int(event.branch_filter)
         return cls(event.type, WRITTEN_SIZE, event.config, rate, sample_type, 0, flags, branches)
@@ -61,15 +68,30 @@ class Attr(NamedTuple):
     @property
     def sample_id_type(self) -> int:
         """The fields that follow each record that is not a sample."""
-        return self.sample_type & _SAMPLE_ID if self.flags & AttrFlag.SAMPLE_ID_ALL else 0
+        return self.sample_type & sum(_TRAILING) if self.flags & AttrFlag.SAMPLE_ID_ALL else 0
+
+    @property
+    def fixed_words(self) -> int:
+        """The size of a sample's header and one-word fields."""
+        return 1 + (self.sample_type & sum(_LEADING)).bit_count()
+
+    def word_of(self, field: int) -> int:
+        """The index of a one-word field among a sample's words, or -1."""
+        before = self.sample_type & sum(_LEADING[: _LEADING.index(field)])
+        return 1 + before.bit_count() if self.sample_type & field else -1
+
+    def trailing_word_of(self, field: int) -> int:
+        """How many words before the end of any other record the field starts, or -1."""
+        onwards = self.sample_id_type & sum(_TRAILING[_TRAILING.index(field) :])
+        return onwards.bit_count() if self.sample_id_type & field else -1
 
     def describe(self, name: str) -> SampledEvent:
         by_frequency = self.flags & AttrFlag.FREQ
         return SampledEvent(
             name,
             BranchFilter(self.branch_sample_type),
-            period=None if by_frequency else self.rate,
-            frequency=self.rate if by_frequency else None,
+            period=None if by_frequency else self.rate or 1,
+            frequency=(self.rate or 1) if by_frequency else None,
             type=self.type,
             config=self.config,
             fields=frozenset(field for field, bit in SAMPLE_BITS.items() if self.sample_type & bit),

@@ -9,7 +9,7 @@ from brstack.formats.perf_data import abi
 from brstack.formats.perf_data.abi import Feature, Misc, Record, Sample
 from brstack.formats.perf_data.attr import Attr
 from brstack.model.description import Description
-from brstack.model.events import KERNEL_PID, Comm, Exit, Fork, Lost, Mapping
+from brstack.model.events import KERNEL_PID, Comm, Fork, Lost, Mapping, SideBand
 
 _ID_MASK = 0xFFFFFFFF
 
@@ -19,9 +19,7 @@ def record(kind: int, body: bytes = b"", misc: int = 0) -> bytes:
     return struct.pack("<IHH", kind, misc, 8 + len(body)) + body
 
 
-def side_band(
-    event: Mapping | Comm | Fork | Exit | Lost, attr: Attr, inline_build_id: bool = False
-) -> bytes:
+def side_band(event: SideBand, attr: Attr, inline_build_id: bool = False) -> bytes:
     task = _ids(event.pid, event.tid)
     misc = 0
     match event:
@@ -114,7 +112,8 @@ def _mapping(mapping: Mapping, inline_build_id: bool) -> bytes:
         build_id = mapping.build_id[: abi.BUILD_ID_LIMIT]
         identity = struct.pack("<B3x20s", len(build_id), build_id)
     else:
-        identity = struct.pack("<IIQQ", mapping.major, mapping.minor, mapping.inode, 0)
+        file = mapping.major, mapping.minor, mapping.inode, mapping.generation
+        identity = struct.pack("<IIQQ", *file)
     extent = struct.pack("<3Q", mapping.start, mapping.size, mapping.offset)
     sharing = abi.MAP_SHARED if mapping.shared else abi.MAP_PRIVATE
     access = struct.pack("<II", mapping.protection, sharing)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import sys
 
 from brstack.formats.output_file import OutputFile
 from brstack.formats.perf_data import encode
@@ -10,6 +11,7 @@ from brstack.formats.perf_data.abi import Feature, Record
 from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.encode_samples import SampleEncoder
 from brstack.model.description import Description
+from brstack.model.errors import UnsupportedError
 from brstack.model.events import KERNEL_PID, Event, Mapping
 from brstack.model.runs import Buffer, RunBatch
 
@@ -26,6 +28,8 @@ class Writer:
     def __init__(
         self, path: str | os.PathLike[str], description: Description, *, build_ids: bool = True
     ) -> None:
+        if sys.byteorder != "little":
+            raise UnsupportedError("recordings can be written only on little-endian machines")
         (event,) = description.events
         self.output = OutputFile(path)
         self.samples = 0

@@ -1,0 +1,139 @@
+"""A recording's bytes: from a file, a directory, a pipe or standard input, compressed or not."""
+
+import io
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from brstack.model.errors import BrstackError, FormatError, UsageError, warn
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
+
+_CHUNK = 1 << 20
+_START_SIZE = 16
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"(\xb5/\xfd": "zstd"}
+
+
+class InputFile:
+    """`start` holds the first bytes, after decompression. A pipe can be read only once."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.fspath(path)
+        self.name = "standard input" if self.path == "-" else self.path
+        if self.path == "-" and os.isatty(0):
+            raise UsageError("standard input is a terminal: pipe a recording in, or name a file")
+        if self.path != "-" and os.path.isdir(self.path):
+            self.path = os.path.join(self.path, "data")
+            if not os.path.isfile(self.path):
+                raise FormatError(f"{self.name} is a directory, and not one that perf recorded")
+        try:
+            self._file = io.FileIO(os.dup(0) if self.path == "-" else self.path)
+        except OSError as error:
+            raise BrstackError(f"cannot read {self.name}: {error.strerror}") from None
+        self._can_rewind = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+        self.damage: list[str] = []
+        self._compression = ""
+        self._unread: Iterator[bytes] | None = self._read()
+        self._head = _gather(self._unread)
+        self.start = self._head[:_START_SIZE]
+        self.is_regular = self._can_rewind and not self._compression
+
+    def chunks(self, offset: int = 0) -> Iterator[bytes]:
+        """All of the contents from an offset within `start`, as soon as each piece is there."""
+        rest, self._unread = self._unread, None
+        if rest is None:
+            if not self._can_rewind:
+                raise UsageError(f"{self.name} is a stream, which can be read only once")
+            rest = self._read()
+            self._head = _gather(rest)
+        yield self._head[offset:]
+        yield from rest
+
+    def map(self) -> mmap.mmap:
+        """The whole contents. Unless they are a plain file, they go to a temporary one first."""
+        if self.is_regular:
+            return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        import tempfile
+
+        with tempfile.TemporaryFile() as copy:
+            copy.writelines(self.chunks())
+            copy.flush()
+            return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def report_damage(self, message: str) -> None:
+        if message not in self.damage:
+            self.damage.append(message)
+            warn(message)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _read(self) -> Iterator[bytes]:
+        pieces = self._pieces()
+        head = _gather(pieces)
+        for magic, compression in _COMPRESSIONS.items():
+            if head.startswith(magic):
+                self._compression = compression
+                yield from self._decompress(io.BufferedReader(_Rejoined(head, pieces)))
+                return
+        yield head
+        yield from pieces
+
+    def _pieces(self) -> Iterator[bytes]:
+        offset, size = 0, 4096
+        while piece := (
+            os.pread(self._file.fileno(), size, offset)
+            if self._can_rewind
+            else os.read(self._file.fileno(), size)
+        ):
+            yield piece
+            offset, size = offset + len(piece), _CHUNK
+
+    def _decompress(self, file: "io.BufferedReader[_Rejoined]") -> Iterator[bytes]:
+        import importlib
+
+        library = "zstandard" if self._compression == "zstd" else self._compression
+        stream = importlib.import_module(library).open(file, "rb")
+        offset = 0
+        while True:
+            try:
+                piece = stream.read1(_CHUNK)
+            # The four libraries report damage through six unrelated exceptions.
+            except Exception as error:
+                self.report_damage(f"{self.name} does not unpack beyond offset {offset}: {error}")
+                return
+            if not piece:
+                return
+            offset += len(piece)
+            yield piece
+
+
+class _Rejoined(io.RawIOBase):
+    """A file made of the bytes already read from a stream, and then the rest."""
+
+    name = ""
+
+    def __init__(self, head: bytes, rest: Iterator[bytes]) -> None:
+        self._piece = memoryview(head)
+        self._rest = rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        self._piece = self._piece or memoryview(next(self._rest, b""))
+        target = memoryview(buffer)
+        size = min(len(target), len(self._piece))
+        target[:size], self._piece = self._piece[:size], self._piece[size:]
+        return size
+
+
+def _gather(pieces: Iterator[bytes]) -> bytes:
+    """The first pieces, joined until they are enough to tell the format by."""
+    head = b""
+    while len(head) < _START_SIZE and (piece := next(pieces, None)) is not None:
+        head += piece
+    return head

@@ -1,0 +1,190 @@
+"""What a perf.data says about itself, in its header or, in a pipe, in the tool's records."""
+
+import contextlib
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from brstack.formats.perf_data import abi
+from brstack.formats.perf_data.abi import Feature, Misc
+from brstack.formats.perf_data.attr import Attr
+from brstack.formats.perf_data.event_names import default_name
+from brstack.formats.perf_data.side_band import c_string
+from brstack.model.description import Description
+from brstack.model.errors import FormatError
+
+_BYTE_ORDERS = {abi.MAGIC: "<", abi.MAGIC[::-1]: ">", b"PERFFILE": "<"}
+_SMALLEST_ATTR = 64
+_MOST_EVENTS = 1 << 14
+_MOST_IDS = 1 << 21
+_STRINGS = {
+    Feature.HOSTNAME: "hostname",
+    Feature.OS_RELEASE: "os_release",
+    Feature.VERSION: "version",
+    Feature.ARCH: "arch",
+    Feature.CPU_DESCRIPTION: "cpu",
+}
+
+
+def byte_order(start: bytes) -> str | None:
+    """The order of the perf.data that starts so, as `struct` spells it; None for other files."""
+    return _BYTE_ORDERS.get(start[:8])
+
+
+def is_pipe_mode(start: bytes) -> bool:
+    return start[8:16] == struct.pack(f"{byte_order(start)}Q", abi.PIPE_HEADER_SIZE)
+
+
+class DataSection(NamedTuple):
+    """Where a file's records lie. `flaw` completes the sentence `The file ...`, or is empty."""
+
+    start: int
+    end: int
+    flaw: str = ""
+
+
+class Header:
+    """Gathers the facts. A damaged optional section is passed over: the samples matter more."""
+
+    def __init__(self, order: str, form: str, build_ids: dict[str, bytes]) -> None:
+        self.order = order
+        self.attrs: list[Attr] = []
+        self.ids: list[tuple[int, ...]] = []
+        self.build_ids = build_ids
+        self.is_directory = False
+        self._form = form
+        self._names: dict[int, str] = {}
+        self._strings: dict[str, str] = {}
+        self._command_line: tuple[str, ...] = ()
+        self._description: Description | None = None
+
+    @property
+    def description(self) -> Description:
+        self._description = self._description or self._describe()
+        return self._description
+
+    def read_file(self, file: memoryview) -> DataSection:
+        if len(file) < abi.FILE_HEADER_SIZE:
+            raise FormatError(f"ends inside its header, at offset {len(file)}")
+        size, stride, attrs, attrs_size, start, length, marker = self._unpack("7Q", file, 8)
+        if stride < _SMALLEST_ATTR + 16 or not 0 < attrs_size // stride <= _MOST_EVENTS:
+            raise FormatError("has a damaged header, which describes no event")
+        if attrs + attrs_size > len(file):
+            raise FormatError(f"ends before its events are described, at offset {len(file)}")
+        for at in range(attrs, attrs + attrs_size - stride + 1, stride):
+            offset, ids_size = self._unpack("QQ", file, at + stride - 16)
+            self.add_event(file[at : at + stride - 16], file[offset : offset + ids_size])
+        start, end = min(start, len(file)), start + length
+        if marker == abi.UNFINISHED or not length:
+            return DataSection(start, len(file), "was left unfinished by its recorder")
+        if end > len(file):
+            return DataSection(start, len(file), "is cut short")
+        whole = size < abi.FILE_HEADER_SIZE or self._read_features(file, end)
+        flaw = f"has every sample, but its trailer is cut short at offset {len(file)}"
+        return DataSection(start, end, "" if whole else flaw)
+
+    def add_event(self, attr: memoryview, ids: memoryview) -> None:
+        if len(self.attrs) >= _MOST_EVENTS or len(ids) // 8 + sum(map(len, self.ids)) > _MOST_IDS:
+            raise FormatError("has a damaged header, with too many events")
+        (size,) = self._unpack("I", attr, 4)
+        self.attrs.append(Attr.unpack(bytes(attr[: min(size or _SMALLEST_ATTR, 256)]), self.order))
+        self.ids.append(self._unpack(f"{len(ids) // 8}Q", ids))
+        self._description = None
+
+    def add_attr_record(self, body: memoryview) -> None:
+        size = max(self._unpack("I", body, 4)[0], _SMALLEST_ATTR)
+        self.add_event(body[:size], body[size:])
+
+    def add_update(self, body: memoryview) -> None:
+        kind, event_id = self._unpack("QQ", body)
+        if kind == abi.UPDATE_NAME:
+            for index, ids in enumerate(self.ids):
+                if event_id in ids or len(self.ids) == 1:
+                    self._names[index] = c_string(bytes(body[16:]))
+                    self._description = None
+
+    def add_build_id(self, record: memoryview) -> None:
+        misc, _, _, stored, size = struct.unpack_from(f"{self.order}4xHHi20sB", record)
+        if misc & Misc.MODE_MASK not in Misc.GUEST_MODES:
+            build_id = stored[:size] if misc & Misc.BUILD_ID_SIZE else stored
+            path = c_string(bytes(record[36:]))
+            # The kernel may be listed under the path of its image.
+            is_kernel = misc & Misc.MODE_MASK == Misc.KERNEL and "vmlinu" in path.rpartition("/")[2]
+            self.build_ids["[kernel.kallsyms]" if is_kernel else path] = build_id
+
+    def add_feature(self, number: int, body: memoryview) -> None:
+        self._description = None
+        self.is_directory |= number == Feature.DIRECTORY_FORMAT
+        with contextlib.suppress(struct.error):
+            if number in _STRINGS:
+                self._strings[_STRINGS[number]] = self._string(body, 0)[0]
+            elif number == Feature.COMMAND_LINE:
+                self._command_line = tuple(self._string_list(body))
+            elif number == Feature.EVENT_DESCRIPTION:
+                self._read_event_names(body)
+            elif number == Feature.BUILD_ID:
+                while (size := self._unpack("H", body, 6)[0]) > 36:
+                    self.add_build_id(body[:size])
+                    body = body[size:]
+
+    def _read_features(self, file: memoryview, table: int) -> bool:
+        """False if some lie beyond the end of the file."""
+        # The bitmap is an array of the writer's longs, and every perf records its host's name.
+        readings = [
+            sum(word << bits * index for index, word in enumerate(self._unpack(words, file, 72)))
+            for words, bits in (("4Q", 64), ("8I", 32))
+        ]
+        present = next((each for each in readings if each >> Feature.HOSTNAME & 1), readings[0])
+        numbers = [number for number in range(present.bit_length()) if present >> number & 1]
+        if table + 16 * len(numbers) > len(file):
+            return False
+        whole = True
+        for index, number in enumerate(numbers):
+            offset, size = self._unpack("QQ", file, table + 16 * index)
+            whole &= offset + size <= len(file)
+            if offset + size <= len(file) or number == Feature.BUILD_ID:
+                self.add_feature(number, file[offset : offset + size])
+        return whole
+
+    def _read_event_names(self, body: memoryview) -> None:
+        count, attr_size = self._unpack("II", body)
+        at = 8
+        for index in range(min(count, _MOST_EVENTS)):
+            (ids,) = self._unpack("I", body, at + attr_size)
+            name, at = self._string(body, at + attr_size + 4)
+            self._names.setdefault(index, name)
+            at += 8 * ids
+
+    def _string_list(self, body: memoryview) -> Iterator[str]:
+        at = 4
+        for _ in range(self._unpack("I", body)[0]):
+            word, at = self._string(body, at)
+            yield word
+
+    def _string(self, body: memoryview, at: int) -> tuple[str, int]:
+        end = at + 4 + self._unpack("I", body, at)[0]
+        return c_string(bytes(body[at + 4 : end])), end
+
+    def _unpack(self, layout: str, data: memoryview, at: int = 0) -> tuple[int, ...]:
+        return struct.unpack_from(self.order + layout, data, at)
+
+    def _describe(self) -> Description:
+        version = self._strings.get("version", "")
+        ours = re.fullmatch(r"(brstack \S+)(?: \((\w+) engine\))?", version)
+        events = (
+            attr.describe(self._names.get(index) or default_name(attr))
+            for index, attr in enumerate(self.attrs)
+        )
+        return Description(
+            tuple(events),
+            engine=(ours[2] or "") if ours else "",
+            command_line=self._command_line,
+            format="perf.data directory" if self.is_directory else self._form,
+            recorder=ours[1] if ours else version and f"perf {version}",
+            arch=self._strings.get("arch", ""),
+            hostname=self._strings.get("hostname", ""),
+            os_release=self._strings.get("os_release", ""),
+            cpu=self._strings.get("cpu", ""),
+            build_ids=self.build_ids,
+        )
