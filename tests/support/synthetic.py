@@ -6,7 +6,7 @@ from pathlib import Path
 
 from brstack.formats.perf_data.writer import Writer
 from brstack.model.branch import Branch
-from brstack.model.description import Description
+from brstack.model.description import Description, SampledEvent
 from brstack.model.events import Comm, Mapping
 from brstack.model.runs import Run, RunBatch
 from support.tools import run, tool
@@ -57,6 +57,7 @@ def stack(*branches, pid=1, time=2, **fields):
 
 
 def write_recording(path, *events, comm="program", **description):
+    description.setdefault("events", (SampledEvent(period=1000),))
     writer = Writer(path, Description(**description))
     for event in (Comm(0, 1, 1, comm), *events):
         writer.write(event)

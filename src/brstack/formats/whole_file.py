@@ -1,0 +1,60 @@
+"""Writes a result so that it appears whole or not at all."""
+
+import os
+import sys
+
+from brstack.model.errors import BrstackError, UsageError
+
+
+def check_writable(path: str) -> None:
+    """Refuses now, before the work, what `write_whole` would refuse after it."""
+    if path == "-":
+        return
+    target = os.path.realpath(path)
+    if os.path.isdir(target) or path.endswith("/"):
+        raise UsageError(f"cannot write {path}: it is a folder")
+    if _is_stream(path):
+        return
+    try:
+        descriptor, partial = _create_beside(target, 0o600)
+    except OSError as error:
+        raise BrstackError(f"cannot write {path}: {error.strerror}") from None
+    os.close(descriptor)
+    os.unlink(partial)
+
+
+def write_whole(path: str, data: bytes, mode: int = 0o666) -> None:
+    """`-` is standard output. A FIFO or a device is written in place."""
+    if path == "-":
+        sys.stdout.buffer.write(data)
+        return
+    try:
+        if _is_stream(path):
+            with open(path, "wb") as stream:
+                stream.write(data)
+        else:
+            _replace(os.path.realpath(path), data, mode)
+    except OSError as error:
+        raise BrstackError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_stream(path: str) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+def _create_beside(target: str, mode: int) -> tuple[int, str]:
+    partial = os.path.join(os.path.dirname(target), f".brstack-{os.urandom(6).hex()}")
+    return os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), partial
+
+
+def _replace(target: str, data: bytes, mode: int) -> None:
+    descriptor, partial = _create_beside(target, mode)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(partial, target)
+    except BaseException:
+        os.unlink(partial)
+        raise
