@@ -7,15 +7,23 @@ __version__ = "0.1.0"
 
 # Each public name has one line here, for type checkers, and one in _HOMES.
 if TYPE_CHECKING:
+    from brstack.analysis.samples import Only as Only
+    from brstack.api.diff import diff as diff
+    from brstack.api.info import info as info
+    from brstack.api.merge import merge as merge
     from brstack.api.open import Recording as Recording
     from brstack.api.open import open as open
+    from brstack.api.profile import load_profile as load_profile
+    from brstack.api.report import report as report
     from brstack.model.branch import Branch as Branch
     from brstack.model.branch import BranchType as BranchType
     from brstack.model.errors import BrstackError as BrstackError
     from brstack.model.errors import BrstackWarning as BrstackWarning
     from brstack.model.filters import BranchFilter as BranchFilter
+    from brstack.model.profile import Profile as Profile
     from brstack.model.runs import Run as Run
     from brstack.model.runs import RunBatch as RunBatch
+    from brstack.outputs.table import Report as Report
 
 _HOMES = {
     "Branch": "model.branch",
@@ -24,9 +32,17 @@ _HOMES = {
     "BrstackError": "model.errors",
     "BrstackWarning": "model.errors",
     "Recording": "api.open",
+    "Only": "analysis.samples",
+    "Profile": "model.profile",
+    "Report": "outputs.table",
     "Run": "model.runs",
     "RunBatch": "model.runs",
+    "diff": "api.diff",
+    "info": "api.info",
+    "load_profile": "api.profile",
+    "merge": "api.merge",
     "open": "api.open",
+    "report": "api.report",
     "record": "api.record",
 }
 

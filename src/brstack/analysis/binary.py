@@ -3,7 +3,7 @@
 import os
 from functools import cached_property
 
-from brstack.model.errors import UsageError
+from brstack.model.errors import UsageError, warn
 from brstack.model.profile import (
     COUNT,
     END,
@@ -89,6 +89,8 @@ def _find(profile: Profile, wanted: Binary) -> int:
     binaries = dict(enumerate(profile.binaries))
     for number, binary in binaries.items():
         if wanted.build_id and binary.build_id == wanted.build_id and not binary.in_kernel:
+            if any(not other.build_id and other.path == binary.path for other in profile.binaries):
+                warn(f"left out the recordings that hold no build id for {binary.path}")
             return number
     paths = {wanted.path, os.path.realpath(wanted.path)}
     names = set(map(os.path.basename, paths))

@@ -4,6 +4,7 @@
 from collections.abc import Callable
 
 import cython
+from cython.cimports.brstack.model.bits import bytearray_words
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
 from cython.cimports.libc.stdint import uint64_t
 
@@ -25,14 +26,12 @@ _WRONG_PATH = cython.declare(
     uint64_t, branch.Speculation.SPEC_WRONG_PATH << branch.SPECULATION_SHIFT
 )
 
-# Given a run's event, pid, tid and cpu: a number for its traces' context, or None to skip it.
-ContextOf = Callable[[int, int, int, int], int | None]
+_CROSSES_4K = cython.declare(uint64_t, profile.CROSSES_4K)
+_CROSSES_2M = cython.declare(uint64_t, profile.CROSSES_2M)
 
-
-@cython.cfunc
-@cython.inline
-def _words(data: bytearray) -> cython.pointer[uint64_t]:
-    return cython.cast(cython.pointer[uint64_t], cython.cast(cython.p_char, data))
+# Given a run's event, pid, tid, cpu and (if asked for) flags and ip: a number for the context of
+# its traces, or None to skip it.
+ContextOf = Callable[[int, int, int, int, int, int], int | None]
 
 
 @cython.final
@@ -45,7 +44,8 @@ class TraceCounter:
     """
 
     spaces: AddressSpaces
-    context_of: object
+    context_of: ContextOf | None
+    by_ip: cython.bint
     flag_mask: uint64_t
     every_entry: cython.bint
     path_length: cython.Py_ssize_t
@@ -81,9 +81,11 @@ class TraceCounter:
         flag_mask: int = profile.TYPE_BITS,
         every_entry: bool = False,
         path_length: int = 0,
+        by_ip: bool = False,
     ) -> None:
         self.spaces = spaces
         self.context_of = context_of
+        self.by_ip = by_ip
         self.flag_mask = flag_mask
         self.every_entry = every_entry
         self.path_length = path_length
@@ -93,7 +95,7 @@ class TraceCounter:
         self.contiguous = True
         self.threads = {}
         self.region_store = bytearray(8 * 5 * 8192)
-        self.regions = _words(self.region_store)
+        self.regions = bytearray_words(self.region_store)
         self.make_room(512)
 
     def add(self, event: Event) -> None:
@@ -103,7 +105,13 @@ class TraceCounter:
             self.spaces.apply(event)
             self.threads.clear()
 
+    @property
+    def size(self) -> int:
+        """How many different traces are held."""
+        return len(self.traces)
+
     def finish(self) -> Profile:
+        """Hands over the traces. Counting may go on, and the totals and binaries carry over."""
         self.flush()
         binaries = tuple(self.numbers.binaries)
         return Profile(binaries, self.traces.rows(), self.samples, self.branches, self.contiguous)
@@ -122,7 +130,7 @@ class TraceCounter:
         index: cython.size_t
         for index in range(len(header_bytes) // cython.sizeof(Header)):
             run: cython.pointer[Header] = headers + index
-            if not index or not _same_thread(run, headers + (index - 1)):
+            if not index or self.by_ip or not _same_thread(run, headers + (index - 1)):
                 self.enter(run)
             if not self.wanted:
                 continue
@@ -140,13 +148,14 @@ class TraceCounter:
     @cython.cfunc
     def enter(self, run: cython.pointer[Header]) -> cython.void:
         event, pid, tid, cpu = run[0].event, run[0].pid, run[0].tid, run[0].cpu
+        flags, ip = run[0].flags * self.by_ip, run[0].ip * self.by_ip
         thread: object = pid
         if self.context_of is not None:
-            thread = event, pid, tid, cpu
+            thread = event, pid, tid, cpu, flags, ip
         known = self.threads.get(thread)
         if known is None:
             space = self.spaces.of(pid)
-            context = self.context_of(event, pid, tid, cpu) if callable(self.context_of) else 0
+            context = self.context_of(event, pid, tid, cpu, flags, ip) if self.context_of else 0
             known = self.threads[thread] = space, space.key, context
         self.space, self.space_key, context = known
         self.wanted = context is not None
@@ -159,7 +168,8 @@ class TraceCounter:
         row: cython.pointer[uint64_t] = self.pending_cells + self.pending_count * _WIDTH
         context: uint64_t = self.context << _CONTEXT_SHIFT
         every_entry: cython.bint = self.every_entry
-        flag_mask: uint64_t = self.flag_mask
+        flag_mask: uint64_t = self.flag_mask & (_CROSSES_4K - 1)
+        crossings: cython.bint = self.flag_mask & _CROSSES_4K != 0
         width: cython.Py_ssize_t = _WIDTH
         added: cython.Py_ssize_t = 0
         last_target: uint64_t = 0
@@ -187,6 +197,8 @@ class TraceCounter:
             row[3] = target - last_base
             row[4] = _NO_END
             row[5] = flags & flag_mask | context
+            if crossings and (source ^ target) >> 12:
+                row[5] |= _CROSSES_2M if (source ^ target) >> 21 else _CROSSES_4K
             row[6] = 1
             row[7] = flags & 1
             row[8] = 0
@@ -229,20 +241,20 @@ class TraceCounter:
         if count > self.capacity:
             self.capacity = count
             self.pending = Rows(_WIDTH, bytearray(8 * _WIDTH * count))
-            self.pending_cells = _words(self.pending.data)
+            self.pending_cells = bytearray_words(self.pending.data)
 
     @cython.cfunc
     def flush(self) -> cython.void:
         numbers = self.traces.add(self.pending, self.pending_count)
         if self.path_length:
-            self.add_paths(_words(numbers.data))
+            self.add_paths(bytearray_words(numbers.data))
         self.pending_count = 0
 
     @cython.cfunc
     def add_paths(self, numbers: cython.pointer[uint64_t]) -> cython.void:
         length: cython.Py_ssize_t = self.path_length
         paths = Rows(length + 1, bytearray(8 * (length + 1) * self.pending_count))
-        cells: cython.pointer[uint64_t] = _words(paths.data)
+        cells: cython.pointer[uint64_t] = bytearray_words(paths.data)
         found: cython.Py_ssize_t = 0
         linked: cython.Py_ssize_t = 0
         row: cython.Py_ssize_t

@@ -15,10 +15,13 @@ _BLOCKS = 64
 
 
 class Input(NamedTuple):
-    """`recordings` are fingerprints: the file's own, or those in a merged profile."""
+    """`recordings` are fingerprints: the file's own, or those in a merged profile.
+
+    A pipe has no size.
+    """
 
     path: str
-    size: int
+    size: int | None
     recordings: tuple[str, ...]
     is_merged: bool = False
 
@@ -104,7 +107,7 @@ def _identify(path: str) -> Input:
         return Input(path, len(profile.traces.data), recordings, is_merged=True)
     if path == "-" or stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
         # A stream can be read only once.
-        return Input(path, 0, (os.urandom(16).hex(),))
+        return Input(path, None, (os.urandom(16).hex(),))
     parts = [path] if os.path.isfile(path) else [f"{path}/data", f"{path}/data.0"]
     digest = hashlib.blake2b(digest_size=16)
     total = 0

@@ -18,6 +18,8 @@ COMMANDS = {
     "script": "print a recording's samples as perf does",
     "report": "show the hot branches, blocks, loops and calls",
     "info": "summarise a recording",
+    "merge": "sum many recordings into one profile",
+    "diff": "compare two recordings or profiles",
     "export": "convert a recording for another tool",
     "buildid-list": "list the build ids in a recording",
     "doctor": "show what this machine can record, and why",

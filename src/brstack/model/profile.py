@@ -17,9 +17,12 @@ WIDTH = CYCLES + 1
 
 # The END of a trace after whose branch no range is known.
 NO_END = ALL_BITS
-# DETAIL holds the type bits of the flag word. A report may ask for more, and a context above them.
+# DETAIL holds the type bits of the flag word. A report may ask for its other bits, for the
+# largest kind of page boundary that the branch crossed, and for a context above them.
 TYPE_BITS = 15 << 20 | 15 << 26
-CONTEXT_SHIFT = 34
+CROSSES_4K = 1 << 34
+CROSSES_2M = 1 << 35
+CONTEXT_SHIFT = 36
 
 
 class Binary(NamedTuple):
@@ -54,11 +57,14 @@ class Profile(NamedTuple):
     branches: int = 0
     contiguous: bool = True
 
+    def with_sources(self) -> Rows:
+        """The traces whose branch has a known source. The others count only for their range."""
+        return self.traces.where(self.traces.select(SOURCE_BINARY, SOURCE))
+
     def edges(self) -> Rows:
-        """Rows of source binary, source, target binary, target, detail, count and mispredicts."""
-        known = self.traces.where(self.traces.select(SOURCE_BINARY, SOURCE))
-        columns = SOURCE_BINARY, SOURCE, TARGET_BINARY, TARGET, DETAIL, COUNT, MISPREDICTS
-        return known.select(*columns).summed(5)
+        """Rows of source binary, source, target binary, target, count and mispredicts."""
+        columns = SOURCE_BINARY, SOURCE, TARGET_BINARY, TARGET, COUNT, MISPREDICTS
+        return self.with_sources().select(*columns).summed(4)
 
     def ranges(self) -> Rows:
         """Rows of binary, start, end (which is included), count and cycles."""

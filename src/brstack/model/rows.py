@@ -11,16 +11,11 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 
 import cython
+from cython.cimports.brstack.model.bits import bytearray_words
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
 ALL_BITS = 2**64 - 1
-
-
-@cython.cfunc
-@cython.inline
-def _words(data: bytearray) -> cython.pointer[uint64_t]:
-    return cython.cast(cython.pointer[uint64_t], cython.cast(cython.p_char, data))
 
 
 @cython.final
@@ -45,7 +40,7 @@ class Rows:
         self.data = data if isinstance(data, bytearray) else bytearray(data)
         self.words = memoryview(self.data).cast("Q")
         self.count = len(data) // (8 * width)
-        self.cells = _words(self.data)
+        self.cells = bytearray_words(self.data)
 
     @staticmethod
     def of(words: Iterable[int], width: int = 1) -> Rows:
@@ -258,8 +253,8 @@ class Tally:
         numbers: cython.pointer[uint64_t],
         count: cython.Py_ssize_t,
     ) -> cython.void:
-        store: cython.pointer[uint64_t] = _words(self.store)
-        index = cython.cast(cython.pointer[uint32_t], _words(self.index))
+        store: cython.pointer[uint64_t] = bytearray_words(self.store)
+        index = cython.cast(cython.pointer[uint32_t], bytearray_words(self.index))
         last: uint64_t = (cython.cast(uint64_t, 1) << self.index_bits) - 1
         width: cython.Py_ssize_t = self.width
         key_width: cython.Py_ssize_t = self.key_width
@@ -295,8 +290,8 @@ class Tally:
         self.index_bits += 2
         last: uint64_t = (cython.cast(uint64_t, 1) << self.index_bits) - 1
         self.index = bytearray(4 * (last + 1))
-        index = cython.cast(cython.pointer[uint32_t], _words(self.index))
-        store: cython.pointer[uint64_t] = _words(self.store)
+        index = cython.cast(cython.pointer[uint32_t], bytearray_words(self.index))
+        store: cython.pointer[uint64_t] = bytearray_words(self.store)
         row: cython.Py_ssize_t
         for row in range(self.count):
             slot: uint64_t = _hash(store + row * self.width, self.key_width)

@@ -5,10 +5,9 @@ import shutil
 import tempfile
 import urllib.error
 import urllib.request
-import warnings
 from http.client import HTTPException
 
-from brstack.model.errors import BrstackWarning, FormatError
+from brstack.model.errors import FormatError, warn
 from brstack.symbols.elf import Elf
 
 # Each server that cannot be reached costs one time-out, however many images there are.
@@ -32,7 +31,7 @@ def download(build_id: bytes, kind: str) -> str | None:
             refusal.close()
         except (OSError, ValueError, HTTPException) as error:
             _unreachable.add(server)
-            warnings.warn(f"not using debuginfod at {server}: {error}", BrstackWarning, 1)
+            warn(f"not using debuginfod at {server}: {error}")
     return None
 
 

@@ -1,11 +1,10 @@
 """Finds the files of one build: the binary itself, and its separate debug file."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 
-from brstack.model.errors import BrstackWarning, FormatError
+from brstack.model.errors import FormatError, warn
 from brstack.symbols.elf import SHF_EXECINSTR, SHT_NOBITS, Elf, Segment, string_at
 from brstack.symbols.options import SymbolOptions
 
@@ -166,11 +165,9 @@ class BuildFiles:
     def _warn_of_other_build(self) -> Elf | None:
         for other in self._at_path[:1]:
             found = f"build id {other.build_id.hex()}" if other.build_id else "no build id"
-            warnings.warn(
+            warn(
                 f"not using {other.name!r}, which has {found}: the recording wants "
-                f"{self._build_id.hex()}; give that build with --binary or --symfs",
-                BrstackWarning,
-                stacklevel=1,
+                f"{self._build_id.hex()}; give that build with --binary or --symfs"
             )
         return None
 

@@ -1,11 +1,10 @@
 """Source lines and inlined frames, from DWARF."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from brstack.model.errors import BrstackWarning
+from brstack.model.errors import warn
 from brstack.model.text import printable
 from brstack.symbols.elf import Elf
 
@@ -29,7 +28,7 @@ class LineTable:
                 self._cache = image.make_symcache()
         except SymbolicError as error:
             reason = str(error).partition("\n")[0]
-            warnings.warn(f"no source lines from {elf.name!r}: {reason}", BrstackWarning, 1)
+            warn(f"no source lines from {elf.name!r}: {reason}")
 
     def frames(self, address: int) -> list[Frame]:
         """The innermost comes first, and each later one is where the previous was inlined."""

@@ -4,6 +4,7 @@
 from collections.abc import Callable
 
 import cython
+from cython.cimports.brstack.model.bits import bytearray_words
 from cython.cimports.libc.stdint import uint64_t
 
 from brstack.model.rows import Rows
@@ -18,12 +19,6 @@ SOURCE = 16
 NOTHING = 0
 TYPED = 1
 LABELS_TOO = 2
-
-
-@cython.cfunc
-@cython.inline
-def _words(data: bytearray) -> cython.pointer[uint64_t]:
-    return cython.cast(cython.pointer[uint64_t], cython.cast(cython.p_char, data))
 
 
 @cython.final
@@ -52,11 +47,11 @@ class SymbolTable:
         self.spell = spell
         total: uint64_t = len(symbols)
         self.store = bytearray(32 * (total + 2))
-        self.starts = _words(self.store)
+        self.starts = bytearray_words(self.store)
         self.ends = self.starts + (total + 2)
         self.reaches = self.ends + (total + 2)
         self.firsts = self.reaches + (total + 2)
-        cells: cython.pointer[uint64_t] = _words(self.symbols.data)
+        cells: cython.pointer[uint64_t] = bytearray_words(self.symbols.data)
         place: cython.Py_ssize_t = 0
         row: uint64_t
         for row in range(total):
@@ -98,7 +93,7 @@ class SymbolTable:
 
     def find_all(self, positions: Rows) -> Rows:
         places = positions.select(0)
-        cells: cython.pointer[uint64_t] = _words(places.data)
+        cells: cython.pointer[uint64_t] = bytearray_words(places.data)
         row: cython.Py_ssize_t
         for row in range(len(places)):
             cells[row] = self.find(cells[row])
@@ -142,7 +137,7 @@ class SymbolTable:
 
     @cython.cfunc
     def chosen(self, place: cython.Py_ssize_t) -> cython.pointer[uint64_t]:
-        cells: cython.pointer[uint64_t] = _words(self.symbols.data)
+        cells: cython.pointer[uint64_t] = bytearray_words(self.symbols.data)
         best: cython.pointer[uint64_t] = cells + 4 * self.firsts[place]
         row: uint64_t
         for row in range(self.firsts[place] + 1, self.firsts[place + 1]):
@@ -170,6 +165,41 @@ def _strength(rank: uint64_t) -> cython.int:
     return 2 if rank & 15 == 1 else 0 if rank & 15 == 2 else 1
 
 
+def locate(places: Rows, tables: list[SymbolTable], spans: list[Rows]) -> Rows:
+    """Takes rows of (image, position), and each image's table and (start, size, shift) spans.
+
+    Gives rows of: the image, the symbol's place or 0, the offset in the symbol or else the
+    address, and the address. A position that no span holds is its own address.
+    """
+    if places.width != 2 or {rows.width for rows in spans} - {3}:
+        raise ValueError("not a table of places and tables of spans")
+    result = bytearray(32 * len(places))
+    cells: cython.pointer[uint64_t] = bytearray_words(places.data)
+    output: cython.pointer[uint64_t] = bytearray_words(result)
+    span_data: list[bytearray] = [rows.data for rows in spans]
+    image_count: uint64_t = min(len(tables), len(spans))
+    row: cython.Py_ssize_t
+    at: cython.Py_ssize_t
+    for row in range(len(places)):
+        image: uint64_t = cells[2 * row]
+        position: uint64_t = cells[2 * row + 1]
+        if image >= image_count:
+            raise IndexError(image)
+        address: uint64_t = position
+        span: cython.pointer[uint64_t] = bytearray_words(span_data[image])
+        for at in range(0, len(span_data[image]) // 8, 3):
+            if position - span[at] < span[at + 1]:
+                address += span[at + 2]
+                break
+        table: SymbolTable = tables[image]
+        place: cython.Py_ssize_t = table.find(position)
+        output[4 * row] = image
+        output[4 * row + 1] = place
+        output[4 * row + 2] = position - table.starts[place] if place else address
+        output[4 * row + 3] = address
+    return Rows(4, result)
+
+
 def _merit(name: bytes) -> tuple[int, int]:
     """Fewer leading underscores are better, and then a longer name."""
     return len(name.lstrip(b"_")) - len(name), len(name)
@@ -187,9 +217,9 @@ def scan_elf_symbols(
     if table.width != 3 or sections.width != 2:
         raise ValueError("not a table of symbols and one of sections")
     result = bytearray(32 * len(table))
-    output: cython.pointer[uint64_t] = _words(result)
-    cells: cython.pointer[uint64_t] = _words(table.data)
-    rules: cython.pointer[uint64_t] = _words(sections.data)
+    output: cython.pointer[uint64_t] = bytearray_words(result)
+    cells: cython.pointer[uint64_t] = bytearray_words(table.data)
+    rules: cython.pointer[uint64_t] = bytearray_words(sections.data)
     text = cython.cast(cython.p_char, strings)
     text_size: uint64_t = len(strings)
     section_count: uint64_t = min(len(sections), 0xFF00)

@@ -1,0 +1,108 @@
+"""Compares two recordings or profiles."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from brstack.analysis.grouping import PROFILE_KEYS, Grouping, Value, parse_keys
+from brstack.analysis.overlap import overlap, with_common_binaries
+from brstack.analysis.places import Numbering, Places
+from brstack.analysis.samples import EVERYTHING, Only
+from brstack.api.profile import Path, load_profile
+from brstack.model.errors import BrstackError, UsageError, warn
+from brstack.model.profile import Profile
+from brstack.model.rows import Rows
+from brstack.outputs.table import Report
+from brstack.outputs.views import Columns, edge_ends
+from brstack.symbols.images import Images
+from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+
+_Counted = tuple[list[Rows], Callable[[Rows], Columns]]
+
+
+class Difference(Report):
+    """What moved most, first."""
+
+    @property
+    def overlap(self) -> float:
+        """The sum over all edges of the smaller of the two shares: 1 if equal, 0 if disjoint."""
+        return float(self.facts["overlap_percent"] or 0) / 100
+
+
+def diff(
+    first: Path | Profile,
+    second: Path | Profile,
+    *,
+    sort: str | Sequence[str] | None = None,
+    limit: int | None = 20,
+    only: Only = EVERYTHING,
+    symbols: SymbolOptions = DEFAULT_OPTIONS,
+) -> Difference:
+    """Compares edges by build id and address, or, with `sort`, groups of them by name."""
+    keys = [] if sort is None else parse_keys(sort, ())
+    if only.picks_samples or set(keys) - set(PROFILE_KEYS):
+        raise UsageError(f"a diff compares sums, whose keys are {', '.join(PROFILE_KEYS)}")
+    if limit is not None and limit < 0:
+        raise UsageError("a limit must be at least 0")
+    sources = first, second
+    loaded = [source if isinstance(source, Profile) else load_profile(source) for source in sources]
+    profiles = with_common_binaries(*loaded)
+    places = Places(profiles[0].binaries, Images(symbols))
+    chosen = [p._replace(traces=only.traces(p.with_sources(), places)) for p in profiles]
+    for source, profile in zip(sources, chosen, strict=True):
+        if not profile.edges().total(4):
+            name = "a profile" if isinstance(source, Profile) else os.fspath(source)
+            raise BrstackError(f"{name} has no branches to compare")
+    if not keys:
+        _warn_of_rebuilds(*loaded)
+    tables, describe = _by_name(chosen, keys, places) if keys else _by_edge(chosen, places)
+    result = overlap(*tables)
+    rows = result.rows.head(limit or None)
+    counts = [rows.column(rows.width - 2), rows.column(rows.width - 1)]
+    a, b = ([100 * n / result.totals[side] for n in counts[side]] for side in (0, 1))
+    columns: Columns = {
+        "change": [after - before for before, after in zip(a, b, strict=True)],
+        "percent_a": a,
+        "percent_b": b,
+        "count_a": counts[0],
+        "count_b": counts[1],
+    }
+    facts: dict[str, Value] = {
+        "overlap_percent": 100 * result.value,
+        "branches_a": result.totals[0],
+        "branches_b": result.totals[1],
+    }
+    return Difference(columns | describe(rows), facts, len(result.rows))
+
+
+def _by_edge(profiles: list[Profile], places: Places) -> _Counted:
+    tables = [profile.edges().select(0, 1, 2, 3, 4) for profile in profiles]
+    return tables, lambda rows: edge_ends(places, rows, "source")
+
+
+def _by_name(profiles: list[Profile], keys: list[str], places: Places) -> _Counted:
+    number: Numbering[tuple[Value, ...]] = Numbering()
+    tables = []
+    for profile in profiles:
+        grouping = Grouping(keys, places)
+        grouping.add(profile.traces)
+        groups = grouping.finish()
+        names = Rows.of(map(number, zip(*grouping.columns(groups).values(), strict=True)))
+        tables.append(Rows.join(names, groups.select(groups.width - 1)))
+
+    def describe(rows: Rows) -> Columns:
+        values = [number.values[name] for name in rows.column(0)]
+        return {key: [row[at] for row in values] for at, key in enumerate(keys)}
+
+    return tables, describe
+
+
+def _warn_of_rebuilds(first: Profile, second: Profile) -> None:
+    ids = [{b.build_id: os.path.basename(b.path) for b in p.binaries} for p in (first, second)]
+    own = [
+        {name for key, name in ids[at].items() if key and key not in ids[1 - at]} for at in (0, 1)
+    ]
+    if rebuilt := sorted(own[0] & own[1]):
+        warn(
+            f"{', '.join(rebuilt)}: the builds differ, so no edge is shared; "
+            "compare by name with --sort symbol_from,symbol_to"
+        )

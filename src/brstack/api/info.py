@@ -1,0 +1,113 @@
+"""Summarises a recording or a merged profile."""
+
+import os
+from collections import Counter
+
+from brstack.analysis.counting import TraceCounter
+from brstack.analysis.grouping import FLAG_KEYS
+from brstack.api.open import Recording
+from brstack.api.open import open as open_recording
+from brstack.api.profile import Path, parts, spaces_of
+from brstack.formats.profile_file import VERSION, is_profile_file, read_profile_file
+from brstack.model.description import Description
+from brstack.model.events import Event, Lost
+from brstack.model.profile import (
+    COUNT,
+    CYCLES,
+    DETAIL,
+    MISPREDICTS,
+    TARGET_BINARY,
+    TYPE_BITS,
+    Profile,
+)
+from brstack.model.runs import HEADER, RunBatch
+from brstack.outputs.summary import BinarySummary, Summary
+from brstack.symbols.images import Images
+from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+
+_DETAILS = {
+    "types": TYPE_BITS,
+    "predictions": FLAG_KEYS["mispredict"].mask,
+    "cycles": FLAG_KEYS["cycles"].mask,
+    "speculation": FLAG_KEYS["spec"].mask,
+    "privilege": FLAG_KEYS["priv"].mask,
+}
+
+
+def info(path: Path = "perf.data", *, symbols: SymbolOptions = DEFAULT_OPTIONS) -> Summary:
+    """Reads the whole file, and says what is in it and which of its binaries are at hand."""
+    if not is_profile_file(os.fspath(path)):
+        with open_recording(path) as recording:
+            return _of_recording(recording, symbols)
+    profile, recordings = read_profile_file(os.fspath(path))
+    columns = {"types": DETAIL, "predictions": MISPREDICTS, "cycles": CYCLES}
+    return Summary(
+        Description(events=(), format=f"merged profile, version {VERSION}"),
+        profile.samples,
+        profile.branches,
+        profile.contiguous,
+        tuple(name for name, column in columns.items() if profile.traces.total(column)),
+        _binaries(profile, _landings(profile), Images(symbols)),
+        recordings=len(recordings),
+    )
+
+
+class _Activity:
+    """Watches the events on their way to the counter."""
+
+    def __init__(self) -> None:
+        self.threads: set[tuple[int, int]] = set()
+        self.times: list[int] = []
+        self.lost = 0
+
+    def context_of(self, event: int, pid: int, tid: int, cpu: int, flags: int, ip: int) -> int:
+        self.threads.add((pid, tid))
+        return 0
+
+    def see(self, event: Event) -> Event:
+        if isinstance(event, Lost):
+            self.lost += event.number
+        elif isinstance(event, RunBatch) and len(event):
+            ends = 0, (len(event) - 1) * HEADER.size
+            times = self.times + [HEADER.unpack_from(event.headers, at)[0] for at in ends]
+            self.times = [min(times), max(times)]
+        return event
+
+
+def _of_recording(recording: Recording, symbols: SymbolOptions) -> Summary:
+    spaces = spaces_of(recording, symbols)
+    activity = _Activity()
+    counter = TraceCounter(spaces, activity.context_of, sum(_DETAILS.values()), every_entry=True)
+    landings: Counter[int] = Counter()
+    seen = 0
+    for profile in parts(map(activity.see, recording.events()), counter):
+        landings += _landings(profile)
+        for (flags,) in profile.traces.select(DETAIL).summed(1):
+            seen |= flags
+    return Summary(
+        recording.description,
+        profile.samples,
+        profile.branches,
+        profile.contiguous,
+        tuple(name for name, mask in _DETAILS.items() if seen & mask),
+        _binaries(profile, landings, spaces.images),
+        (activity.times[1] - activity.times[0]) / 1e9 if any(activity.times) else None,
+        len({pid for pid, _ in activity.threads}),
+        len(activity.threads),
+        activity.lost,
+    )
+
+
+def _landings(profile: Profile) -> Counter[int]:
+    rows = profile.traces.select(TARGET_BINARY, COUNT).summed(1)
+    return Counter(dict(zip(rows.column(0), rows.column(1), strict=True)))
+
+
+def _binaries(
+    profile: Profile, landings: Counter[int], images: Images
+) -> tuple[BinarySummary, ...]:
+    found = [(images[profile.binaries[number]], count) for number, count in landings.most_common()]
+    return tuple(
+        BinarySummary(image.path, image.build_id.hex(), count, len(image.symbols))
+        for image, count in found
+    )

@@ -1,0 +1,189 @@
+"""Sums many recordings into one file, on this machine's cores or on a Dask cluster."""
+
+import os
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from brstack.analysis.inputs import Input, Problem, expand, explain, select
+from brstack.api.open import open as open_recording
+from brstack.api.profile import Path, as_names, count
+from brstack.formats.profile_file import MergedProfile, encode, is_profile_file, read_profile_file
+from brstack.formats.whole_file import check_writable, write_whole
+from brstack.model.errors import BrstackError, BrstackWarning, FormatError, UsageError, warn
+from brstack.model.profile import Profile, sum_profiles
+
+# A task sums this much input, at most, before it reports. Less is lost if its worker dies, and
+# more spares the driver from adding up a profile for every file.
+_TASK_BYTES = 256 << 20
+_TASKS_PER_WORKER = 4
+_CONNECT_SECONDS = 10
+
+
+class MergeResult(NamedTuple):
+    """Each input is in one list. Those in `repeats` and `failures` add nothing to the profile."""
+
+    profile: Profile
+    merged: list[str]
+    repeats: list[Problem]
+    failures: list[Problem]
+
+
+def merge(
+    paths: Path | Iterable[Path],
+    output: Path | None = None,
+    *,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+) -> MergeResult:
+    """Sums recordings, merged profiles and folders of them, and writes the sum to `output`.
+
+    A damaged input is left out whole, and listed in the result. If none is sound, nothing is
+    written. A cluster's workers must see the files at the same paths, and need no binaries.
+    """
+    if jobs is not None and jobs < 1:
+        raise UsageError(f"there must be at least one job, not {jobs}")
+    given = as_names(paths)
+    target = None if output is None else os.fspath(output)
+    if target is not None:
+        _check_output(target)
+    # An earlier sum in a folder is replaced. It is added to only when it is named itself.
+    names = [name for name in expand(given) if not _same_file(name, target) or name in given]
+    if not names:
+        raise UsageError("there are no files to merge")
+    inputs, repeats, failures = select(names)
+    with _workers(jobs, scheduler, inputs) as (executor, workers):
+        profile = sum_profiles(_run(executor, workers, inputs, failures))
+    failed = {problem.path for problem in failures}
+    counted = [chosen for chosen in inputs if chosen.path not in failed]
+    if target is not None and counted:
+        if any(_same_file(name, target) for name in failed):
+            raise BrstackError(f"will not replace {target}, whose contents could not be added")
+        recordings = tuple(mark for chosen in counted for mark in chosen.recordings)
+        write_whole(target, encode(MergedProfile(profile, recordings)), mode=0o600)
+    return MergeResult(profile, [chosen.path for chosen in counted], repeats, failures)
+
+
+def _check_output(path: str) -> None:
+    if path == "-" and os.isatty(1):
+        raise UsageError("will not write a profile to a terminal: redirect the output")
+    check_writable(path)
+    if os.path.isfile(path) and os.path.getsize(path) and not is_profile_file(path):
+        raise UsageError(f"will not replace {path}, which is not a merged profile")
+
+
+def _same_file(path: str, other: str | None) -> bool:
+    return other is not None and os.path.realpath(path) == os.path.realpath(other)
+
+
+@contextmanager
+def _workers(
+    jobs: int | None, scheduler: str | None, inputs: list[Input]
+) -> Iterator[tuple[Executor | None, int]]:
+    if scheduler is not None:
+        with _cluster(scheduler) as found:
+            yield found
+        return
+    workers = min(jobs or len(os.sched_getaffinity(0)), len(inputs))
+    if workers < 2:
+        yield None, 1
+        return
+    import multiprocessing
+    from concurrent.futures import ProcessPoolExecutor
+
+    # Unlike the other ways to start them, forked workers do not run the caller's script again.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _become_worker)
+    try:
+        yield pool, workers
+    except BrokenExecutor:
+        raise BrstackError("a worker was killed, perhaps for memory: try fewer --jobs") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _become_worker() -> None:
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    warnings.simplefilter("ignore", BrstackWarning)
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[tuple[Executor, int]]:
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError:
+        raise UsageError("--scheduler needs Dask: pip install 'brstack[cluster]'") from None
+    try:
+        client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise BrstackError(f"cannot reach the scheduler at {address}: {error}") from None
+    with client:
+        workers = sum(client.nthreads().values())
+        if not workers:
+            warn(f"waiting for {address} to have a worker")
+        try:
+            yield client.get_executor(pure=False), max(workers, 1)
+        except (KilledWorker, ImportError, CancelledError) as error:
+            raise BrstackError(f"the cluster could not finish the merge: {error!r}") from None
+
+
+def _run(
+    executor: Executor | None, workers: int, inputs: list[Input], failures: list[Problem]
+) -> Iterator[Profile]:
+    """Each task's sum, in order. Only a few are ever waiting, whatever the number of files."""
+    # A pipe can be read only by the process that was given it.
+    here = [chosen.path for chosen in inputs if executor is None or chosen.size is None]
+    yield from _load_each(here, failures)
+    if executor is None:
+        return
+    waiting: deque[Future[tuple[Profile, list[Problem]]]] = deque()
+    tasks = deque(_tasks(inputs, workers))
+    while tasks or waiting:
+        while tasks and len(waiting) < 2 * workers:
+            waiting.append(executor.submit(sum_files, tasks.popleft(), os.getcwd()))
+        profile, problems = waiting.popleft().result()
+        failures += problems
+        yield profile
+
+
+def _tasks(inputs: list[Input], workers: int) -> Iterator[list[str]]:
+    sizes = {chosen.path: chosen.size for chosen in inputs if chosen.size is not None}
+    budget = min(sum(sizes.values()) // (workers * _TASKS_PER_WORKER), _TASK_BYTES)
+    task, used = [], 0
+    for path, size in sizes.items():
+        task.append(path)
+        used += size
+        if used >= budget:
+            yield task
+            task, used = [], 0
+    if task:
+        yield task
+
+
+def sum_files(paths: list[str], folder: str) -> tuple[Profile, list[Problem]]:
+    """One task. It changes nothing, so a cluster may run it again when a worker dies."""
+    failures: list[Problem] = []
+    return sum_profiles(_load_each(paths, failures, folder)), failures
+
+
+def _load_each(paths: list[str], failures: list[Problem], folder: str = "") -> Iterator[Profile]:
+    for path in paths:
+        whole = os.path.join(folder, path)
+        try:
+            yield _load_sound(whole)
+        except (OSError, BrstackError) as error:
+            failures.append(Problem(path, explain(error, whole)))
+
+
+def _load_sound(path: str) -> Profile:
+    if is_profile_file(path):
+        return read_profile_file(path).profile
+    with open_recording(path) as recording:
+        profile = count(recording)
+        for damage in recording.damage:
+            raise FormatError(damage)
+    return profile

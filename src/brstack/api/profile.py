@@ -1,0 +1,68 @@
+"""Sums recordings into a profile."""
+
+import os
+from collections.abc import Iterable, Iterator
+
+from brstack.analysis.counting import TraceCounter
+from brstack.api.open import Recording
+from brstack.api.open import open as open_recording
+from brstack.formats.profile_file import is_profile_file, read_profile_file
+from brstack.model.errors import FormatError, warn
+from brstack.model.events import Event
+from brstack.model.profile import Profile, sum_profiles
+from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+from brstack.symbols.spaces import AddressSpaces
+
+Path = str | os.PathLike[str]
+
+_PART = 1 << 19
+
+
+def load_profile(paths: Path | Iterable[Path]) -> Profile:
+    """The sum of some recordings and merged profiles. One that is given twice counts once."""
+    names = as_names(paths)
+    if len(names) == 1:
+        return _load(names[0])
+    from brstack.analysis.inputs import select
+
+    inputs, repeats, failures = select(names)
+    for path, reason in failures:
+        raise FormatError(f"{path}: {reason}")
+    for path, reason in repeats:
+        warn(f"{path}: {reason}")
+    return sum_profiles(_load(chosen.path) for chosen in inputs)
+
+
+def as_names(paths: Path | Iterable[Path]) -> list[str]:
+    if isinstance(paths, str | os.PathLike):
+        return [os.fspath(paths)]
+    return [os.fspath(path) for path in paths]
+
+
+def spaces_of(recording: Recording, symbols: SymbolOptions = DEFAULT_OPTIONS) -> AddressSpaces:
+    description = recording.description
+    return AddressSpaces(description.build_ids, symbols, description.os_release)
+
+
+def count(recording: Recording) -> Profile:
+    recording.require_branches()
+    counter = TraceCounter(spaces_of(recording))
+    for event in recording.events():
+        counter.add(event)
+    return counter.finish()
+
+
+def parts(events: Iterable[Event], counter: TraceCounter) -> Iterator[Profile]:
+    """The traces, a bounded number at a time. The last part has the totals."""
+    for event in events:
+        counter.add(event)
+        if counter.size >= _PART:
+            yield counter.finish()
+    yield counter.finish()
+
+
+def _load(path: str) -> Profile:
+    if is_profile_file(path):
+        return read_profile_file(path).profile
+    with open_recording(path) as recording:
+        return count(recording)

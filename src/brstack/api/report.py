@@ -1,0 +1,175 @@
+"""Hot branches, blocks, loops, calls and paths."""
+
+import math
+import os
+from collections.abc import Sequence
+
+from brstack.analysis.counting import TraceCounter
+from brstack.analysis.grouping import PROFILE_KEYS, Grouping, Value, flag_mask, parse_keys
+from brstack.analysis.places import Places
+from brstack.analysis.samples import EVERYTHING, Contexts, Only
+from brstack.api.open import Recording
+from brstack.api.open import open as open_recording
+from brstack.api.profile import Path, parts, spaces_of
+from brstack.formats.profile_file import is_profile_file, read_profile_file
+from brstack.model.errors import UnsupportedError, UsageError, warn
+from brstack.model.profile import CROSSES_2M, CROSSES_4K, CYCLES, TYPE_BITS, Profile
+from brstack.model.rows import Rows
+from brstack.outputs import views
+from brstack.outputs.table import Report
+from brstack.outputs.views import View
+from brstack.symbols.images import Images
+from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+
+_DRAW = {
+    "types": views.types,
+    "blocks": views.blocks,
+    "cycles": views.cycles,
+    "mispredicts": views.mispredicts,
+    "calls": views.calls,
+    "indirect": views.indirect,
+    "loops": views.loops,
+}
+VIEWS = ("branches", *_DRAW, "paths")
+
+_DEFAULT_KEYS = ("comm", "dso_from", "symbol_from", "symbol_to", "cycles")
+_NEED_RANGES = ("blocks", "cycles", "loops", "paths")
+_NEED_TYPES = ("types", "calls", "indirect", "loops")
+_LONGEST_PATH = 32
+
+
+def report(
+    source: Path | Profile = "perf.data",
+    view: str = "branches",
+    *,
+    sort: str | Sequence[str] | None = None,
+    limit: int | None = None,
+    percent_limit: float = 0,
+    only: Only = EVERYTHING,
+    path_length: int = 4,
+    symbols: SymbolOptions = DEFAULT_OPTIONS,
+) -> Report:
+    """One view of a recording, a merged profile or a Profile, with the hottest rows first.
+
+    `sort` holds the keys of the `branches` view. Rows past `limit`, or with a share under
+    `percent_limit`, are left out. A path is `path_length` taken branches long.
+    """
+    if view not in VIEWS:
+        raise UsageError(f"unknown view {view!r}; the views are {', '.join(VIEWS)}")
+    if sort is not None and view != "branches":
+        raise UsageError(f"sort keys apply to the branches view, not to {view}")
+    if not 1 <= path_length <= _LONGEST_PATH:
+        raise UsageError(f"a path is 1 to {_LONGEST_PATH} branches long, not {path_length}")
+    if not isinstance(source, Profile) and is_profile_file(os.fspath(source)):
+        source = read_profile_file(os.fspath(source)).profile
+    if isinstance(source, Profile):
+        profile, drawn = source, _from_profile(source, view, sort, only, symbols)
+    else:
+        with open_recording(source) as recording:
+            profile, drawn = _from_recording(recording, view, sort, only, path_length, symbols)
+    facts: dict[str, Value] = {
+        "view": view,
+        "samples": profile.samples,
+        "branches": profile.branches,
+    }
+    return tabulate(drawn, facts, limit, percent_limit)
+
+
+def tabulate(view: View, facts: dict[str, Value], limit: int | None, percent: float) -> Report:
+    if (limit is not None and limit < 0) or not 0 <= percent <= 100:
+        raise UsageError("a limit must be at least 0, and a percentage at most 100")
+    rows = view.rows
+    if percent:
+        least = math.ceil(percent * view.total / 100)
+        rows = rows.where(rows.select(view.weight).between(least, view.total))
+    rows = rows.head(limit or None)
+    scale = 100 / max(view.total, 1)
+    shares = [weight * scale for weight in rows.column(view.weight)]
+    return Report({"percent": shares, **view.describe(rows)}, facts, len(view.rows))
+
+
+def _from_profile(
+    profile: Profile,
+    view: str,
+    sort: str | Sequence[str] | None,
+    only: Only,
+    symbols: SymbolOptions,
+) -> View:
+    default = [key for key in _DEFAULT_KEYS if key in PROFILE_KEYS]
+    keys = default if sort is None else parse_keys(sort, default)
+    lost = [f"the sort key {key}" for key in keys if key not in PROFILE_KEYS]
+    lost += ["the paths view"] if view == "paths" else []
+    lost += ["a choice of samples"] if only.picks_samples else []
+    if lost:
+        raise UsageError(f"{lost[0]} needs a recording: a merged profile keeps only sums")
+    places = Places(profile.binaries, Images(symbols))
+    if view != "branches":
+        return _draw(view, profile, places, only)
+    grouping = Grouping(keys, places)
+    grouping.add(only.traces(profile.with_sources(), places))
+    return views.groups(grouping)
+
+
+def _from_recording(
+    recording: Recording,
+    view: str,
+    sort: str | Sequence[str] | None,
+    only: Only,
+    path_length: int,
+    symbols: SymbolOptions,
+) -> tuple[Profile, View]:
+    recording.require_branches()
+    events = recording.description.events
+    for name in set(only.events) - {event.name for event in events}:
+        raise UsageError(f"no event {name!r}; there are {', '.join(e.name for e in events)}")
+    several = sum("brstack" in event.fields for event in events) > 1
+    default = ("event", *_DEFAULT_KEYS) if several else _DEFAULT_KEYS
+    keys = default if sort is None else parse_keys(sort, default)
+    spaces = spaces_of(recording, symbols)
+    places = Places((), spaces.images)
+    contexts = Contexts(keys if view == "branches" else (), only, events, spaces)
+
+    if view == "branches":
+        counter = TraceCounter(spaces, contexts, flag_mask(keys), True, by_ip=contexts.by_ip)
+        grouping = Grouping(keys, places, contexts.values)
+        for profile in parts(recording.events(), counter):
+            places.binaries = profile.binaries
+            grouping.add(only.traces(profile.traces, places))
+        return profile, views.groups(grouping)
+
+    counter = TraceCounter(
+        spaces,
+        contexts if only.picks_samples else None,
+        TYPE_BITS | (CROSSES_4K | CROSSES_2M if view == "types" else 0),
+        every_entry=view == "types",
+        path_length=path_length if view == "paths" else 0,
+    )
+    for event in recording.events():
+        counter.add(event)
+    sequences, profile = counter.finish_paths(), counter.finish()
+    places.binaries = profile.binaries
+    return profile, _draw(view, profile, places, only, sequences)
+
+
+def _draw(
+    view: str, profile: Profile, places: Places, only: Only, sequences: Rows | None = None
+) -> View:
+    if view in _NEED_RANGES and not profile.contiguous:
+        raise UnsupportedError(
+            f"the {view} view needs every taken branch, and this recording was filtered: "
+            "record with -b"
+        )
+    if sequences is not None and view == "paths":
+        if (flags := only.flags(profile.traces, places)) is not None:
+            steps = [flags.take(sequences.select(step)) for step in range(sequences.width - 1)]
+            sequences = sequences.where(Rows.join(*steps))
+        return views.paths(profile, places, sequences)
+    profile = profile._replace(traces=only.traces(profile.traces, places))
+    if view == "cycles" and not profile.traces.total(CYCLES):
+        raise UnsupportedError("this recording has no cycle counts: only hardware records them")
+    if view in _NEED_TYPES and (untyped := views.untyped(profile, places)):
+        warn(
+            f"this view may miss {untyped} branches that have no saved type and no code at hand: "
+            "record with -j any,save_type, or give the binaries with --symfs or --binary"
+        )
+    return _DRAW[view](profile, places)

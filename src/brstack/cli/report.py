@@ -1,0 +1,63 @@
+"""`brstack report`"""
+
+import argparse
+import sys
+
+from brstack.analysis.grouping import KEYS
+from brstack.analysis.samples import Only
+from brstack.api.report import VIEWS, report
+from brstack.cli.symbol_options import add_symbol_options, symbol_options
+from brstack.cli.table_options import add_table_options, words
+
+_SCREENFUL = 40
+
+
+def numbers(text: str) -> list[int]:
+    return list(map(int, words(text)))
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-i", "--input", default="perf.data", metavar="FILE", help="a recording or merged profile")
+    add("--view", choices=VIEWS, default="branches")
+    add("-s", "--sort", metavar="KEYS", help=f"group the branches view by: {', '.join(KEYS)}")
+    add_table_options(parser, limit=f"{_SCREENFUL} on a terminal, otherwise all")
+    add("--percent-limit", type=float, default=0, metavar="P", help="hide rows under P percent")
+    add("-c", "--comms", type=words, default=(), metavar="LIST", help="only these commands")
+    add("--pid", type=numbers, default=(), metavar="LIST", help="only these processes")
+    add("--tid", type=numbers, default=(), metavar="LIST", help="only these threads")
+    add("--event", action="append", default=[], metavar="NAME", help="only this event's samples")
+    add("--path-length", type=int, default=4, metavar="N", help="branches in a path (default: 4)")
+    # What perf needs to be told is always so here.
+    for flags in (
+        ("-b", "--branch-stack"),
+        ("-n", "--show-nr-samples"),
+        ("-f", "--force", "--stdio"),
+    ):
+        add(*flags, action="store_true", help=argparse.SUPPRESS)
+    add_symbol_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    limit = arguments.limit
+    if limit is None and arguments.format == "text" and sys.stdout.isatty():
+        limit = _SCREENFUL
+    result = report(
+        arguments.input,
+        arguments.view,
+        sort=arguments.sort,
+        limit=limit,
+        percent_limit=arguments.percent_limit,
+        only=Only(
+            arguments.event,
+            arguments.comms,
+            arguments.pid,
+            arguments.tid,
+            arguments.dsos,
+            arguments.symbols,
+        ),
+        path_length=arguments.path_length,
+        symbols=symbol_options(arguments),
+    )
+    result.write(sys.stdout, arguments.format)
+    return 0
