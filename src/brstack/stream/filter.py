@@ -1,8 +1,6 @@
 # cython: boundscheck=False
 """Applies a branch filter to runs, reading the code where the recording saved no type."""
 
-import warnings
-
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header, WritableBytes
 from cython.cimports.libc.stdint import uint64_t
@@ -10,8 +8,8 @@ from cython.cimports.libc.string import memmove
 
 from brstack.model import branch, runs
 from brstack.model.branch import BranchType, Privilege
-from brstack.model.errors import BrstackWarning
-from brstack.model.filters import KINDS, LEVELS, BranchFilter
+from brstack.model.errors import warn
+from brstack.model.filters import KINDS, LEVELS, BranchFilter, keeps_every_branch
 from brstack.model.runs import ENTRY, HEADER, RunBatch
 from brstack.stream.classify import KINDS_MASK, Classifier, kernel_start, saved_kinds
 from brstack.symbols.spaces import AddressSpaces
@@ -120,9 +118,7 @@ class RunFilter:
         kept_counters = cython.cast(
             cython.pointer[uint64_t], cython.cast(cython.p_char, counter_array)
         )
-        skips_code: cython.bint = (
-            not self._kinds & _ANY or self._transactions != 0 or self._wanted & _STACK != 0
-        )
+        skips_code: cython.bint = not keeps_every_branch(BranchFilter(self._wanted))
         kept_runs: cython.Py_ssize_t = 0
         end: uint64_t = 0
         self._space_key = 0
@@ -148,16 +144,16 @@ class RunFilter:
         del header_array[kept_runs * HEADER.size :]
         del entry_array[end * ENTRY.size :]
         del counter_array[end * 8 :]
-        return RunBatch(header_array, entry_array, batch.chains, counter_array)
+        accesses = batch.accesses if kept_runs == run_count else b""
+        return RunBatch(header_array, entry_array, batch.chains, counter_array, accesses)
 
     def warn(self) -> None:
         """Warns of the entries that were dropped because their kind could not be told."""
         if self._unclassified:
-            message = (
+            warn(
                 f"left out {self._unclassified:,} branches of unknown kind: they have no saved "
                 f"type, and {self._classifier.obstacle}"
             )
-            warnings.warn(message, BrstackWarning, stacklevel=2)
 
     @cython.cfunc
     def _select(

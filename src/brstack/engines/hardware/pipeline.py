@@ -1,0 +1,81 @@
+"""Carries records from the rings to the sink: parsed, put in order, filtered and counted."""
+
+from collections.abc import Callable, Iterable
+
+from brstack.engines.hardware.existing import BuildIds
+from brstack.engines.hardware.plan import Plan
+from brstack.engines.request import Sink
+from brstack.formats.perf_data.abi import Record
+from brstack.formats.perf_data.decoder import Decoder
+from brstack.model.errors import warn
+from brstack.model.events import Event, Lost, Mapping
+from brstack.model.runs import RunBatch
+from brstack.stream.filter import RunFilter
+from brstack.symbols.spaces import AddressSpaces
+
+
+class SinkFailed(Exception):
+    """The sink can take no more. Its owner knows why, and reports it."""
+
+
+class Pipeline:
+    def __init__(self, plan: Plan, depth: int | None, sink: Sink) -> None:
+        self._sink = sink
+        self._decoder = Decoder([plan.events[0].attr])
+        self._build_ids = BuildIds()
+        self._spaces = AddressSpaces({})
+        self._sees_kernel = plan.sees_kernel
+        self._filter = RunFilter(
+            plan.software_filter,
+            self._spaces,
+            plan.machine,
+            depth,
+            user_runs_only=not plan.sees_kernel,
+        )
+        self._samples = self._lost = 0
+
+    def write(self, events: Iterable[Event]) -> None:
+        """Takes events that are in order already."""
+        for event in events:
+            if isinstance(event, RunBatch):
+                self._samples += len(event)
+                _to_sink(self._sink.write, self._filter.apply(event))
+                continue
+            if isinstance(event, Mapping):
+                if event.pid < 0 and not self._sees_kernel:
+                    continue
+                event = self._build_ids.add_to(event)
+            elif isinstance(event, Lost):
+                self._lost += event.number
+            self._spaces.apply(event)
+            _to_sink(self._sink.write, event)
+
+    def round(self, drained: Iterable[bytes]) -> None:
+        """Takes what one pass over all the CPUs' rings found."""
+        for records in drained:
+            self._decoder.feed(records)
+        self.write(self._decoder.end_round())
+        _to_sink(self._sink.end_round)
+
+    def finish(self, lost_in_all: int = 0) -> None:
+        self.write(self._decoder.finish())
+        if lost_in_all > self._lost:
+            # The kernel reports a loss only when a later record finds room.
+            self.write([Lost(0, 0, 0, lost_in_all - self._lost)])
+        _to_sink(self._sink.end_round)
+        self._filter.warn()
+        if self._lost:
+            share = self._lost / (self._lost + self._samples)
+            warn(f"lost {self._lost:,} records ({share:.1%}): sample less often, with -F or -c")
+        if throttled := self._decoder.counts.get(Record.THROTTLE):
+            warn(
+                f"the kernel paused sampling {throttled:,} times: sample less often, "
+                "or raise kernel.perf_event_max_sample_rate"
+            )
+
+
+def _to_sink(method: Callable[..., None], *events: Event) -> None:
+    try:
+        method(*events)
+    except OSError as error:
+        raise SinkFailed from error

@@ -1,0 +1,125 @@
+"""One recording, from opening the events to the command's exit status."""
+
+import math
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+
+from brstack.engines.hardware import existing
+from brstack.engines.hardware.counters import RING_SIZE, Counters
+from brstack.engines.hardware.kernel import EVERY_PROCESS
+from brstack.engines.hardware.pipeline import Pipeline, SinkFailed
+from brstack.engines.hardware.plan import Plan
+from brstack.engines.launch import Command, HeldSignals, sent_by_terminal
+from brstack.engines.request import Request, Sink
+from brstack.model.errors import BrstackError
+from brstack.model.events import Event
+
+_ROUND_SECONDS = 0.05
+_EXIT_POLL_SECONDS = 0.002
+
+
+def run(request: Request, plan: Plan, sink: Sink, ring_size: int = RING_SIZE) -> int:
+    command = Command(request.command) if request.command else None
+    with HeldSignals() as signals:
+        try:
+            pipeline = Pipeline(plan, request.depth, sink)
+            counters = Counters(plan.events, _threads_to_watch(request, command), ring_size)
+            if not counters.has_live_threads:
+                raise BrstackError("the process exited before it could be recorded")
+        except BaseException:
+            if command:
+                command.abandon()
+            raise
+        session = _Session(request, command, signals)
+        try:
+            # With nowhere to record to, the command runs on unrecorded.
+            with closing(counters), suppress(SinkFailed):
+                session.record(counters, pipeline, _already_there(request, plan))
+        finally:
+            status = session.finish()
+        return status
+
+
+def _threads_to_watch(request: Request, command: Command | None) -> list[int]:
+    if request.all_cpus:
+        return [EVERY_PROCESS]
+    if request.pids or not command:
+        return [tid for tids in existing.threads_of(request.pids).values() for tid in tids]
+    return [command.pid]
+
+
+def _already_there(request: Request, plan: Plan) -> Iterator[Event]:
+    if plan.sees_kernel:
+        yield from existing.kernel_mappings()
+    for pid in existing.every_pid() if request.all_cpus else request.pids:
+        yield from existing.process_events(pid)
+
+
+class _Session:
+    """A command is either what is recorded or, when attached, what sets the duration."""
+
+    def __init__(self, request: Request, command: Command | None, signals: HeldSignals) -> None:
+        self._is_attached = bool(request.pids or request.all_cpus)
+        self._duration = request.duration or math.inf
+        self._command = command
+        self._signals = signals
+        self._is_started = False
+        self._status: int | None = None
+
+    def record(self, counters: Counters, pipeline: Pipeline, earlier: Iterator[Event]) -> None:
+        # First, so that no mapping can fall between reading /proc and the first record.
+        if self._is_attached:
+            counters.set_enabled(True)
+        pipeline.write(earlier)
+        self._start()
+        deadline = time.monotonic() + self._duration
+        while True:
+            pause = _ROUND_SECONDS if counters.has_live_threads else _EXIT_POLL_SECONDS
+            counters.wait(max(0, min(pause, deadline - time.monotonic())))
+            if self._is_over(counters) or time.monotonic() >= deadline:
+                break
+            pipeline.round(counters.drain())
+        counters.set_enabled(False)
+        pipeline.round(counters.drain())
+        pipeline.finish(counters.lost_records())
+
+    def finish(self) -> int:
+        if self._command and self._is_attached and self._status is None:
+            self._start()
+            self._command.send(signal.SIGTERM)
+            os.waitpid(self._command.pid, 0)
+            return 0
+        self._start()
+        while self._command and not self._has_exited():
+            self._pass_signals_on()
+            time.sleep(_EXIT_POLL_SECONDS)
+        return self._status or 0
+
+    def _start(self) -> None:
+        if self._command and not self._is_started:
+            self._is_started = True
+            self._command.start()
+
+    def _is_over(self, counters: Counters) -> bool:
+        if not self._is_attached:
+            self._pass_signals_on()
+        elif self._signals.take() or not counters.has_live_threads:
+            return True
+        return self._has_exited()
+
+    def _pass_signals_on(self) -> None:
+        while info := self._signals.take():
+            if self._command and not sent_by_terminal(info):
+                self._command.send(info.si_signo)
+
+    def _has_exited(self) -> bool:
+        if self._command and self._status is None:
+            pid, wait_status = os.waitpid(self._command.pid, os.WNOHANG)
+            if pid:
+                # Set first, so that a command that could not start is not waited for again.
+                self._status = 0
+                self._status = self._command.finish(wait_status)
+        return self._status is not None

@@ -1,0 +1,7 @@
+import cython
+
+ACQUIRE: int
+RELEASE: int
+
+def load(word: cython.pointer[int], order: int) -> int: ...
+def store(word: cython.pointer[int], value: int, order: int) -> None: ...

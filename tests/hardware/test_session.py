@@ -1,0 +1,189 @@
+"""Real events and real rings, with the software clock in place of a hardware counter."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from support.synthetic import build_id, compile_program
+from support.tools import reference_perf, run
+
+import brstack
+from brstack.engines.hardware import existing
+from brstack.model.events import Comm, Lost
+
+# Two threads in each of two processes spin for the given processor time, and report their ids.
+SPINNER = r"""
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+double seconds;
+void *spin(void *unused) {
+  struct timespec now;
+  dprintf(1, "%d\n", gettid());
+  do {
+    for (volatile int i = 0; i < 300000; i++);
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  } while (now.tv_sec + now.tv_nsec / 1e9 < seconds);
+  return 0;
+}
+int main(int argc, char **argv) {
+  pthread_t thread;
+  seconds = atof(argv[1]);
+  if (argc == 2) fork();
+  pthread_create(&thread, 0, spin, 0);
+  spin(0);
+  pthread_join(thread, 0);
+  wait(0);
+  return 3;
+}
+"""
+HERE = Path(__file__).parent
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(HERE.parent)}
+
+
+@pytest.fixture(scope="module")
+def spinner(tmp_path_factory):
+    return str(
+        compile_program(tmp_path_factory.mktemp("spin"), SPINNER, "-pthread", name="spinner")
+    )
+
+
+@pytest.fixture
+def output(tmp_path):
+    return tmp_path / "perf.data"
+
+
+@pytest.fixture
+def running(spinner):
+    with subprocess.Popen([spinner, "30", "alone"], stdout=subprocess.PIPE) as process:
+        process.tids = {int(process.stdout.readline()) for _ in range(2)}
+        yield process
+        process.kill()
+
+
+def recorder(output, **fields):
+    return [sys.executable, HERE / "clock_recorder.py", output, json.dumps(fields)]
+
+
+def record(output, **fields):
+    return run(*recorder(output, **fields), env=ENVIRONMENT, check=False)
+
+
+def perf_script(output):
+    """Each sample's thread, name and symbol, according to perf."""
+    lines = run(reference_perf(), "script", "-i", output, "-F", "comm,tid,ip,sym").stdout
+    return [(int(tid), comm, sym) for comm, tid, _, sym, *_ in map(str.split, lines.splitlines())]
+
+
+def listed_build_ids(output):
+    return run(reference_perf(), "buildid-list", "-i", output).stdout
+
+
+def events_of(output, kind):
+    with brstack.open(output) as recording:
+        return [event for event in recording.events() if isinstance(event, kind)]
+
+
+def test_every_thread_and_child_is_sampled_through_a_ring_that_wraps(spinner, output):
+    # 24-byte and 32-byte records do not divide the ring, so some straddle its end.
+    done = record(output, command=[spinner, "0.25"], frequency=4000, ring_size=1 << 15)
+    assert done.returncode == 3
+    samples = perf_script(output)
+    counts = Counter(tid for tid, _, _ in samples)
+    assert set(counts) == set(map(int, done.stdout.split())) and len(counts) == 4
+    assert sum(sample[1:] == ("spinner", "spin") for sample in samples) > 0.9 * len(samples)
+    lost = sum(event.number for event in events_of(output, Lost))
+    assert len(samples) * 40 > 2 * 2**15
+    assert len(samples) + lost == pytest.approx(4 * 0.25 * 4000, rel=0.3)
+    assert f"{build_id(spinner).hex()} {spinner}" in listed_build_ids(output)
+
+
+def test_losses_are_counted_and_reported(spinner, output):
+    done = record(output, command=[spinner, "0.15"], period=100_000, ring_size=4096, stall=0.2)
+    lost = sum(event.number for event in events_of(output, Lost))
+    kept = len(perf_script(output))
+    assert f"lost {lost:,} records" in done.stderr
+    assert lost > kept
+    assert lost + kept == pytest.approx(4 * 0.15 * 10_000, rel=0.3)
+
+
+def test_attaching_names_what_was_already_there_and_leaves_it_running(running, spinner, output):
+    assert record(output, command=[], pids=[running.pid], duration=0.3).returncode == 0
+    samples = perf_script(output)
+    assert {tid for tid, _, _ in samples} == running.tids
+    assert Counter(sample[1:] for sample in samples).most_common(1)[0][0] == ("spinner", "spin")
+    assert f"{build_id(spinner).hex()} {spinner}" in listed_build_ids(output)
+    assert running.poll() is None
+
+
+def test_a_command_sets_the_duration_and_is_not_recorded(running, output):
+    command = ["sh", "-c", "sleep 0.3; exit 5"]
+    assert record(output, command=command, pids=[running.pid]).returncode == 5
+    assert {tid for tid, _, _ in perf_script(output)} == running.tids
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "exit"])
+def test_an_attached_recording_ends_cleanly(running, output, ending):
+    command = recorder(output, command=["sleep", "60"], pids=[running.pid])
+    with subprocess.Popen(command, env=ENVIRONMENT) as process:
+        while process.poll() is None and not (output.exists() and output.stat().st_size > 9000):
+            time.sleep(0.02)
+        process.send_signal(signal.SIGINT) if ending == "interrupt" else running.kill()
+        assert process.wait(10) == 0
+    assert perf_script(output)
+
+
+def test_a_signal_reaches_the_recorded_command(spinner, output):
+    command = recorder(output, command=[spinner, "30", "alone"])
+    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert process.wait(10) == 128 + signal.SIGTERM
+    assert "spinner" in [event.name for event in events_of(output, Comm)]
+
+
+def test_the_command_outlives_a_full_disk_and_the_duration(spinner, output):
+    assert record("/dev/full", command=[spinner, "0.1"]).returncode == 3
+    assert record(output, command=[spinner, "0.2"], duration=0.05).returncode == 3
+    assert len(perf_script(output)) < 0.5 * 4 * 0.2 * 4000
+
+
+def test_kernel_samples_have_names_and_only_when_asked_for(output):
+    if os.geteuid():
+        pytest.skip("sampling the kernel needs root")
+    command = ["dd", "if=/dev/urandom", "of=/dev/null", "bs=64k", "count=500"]
+    record(output, command=command, words="any,u,k")
+    assert any(re.search("chacha|random", symbol) for _, _, symbol in perf_script(output))
+    record(output, command=command, words="any,u")
+    assert not re.search(rb"(?s)[\x80-\xbf]\xff\xff\xff\xff", output.read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "message"),
+    [
+        ({"command": ["no-such-program"]}, 127, "no-such-program: command not found\n"),
+        ({"command": ["true"], "pids": [2**22 + 1]}, 1, "no such process: 4194305\n"),
+    ],
+)
+def test_bad_input(output, fields, status, message):
+    done = record(output, **fields)
+    assert (done.returncode, done.stderr) == (status, message)
+
+
+def test_a_process_that_has_exited(output):
+    with subprocess.Popen(["true"]) as process:
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        assert "exited before" in record(output, command=[], pids=[process.pid]).stderr
+    assert list(existing.process_events(process.pid)) == []
+    assert os.getpid() in existing.every_pid()
