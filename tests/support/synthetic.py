@@ -9,6 +9,8 @@ from brstack.model.branch import Branch
 from brstack.model.description import Description, SampledEvent
 from brstack.model.events import Comm, Mapping
 from brstack.model.runs import Run, RunBatch
+from brstack.symbols.options import SymbolOptions
+from brstack.symbols.spaces import AddressSpaces
 from support.tools import run, tool
 
 BASE = 0x7F00_0000_0000
@@ -65,3 +67,11 @@ def write_recording(path, *events, comm="program", **description):
     writer.close()
     assert writer.failure is None
     return Path(path)
+
+
+def space_with(*events, build_ids=None, pid=1, **options):
+    """A process's address space after some events."""
+    spaces = AddressSpaces(build_ids or {}, SymbolOptions(**options))
+    for event in events:
+        spaces.apply(event)
+    return spaces.of(pid)

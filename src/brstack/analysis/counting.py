@@ -29,9 +29,8 @@ _WRONG_PATH = cython.declare(
 _CROSSES_4K = cython.declare(uint64_t, profile.CROSSES_4K)
 _CROSSES_2M = cython.declare(uint64_t, profile.CROSSES_2M)
 
-# Given a run's event, pid, tid, cpu and (if asked for) flags and ip: a number for the context of
-# its traces, or None to skip it.
-ContextOf = Callable[[int, int, int, int, int, int], int | None]
+# Given a run's event, pid, tid and cpu: a number for its traces' context, or None to skip it.
+ContextOf = Callable[[int, int, int, int], int | None]
 
 
 @cython.final
@@ -45,7 +44,6 @@ class TraceCounter:
 
     spaces: AddressSpaces
     context_of: ContextOf | None
-    by_ip: cython.bint
     flag_mask: uint64_t
     every_entry: cython.bint
     path_length: cython.Py_ssize_t
@@ -81,11 +79,9 @@ class TraceCounter:
         flag_mask: int = profile.TYPE_BITS,
         every_entry: bool = False,
         path_length: int = 0,
-        by_ip: bool = False,
     ) -> None:
         self.spaces = spaces
         self.context_of = context_of
-        self.by_ip = by_ip
         self.flag_mask = flag_mask
         self.every_entry = every_entry
         self.path_length = path_length
@@ -130,7 +126,7 @@ class TraceCounter:
         index: cython.size_t
         for index in range(len(header_bytes) // cython.sizeof(Header)):
             run: cython.pointer[Header] = headers + index
-            if not index or self.by_ip or not _same_thread(run, headers + (index - 1)):
+            if not index or not _same_thread(run, headers + (index - 1)):
                 self.enter(run)
             if not self.wanted:
                 continue
@@ -148,14 +144,13 @@ class TraceCounter:
     @cython.cfunc
     def enter(self, run: cython.pointer[Header]) -> cython.void:
         event, pid, tid, cpu = run[0].event, run[0].pid, run[0].tid, run[0].cpu
-        flags, ip = run[0].flags * self.by_ip, run[0].ip * self.by_ip
         thread: object = pid
         if self.context_of is not None:
-            thread = event, pid, tid, cpu, flags, ip
+            thread = event, pid, tid, cpu
         known = self.threads.get(thread)
         if known is None:
             space = self.spaces.of(pid)
-            context = self.context_of(event, pid, tid, cpu, flags, ip) if self.context_of else 0
+            context = self.context_of(event, pid, tid, cpu) if self.context_of else 0
             known = self.threads[thread] = space, space.key, context
         self.space, self.space_key, context = known
         self.wanted = context is not None
@@ -227,11 +222,11 @@ class TraceCounter:
             slot[5 + word] = slot[word]
         first, last, region = self.space.extent(address)
         # Hardware writes 0 for an address that it does not know, whatever is mapped there.
-        if not address:
-            first, last, region = 0, 0, None
+        if not first and not self.every_entry:
+            first, last, region = (1, last, region) if address else (0, 0, None)
         slot[0] = self.space_key
-        slot[1] = first or address != 0
-        slot[2] = last - slot[1]
+        slot[1] = first
+        slot[2] = last - first
         slot[3] = region.base if region else 0
         slot[4] = self.numbers(region.image.binary) if region else 0
         return slot

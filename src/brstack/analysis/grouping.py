@@ -21,8 +21,8 @@ from brstack.model.rows import ALL_BITS, Rows, Tally
 
 Value = str | int | float | None
 
-# What a sample says of all its branches. A context is a tuple of the values that were asked for.
-SAMPLE_KEYS = ("event", "comm", "pid", "tgid", "cpu", "dso", "symbol")
+# What a sample says of all its branches.
+SAMPLE_KEYS = ("event", "comm", "pid", "tgid", "cpu")
 _ENDS = {"from": (SOURCE_BINARY, SOURCE), "to": (TARGET_BINARY, TARGET)}
 PLACE_KEYS = tuple(
     f"{what}_{end}" for what in ("dso", "symbol", "addr", "srcline") for end in _ENDS
@@ -51,7 +51,15 @@ KEYS = (*SAMPLE_KEYS, *PLACE_KEYS, "type", *FLAG_KEYS)
 # A merged profile keeps only these.
 PROFILE_KEYS = (*PLACE_KEYS, "type")
 
-_ALIASES = {"sym": "symbol", "sym_from": "symbol_from", "sym_to": "symbol_to", "tid": "pid"}
+# In perf's branch view, a plain `dso` or `symbol` is the target's.
+_ALIASES = {
+    "dso": "dso_to",
+    "symbol": "symbol_to",
+    "sym": "symbol_to",
+    "sym_from": "symbol_from",
+    "sym_to": "symbol_to",
+    "tid": "pid",
+}
 
 
 def parse_keys(keys: str | Sequence[str], default: Sequence[str]) -> list[str]:

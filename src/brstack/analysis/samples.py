@@ -67,10 +67,9 @@ class Contexts:
         self._events = events
         self._spaces = spaces
         self._numbers: Numbering[tuple[Value, ...]] = Numbering()
-        self.by_ip = "dso" in keys or "symbol" in keys
         self.values: list[dict[str, Value]] = []
 
-    def __call__(self, event: int, pid: int, tid: int, cpu: int, flags: int, ip: int) -> int | None:
+    def __call__(self, event: int, pid: int, tid: int, cpu: int) -> int | None:
         name = self._events[event].name if event < len(self._events) else "?"
         comm = self._spaces.comm(tid)
         for allowed, value in zip(self._only, (name, comm, pid, tid), strict=False):
@@ -83,19 +82,7 @@ class Contexts:
             "tgid": printable(f"{pid}:{self._spaces.comm(pid)}"),
             "cpu": None if cpu == ABSENT else cpu,
         }
-        if self.by_ip:
-            known["dso"], known["symbol"] = self._sampled_place(pid, flags, ip)
         number = self._numbers(tuple(known[key] for key in self._keys))
         if number == len(self.values):
             self.values.append(known)
         return number
-
-    def _sampled_place(self, pid: int, flags: int, ip: int) -> tuple[str, str]:
-        region = self._spaces.of_ip(pid, flags, ip).find(ip)
-        if region is None:
-            return "[unknown]", f"0x{ip:016x}"
-        image, position = region.image, region.position(ip)
-        place = image.symbols.find(position)
-        address = image.address_of(position) or position
-        name = image.symbols.name(place).decode() if place else f"0x{address:016x}"
-        return printable(image.short_name), name

@@ -60,7 +60,7 @@ class _Activity:
         self.times: list[int] = []
         self.lost = 0
 
-    def context_of(self, event: int, pid: int, tid: int, cpu: int, flags: int, ip: int) -> int:
+    def context_of(self, event: int, pid: int, tid: int, cpu: int) -> int:
         self.threads.add((pid, tid))
         return 0
 

@@ -7,7 +7,7 @@ from brstack.analysis.counting import TraceCounter
 from brstack.api.open import Recording
 from brstack.api.open import open as open_recording
 from brstack.formats.profile_file import is_profile_file, read_profile_file
-from brstack.model.errors import FormatError, warn
+from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Event
 from brstack.model.profile import Profile, sum_profiles
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
@@ -18,11 +18,14 @@ Path = str | os.PathLike[str]
 _PART = 1 << 19
 
 
-def load_profile(paths: Path | Iterable[Path]) -> Profile:
-    """The sum of some recordings and merged profiles. One that is given twice counts once."""
+def load_profile(paths: Path | Iterable[Path], tid: int | None = None) -> Profile:
+    """The sum of some recordings and merged profiles. One that is given twice counts once.
+
+    With `tid`, only that thread's samples count.
+    """
     names = as_names(paths)
     if len(names) == 1:
-        return _load(names[0])
+        return _load(names[0], tid)
     from brstack.analysis.inputs import select
 
     inputs, repeats, failures = select(names)
@@ -30,7 +33,7 @@ def load_profile(paths: Path | Iterable[Path]) -> Profile:
         raise FormatError(f"{path}: {reason}")
     for path, reason in repeats:
         warn(f"{path}: {reason}")
-    return sum_profiles(_load(chosen.path) for chosen in inputs)
+    return sum_profiles(_load(chosen.path, tid) for chosen in inputs)
 
 
 def as_names(paths: Path | Iterable[Path]) -> list[str]:
@@ -44,9 +47,13 @@ def spaces_of(recording: Recording, symbols: SymbolOptions = DEFAULT_OPTIONS) ->
     return AddressSpaces(description.build_ids, symbols, description.os_release)
 
 
-def count(recording: Recording) -> Profile:
+def count(recording: Recording, tid: int | None = None) -> Profile:
     recording.require_branches()
-    counter = TraceCounter(spaces_of(recording))
+
+    def one_thread(event: int, pid: int, thread: int, cpu: int) -> int | None:
+        return 0 if thread == tid else None
+
+    counter = TraceCounter(spaces_of(recording), None if tid is None else one_thread)
     for event in recording.events():
         counter.add(event)
     return counter.finish()
@@ -61,8 +68,10 @@ def parts(events: Iterable[Event], counter: TraceCounter) -> Iterator[Profile]:
     yield counter.finish()
 
 
-def _load(path: str) -> Profile:
+def _load(path: str, tid: int | None) -> Profile:
     if is_profile_file(path):
+        if tid is not None:
+            raise UsageError(f"{path} is a merged profile, which does not keep threads apart")
         return read_profile_file(path).profile
     with open_recording(path) as recording:
-        return count(recording)
+        return count(recording, tid)

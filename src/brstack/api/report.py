@@ -130,7 +130,7 @@ def _from_recording(
     contexts = Contexts(keys if view == "branches" else (), only, events, spaces)
 
     if view == "branches":
-        counter = TraceCounter(spaces, contexts, flag_mask(keys), True, by_ip=contexts.by_ip)
+        counter = TraceCounter(spaces, contexts, flag_mask(keys), every_entry=True)
         grouping = Grouping(keys, places, contexts.values)
         for profile in parts(recording.events(), counter):
             places.binaries = profile.binaries

@@ -26,7 +26,7 @@ CONTEXT_SHIFT = 36
 
 
 class Binary(NamedTuple):
-    """A recorded image. In the kernel, `base` is the address at which position 0 was seen."""
+    """A recorded image. For the kernel itself, `base` is the address where position 0 was seen."""
 
     build_id: bytes
     path: str

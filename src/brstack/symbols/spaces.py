@@ -133,7 +133,8 @@ class AddressSpaces:
             return
         if start >= end:
             return
-        source = self._source(Binary(canonical_id(mapping.build_id), path, True, base=base))
+        binary = Binary(canonical_id(mapping.build_id), path, in_kernel=True)
+        source = self._source(binary._replace(base=base) if path.startswith(KERNEL) else binary)
         if path.startswith(KERNEL):
             # Modules are named through the kernel's kallsyms, even if it has no samples itself.
             source()
