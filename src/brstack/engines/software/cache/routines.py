@@ -1,0 +1,231 @@
+"""The code that all of a process's blocks share: what a thread does when a block cannot go on.
+
+None of it traps or touches the program's stack, and a thread whose supervisor has died finds
+its own way back to the program's code.
+"""
+
+from brstack.engines.software import syscalls
+from brstack.engines.software.cache import layout
+from brstack.engines.software.cache.assembler import Assembler, Template
+from brstack.engines.software.cache.layout import OUTBOX, Reason, saved_slot
+from brstack.engines.software.cache.state import Flags, Log, Mend, Pc
+
+SPILLED = frozenset({"r11", "rax", "rcx"})
+TRANSFER_SAVED = ("rdi", "rsi", "rdx", "r10")
+FRAME_RIP = 168
+
+_FRAME_FLAGS = 176
+_FRAME_CS = 184
+_OWNER_DIED = 0x40000000
+_SPINS = 1500
+_SCRATCH = ("rcx", "rdx", "rsi", "rdi", "r10")
+_CONTROL = f"rip+origin+{layout.CONTROL}"
+
+# The table is aligned to its size, so writing cx forms an entry's address with no flags lost.
+LOOKUP = "movabs rcx, ?0; mov cx, ax; jmp [rcx*8]"
+
+
+def assemble() -> Template:
+    """The one argument is the lookup table's address divided by eight."""
+    asm = Assembler()("origin:")
+    _service(asm)
+    _entrances(asm)
+    _misses(asm)
+    _system_calls(asm)
+    _transfer(asm)
+    return asm.finish()
+
+
+def _call_service(asm: Assembler, name: str, resume: str, reason: Reason) -> None:
+    asm(f"mov dword gs:[STUB], @{name}_data; jmp service; {name}_data:")
+    asm(f".quad {layout.PC_IN_SLOT}; .long @{resume}; .long {reason}")
+
+
+def _service(asm: Assembler) -> None:
+    """Publishes the log and rewinds it; then resumes, asks the supervisor, or leaves."""
+    asm.afresh(pc=Pc.STUB)("service:").save("rax")
+    asm("lahf; seto al; mov gs:[FLAGS], eax").now(flags=Flags.SLOT).save(*_SCRATCH)
+    asm("mov gs:[LOG], r11").now(log=Log.SLOT)
+    asm("""
+        lea rdi, [rip+origin]; mov esi, gs:[STUB]; add rsi, rdi
+        mov rax, [rsi]; cmp rax, 1; jo have_pc  # only PC_IN_SLOT overflows
+        mov gs:[PC], rax
+    have_pc:""").now(pc=Pc.SLOT)
+    asm("mov eax, [rsi+8]; add rax, rdi; mov gs:[RESUME], rax; mov r10d, [rsi+12]")
+    _classify_system_call(asm)
+    _charge_time(asm)
+    _publish(asm)
+    _rewind(asm)
+    asm(f"""
+        cmp r10d, {Reason.DRAIN}; jae decide
+        mov rax, gs:[HEAD]; sub rax, gs:[TAIL]
+        cmp rax, {layout.OUTBOX_SIZE - layout.LARGEST_CHUNK}; jbe decide
+        mov r10d, {Reason.DRAIN}
+    decide:
+        cmp qword gs:[BUDGET], 0; jl leave
+        cmp dword gs:[STOP], 0; jne leave
+        test dword [{_CONTROL}+{layout.SUPERVISOR_LOCK}], {_OWNER_DIED}; jne leave
+        cmp r10d, {Reason.DRAIN}; jb resume
+    """)
+    _ask(asm)
+    asm("""
+    leave:
+        mov rax, gs:[EXIT]; mov gs:[RESUME], rax; mov dword gs:[LEFT], 1
+    resume:
+        mov eax, gs:[FLAGS]; add al, 0x7f; sahf
+    """).restore("rax", *_SCRATCH)
+    asm("mov r11, gs:[LOG]; jmp gs:[RESUME]")
+
+
+def _classify_system_call(asm: Assembler) -> None:
+    """Most system calls are no business of the supervisor's."""
+    asm(f"""
+        cmp r10d, {Reason.SYSCALL}; jne classified
+        inc qword gs:[CALLS]
+        mov eax, gs:[{saved_slot("rax")}]
+        cmp eax, {syscalls.RT_SIGRETURN}; jne not_sigreturn
+        cmp word [rsp+{_FRAME_CS}], 0x33; jne classified  # back to 32-bit code
+        test dword [rsp+{_FRAME_FLAGS}], 0x100; jne classified  # back to single-stepping
+        lea rax, [rip+sigreturn]; mov gs:[RESUME], rax
+        mov r10d, {Reason.SIGRETURN}; jmp classified
+    not_sigreturn:
+        cmp eax, {syscalls.MMAP}; jne not_mmap
+        test dword gs:[{saved_slot("r10")}], {syscalls.MAP_FIXED}; je ordinary
+    not_mmap:
+    """)
+    for number in sorted(syscalls.WATCHED):
+        asm(f"cmp eax, {number}; je classified")
+    asm("ordinary:; xor r10d, r10d; classified:")
+
+
+def _charge_time(asm: Assembler) -> None:
+    """Leaves the TSC in rdi. A long system call was spent asleep, or at least not branching."""
+    asm(f"""
+        rdtsc; shl rdx, 32; or rax, rdx; mov rdi, rax
+        sub rax, gs:[STAMP]; mov gs:[STAMP], rdi
+        cmp rax, gs:[LONGEST]; jbe charge
+        mov rax, gs:[LONGEST]
+        cmp r10d, {Reason.RETURNED}; jne charge
+        xor eax, eax
+    charge:
+        sub gs:[BUDGET], rax
+    """)
+
+
+def _publish(asm: Assembler) -> None:
+    """Copies the log to the outbox if a sample needs it. Leaves the period's phase in rdx.
+
+    If the thread is stopped half way, the supervisor reads the log itself and may see the
+    same entries twice. It knows them by their numbers.
+    """
+    asm(f"""
+        mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4
+        mov rax, gs:[FIRST]; xor edx, edx; div qword gs:[PERIOD]; add rdx, rcx
+        cmp r10d, {Reason.SIGRETURN}; je publish
+        test rcx, rcx; je published
+        cmp rdx, gs:[SKIP]; jbe published
+    publish:
+        mov rsi, gs:[HEAD]; and esi, {layout.OUTBOX_SIZE - 1}
+        mov rax, gs:[FIRST]; mov gs:[rsi+{OUTBOX}], rax; mov gs:[rsi+{OUTBOX + 8}], rdi
+        mov gs:[rsi+{OUTBOX + 16}], rcx; mov gs:[rsi+{OUTBOX + 24}], r10
+        mov rdi, gs:[START]; jmp copied
+    copy:
+        mov rax, gs:[rdi]; mov gs:[rsi+{OUTBOX + 32}], rax
+        mov rax, gs:[rdi+8]; mov gs:[rsi+{OUTBOX + 40}], rax
+        add rsi, 16; add rdi, 16
+    copied:
+        cmp rdi, r11; jl copy
+        lea rax, [rcx+2]; shl rax, 4; add gs:[HEAD], rax
+    published:
+        add gs:[FIRST], rcx
+    """).now(log=Log.PUBLISHED)
+
+
+def _rewind(asm: Assembler) -> None:
+    """Makes the log fill up just before the next sample's entries, or at their end."""
+    asm(f"""
+        cmp rdx, gs:[PERIOD]; jb in_period
+        mov rax, rdx; xor edx, edx; div qword gs:[PERIOD]
+    in_period:
+        mov rax, gs:[SKIP]; sub rax, rdx; sub rax, {layout.LOG_SLACK}; jg limit
+        mov rax, gs:[PERIOD]; sub rax, rdx
+    limit:
+        mov ecx, {layout.LOG_ENTRIES}; cmp rax, rcx; cmovg rax, rcx
+        shl rax, 4; neg rax; mov gs:[START], rax; mov gs:[LOG], rax
+    """).now(log=Log.SLOT)
+
+
+def _ask(asm: Assembler) -> None:
+    """Rings the doorbell, spins briefly, then sleeps. An impatient thread just leaves a note."""
+    futex = f"mov eax, {syscalls.FUTEX}; syscall"
+    asm(f"""
+        mov gs:[REQUEST], r10d
+        cmp dword gs:[PATIENT], 0; je leave
+        lock inc dword [{_CONTROL}+{layout.DOORBELL}]
+        cmp dword [{_CONTROL}+{layout.SUPERVISOR_ASLEEP}], 0; je rung
+        lea rdi, [{_CONTROL}+{layout.DOORBELL}]; mov esi, 1; mov edx, 1; {futex}
+    rung:
+        mov ecx, {_SPINS}
+    spin:
+        cmp dword gs:[REQUEST], 0; je answered
+        pause; dec ecx; jne spin
+        lock inc dword gs:[ASLEEP]
+    sleep:
+        mov edx, gs:[REQUEST]; test edx, edx; je answered
+        test dword [{_CONTROL}+{layout.SUPERVISOR_LOCK}], {_OWNER_DIED}; jne leave
+        mov rdi, gs:[SELF]; lea r10, [rdi+SECONDS]; lea rdi, [rdi+REQUEST]; xor esi, esi
+        {futex}; jmp sleep
+    answered:
+        mov dword gs:[ASLEEP], 0
+        rdtsc; mov gs:[STAMP], eax; mov gs:[STAMP+4], edx
+        xor r10d, r10d; jmp decide
+    """)
+
+
+def _entrances(asm: Assembler) -> None:
+    """Ways on to the address in the PC slot. A block's entry commits a branch, so step back."""
+    asm.afresh(pc=Pc.SLOT)("enter:")
+    _call_service(asm, "enter", "find", Reason.RETURNED)
+    asm("find:").save("rax", "rcx")("mov rax, gs:[PC]; lea r11, [r11-16]")
+    asm.now(pc=Pc.RAX, pending=True)("lookup:")(LOOKUP)
+    asm.afresh(pc=Pc.SLOT)("to_block:; lea r11, [r11-16]").now(pending=True)("jmp gs:[BLOCK]")
+
+
+def _misses(asm: Assembler) -> None:
+    asm.afresh(pc=Pc.RAX, saved=SPILLED, pending=True, mend=Mend.RETURN_ADDRESS)
+    asm("unexpected_return:; mov [rsp-8], rax; jmp lookup").now(mend=Mend.NOTHING)
+    for name, reason in ("miss", Reason.INDIRECT_MISS), ("replaced", Reason.STALE):
+        asm.afresh(pc=Pc.RAX, saved=SPILLED, pending=True)(f"{name}:; mov gs:[PC], rax")
+        asm.now(pc=Pc.SLOT).restore("rax", "rcx")("lea r11, [r11+16]").now(pending=False)
+        _call_service(asm, name, "find", reason)
+    asm.afresh(pc=Pc.RCX, saved=SPILLED | {"rdx"}, flags=Flags.AX)
+    asm("rewritten:; mov gs:[PC], rcx").now(pc=Pc.SLOT)("add al, 0x7f; sahf")
+    asm.now(flags=Flags.LIVE).restore("rax", "rcx", "rdx")
+    _call_service(asm, "rewritten", "find", Reason.STALE)
+
+
+def _system_calls(asm: Assembler) -> None:
+    asm.afresh(pc=Pc.SLOT)("syscall:; mov gs:[LOG], r11").now(log=Log.SLOT)("syscall")
+    asm.now(advance=2, saved=frozenset(), mend=Mend.SYSCALL)("returned:").save("r11")
+    asm("mov rcx, gs:[PC]; lea rcx, [rcx+2]; mov gs:[PC], rcx").now(advance=0, mend=Mend.NOTHING)
+    asm("mov r11, gs:[LOG]; jmp enter")
+
+    asm.afresh(pc=Pc.SLOT)("sigreturn:; mov gs:[LOG], r11").now(log=Log.SLOT).save("rcx")
+    asm(f"mov rcx, [rsp+{FRAME_RIP}]; mov gs:[NEXT_PC], rcx").now(mend=Mend.SIGNAL_FRAME)
+    asm(f"lea rcx, [rip+resumed]; mov [rsp+{FRAME_RIP}], rcx; syscall; ud2")
+    asm.afresh(pc=Pc.NEXT_SLOT, saved=frozenset(), log=Log.SLOT)("resumed:").save("r11")
+    asm("mov r11, gs:[NEXT_PC]; mov gs:[PC], r11; mov r11, gs:[LOG]; jmp enter")
+
+
+def _transfer(asm: Assembler) -> None:
+    """Finishes a read or write that a stop cut short, and returns the sum of both parts."""
+    saved = SPILLED | set(TRANSFER_SAVED)
+    asm.afresh(pc=Pc.SLOT, saved=saved, log=Log.SLOT, mend=Mend.TRANSFER_AHEAD)
+    asm("transfer:; syscall").now(mend=Mend.TRANSFER_RETURNED)
+    asm(f"""
+        mov rcx, rax; bswap rcx; movzx ecx, cl; jrcxz succeeded
+        mov eax, 0
+    succeeded:
+        mov rcx, gs:[TRANSFERRED]; lea rcx, [rcx+rax]; mov gs:[{saved_slot("rax")}], rcx
+    """).now(mend=Mend.TRANSFER_SUMMED)
+    asm.restore("rax", "rcx", *TRANSFER_SAVED)("mov r11, gs:[LOG]; jmp enter")

@@ -1,0 +1,36 @@
+cimport cython
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+
+cdef struct Piece:
+    uint64_t pc
+    uint32_t offset
+    uint32_t stamp
+
+@cython.final
+cdef class Stamp:
+    cdef bytes code
+    cdef bytes holes
+    cdef uint32_t size
+    cdef uint32_t number
+
+@cython.final
+cdef class CodeWriter:
+    cdef uint8_t *window
+    cdef readonly uint32_t top
+    cdef readonly uint32_t bottom
+    cdef list templates
+    cdef list stub_areas
+    cdef bytearray pieces
+    cdef readonly uint32_t piece_count
+
+    cpdef Stamp register(self, object template)
+    cdef void fill(self, Stamp stamp, uint32_t offset, uint64_t a, uint64_t b, uint64_t c, uint64_t d) noexcept
+    cdef void mark(self, Stamp stamp, uint64_t pc)
+    cdef uint32_t emit(self, Stamp stamp, uint64_t pc, uint64_t a=*, uint64_t b=*, uint64_t c=*, uint64_t d=*)
+    cdef uint32_t emit_patchable(self, Stamp stamp, uint64_t pc)
+    cdef void align(self, uint32_t size) noexcept
+    cdef void append(self, const uint8_t *code, uint32_t size) noexcept
+    cdef void copy(self, Stamp stamp, uint64_t pc, const uint8_t *code, uint32_t size)
+    cdef uint32_t emit_stub(self, Stamp stamp, uint32_t service, uint64_t pc, uint32_t resume, uint64_t reason) noexcept
+    cdef void point(self, uint32_t end, uint32_t target) noexcept
+    cdef void overwrite_with_jump(self, uint32_t offset, uint32_t target) noexcept

@@ -1,0 +1,163 @@
+# cython: boundscheck=False
+"""Writes templates into the code window, and remembers which one lies at each offset."""
+
+import cython
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy
+
+from brstack.engines.software.cache import layout
+from brstack.engines.software.cache.assembler import Template
+from brstack.engines.software.cache.state import Pc, State
+
+if not cython.compiled:
+    from cython.cimports.brstack.engines.software.cache.writer import Piece
+
+_CACHE_LINE = cython.declare(uint32_t, 64)
+_STUB_SIZE = cython.declare(uint32_t, layout.STUB_SIZE)
+_STUB_DATA = cython.declare(uint32_t, layout.STUB_DATA)
+
+
+class Stamp:
+    """A template, in the form that is quick to write."""
+
+    def __init__(self, template: Template, number: int) -> None:
+        self.code = template.code
+        self.holes = b"".join(
+            field.to_bytes(4, "little") for hole in template.holes for field in hole
+        )
+        self.size = len(template.code)
+        self.number = number
+
+
+class CodeWriter:
+    """Blocks grow up to `top`, and stubs down to `bottom`. The caller keeps the two apart."""
+
+    def __init__(self, window: int, templates: list[Template]) -> None:
+        self.window = cython.cast(cython.p_uchar, cython.cast(cython.size_t, window))
+        self.top = self.bottom = 0
+        self.templates = templates
+        self.stub_areas: list[range] = []
+        self.pieces = bytearray(1 << 14)
+        self.piece_count = 0
+
+    def use(self, start: int, end: int) -> None:
+        """Moves on to a segment that lies above all the earlier ones."""
+        if self.stub_areas:
+            self.stub_areas[len(self.stub_areas) - 1] = range(self.bottom, self._last_end())
+        self.stub_areas.append(range(end, end))
+        self.top, self.bottom = start, end
+
+    def _last_end(self) -> int:
+        return self.stub_areas[len(self.stub_areas) - 1].stop
+
+    def register(self, template: Template) -> Stamp:
+        self.templates.append(template)
+        return Stamp(template, len(self.templates) - 1)
+
+    def write_at(self, offset: int, template: Template, a: int, b: int = 0) -> None:
+        """For the code that lies below the blocks."""
+        self.fill(Stamp(template, 0), offset, a % 2**64, b % 2**64, 0, 0)
+
+    def locate(self, offset: uint32_t, stub: Template) -> tuple[State, int]:
+        """The state at an offset in a block or a stub, and the program's address there."""
+        pc: uint64_t = 0
+        for area in (*self.stub_areas, range(self.bottom, self._last_end())):
+            if offset in area:
+                within: uint32_t = (offset - area.start) % _STUB_SIZE
+                memcpy(cython.address(pc), self.window + (offset - within + _STUB_DATA), 8)
+                return stub.state_at(within), pc
+        pieces = cython.cast(cython.pointer[Piece], cython.cast(cython.p_char, self.pieces))
+        low: uint32_t = 0
+        high: uint32_t = self.piece_count
+        while high - low > 1:
+            middle: uint32_t = (low + high) // 2
+            if pieces[middle].offset <= offset:
+                low = middle
+            else:
+                high = middle
+        within = offset - pieces[low].offset
+        state = self.templates[pieces[low].stamp].state_at(within)
+        return state, pieces[low].pc + (within if state.pc is Pc.COPIED else 0)
+
+    def fill(
+        self, stamp: Stamp, offset: uint32_t, a: uint64_t, b: uint64_t, c: uint64_t, d: uint64_t
+    ) -> None:
+        memcpy(self.window + offset, cython.cast(cython.p_char, stamp.code), stamp.size)
+        holes = cython.cast(cython.p_uint, cython.cast(cython.p_char, stamp.holes))
+        index: cython.int
+        for index in range(0, len(stamp.holes) // 4, 4):
+            argument: uint32_t = holes[index + 2]
+            value: uint64_t = a if argument == 0 else b if argument == 1 else c
+            if argument == 3:
+                value = d
+            if holes[index + 3]:
+                value -= offset + holes[index + 3]
+            memcpy(self.window + (offset + holes[index]), cython.address(value), holes[index + 1])
+
+    def mark(self, stamp: Stamp, pc: uint64_t) -> None:
+        if (self.piece_count + 1) * cython.sizeof(Piece) > cython.cast(uint64_t, len(self.pieces)):
+            self.pieces.extend(bytes(len(self.pieces) // 4))
+        pieces = cython.cast(cython.pointer[Piece], cython.cast(cython.p_char, self.pieces))
+        pieces[self.piece_count].pc = pc
+        pieces[self.piece_count].offset = self.top
+        pieces[self.piece_count].stamp = stamp.number
+        self.piece_count += 1
+
+    def emit(
+        self,
+        stamp: Stamp,
+        pc: uint64_t,
+        a: uint64_t = 0,
+        b: uint64_t = 0,
+        c: uint64_t = 0,
+        d: uint64_t = 0,
+    ) -> uint32_t:
+        """Returns the offset of the template's end."""
+        self.mark(stamp, pc)
+        self.fill(stamp, self.top, a, b, c, d)
+        self.top += stamp.size
+        return self.top
+
+    def emit_patchable(self, stamp: Stamp, pc: uint64_t) -> uint32_t:
+        """Emits one instruction that can be changed while threads run it."""
+        self.mark(stamp, pc)
+        self.align(stamp.size)
+        self.append(cython.cast(cython.p_uchar, stamp.code), stamp.size)
+        return self.top
+
+    def align(self, size: uint32_t) -> None:
+        """A store is atomic only within a cache line. Pads with prefixes, which cost nothing."""
+        while self.top % _CACHE_LINE + size > _CACHE_LINE:
+            self.window[self.top] = 0x2E
+            self.top += 1
+
+    def append(self, code: cython.p_const_uchar, size: uint32_t) -> None:
+        memcpy(self.window + self.top, code, size)
+        self.top += size
+
+    def copy(self, stamp: Stamp, pc: uint64_t, code: cython.p_const_uchar, size: uint32_t) -> None:
+        """Appends the program's own instruction, to the last piece if that leads up to it."""
+        pieces = cython.cast(cython.pointer[Piece], cython.cast(cython.p_char, self.pieces))
+        last: Piece = pieces[self.piece_count - 1]
+        if last.stamp != stamp.number or last.pc + (self.top - last.offset) != pc:
+            self.mark(stamp, pc)
+        self.append(code, size)
+
+    def emit_stub(
+        self, stamp: Stamp, service: uint32_t, pc: uint64_t, resume: uint32_t, reason: uint64_t
+    ) -> uint32_t:
+        self.bottom -= _STUB_SIZE
+        self.fill(stamp, self.bottom, self.bottom + _STUB_DATA, service, pc, reason << 32 | resume)
+        return self.bottom
+
+    def point(self, end: uint32_t, target: uint32_t) -> None:
+        """Aims the jump that ends at `end`, with a single store."""
+        cython.cast(cython.p_uint, self.window + (end - 4))[0] = target - end
+
+    def overwrite_with_jump(self, offset: uint32_t, target: uint32_t) -> None:
+        """Replaces five aligned bytes, with a single store."""
+        before: uint32_t = max(offset % _CACHE_LINE + 8, _CACHE_LINE) - _CACHE_LINE
+        word = cython.cast(cython.p_ulong, self.window + (offset - before))
+        jump: uint64_t = cython.cast(uint32_t, target - offset - 5)
+        mask: uint64_t = 0xFF_FFFF_FFFF
+        word[0] = word[0] & ~(mask << 8 * before) | (jump << 8 | 0xE9) << 8 * before

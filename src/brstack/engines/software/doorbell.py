@@ -1,0 +1,102 @@
+# cython: boundscheck=False
+"""The supervisor's one place to wait: for a thread's request, a ptrace stop, or a timeout."""
+
+import cython
+from cython.cimports.brstack.engines.software import kernel
+from cython.cimports.libc.stdint import int64_t, uint32_t
+from cython.cimports.libc.string import memset
+
+from brstack.engines.software.cache import layout
+
+_FUTEX_WAIT = cython.declare(cython.int, 0)
+_FUTEX_WAKE = cython.declare(cython.int, 1)
+_HELD = cython.declare(uint32_t, layout.Reason.HELD)
+_ASLEEP = cython.declare(cython.int, (layout.Slot.ASLEEP - layout.Slot.REQUEST) // 4)
+
+# A signal handler can reach only globals, and a process has only one supervisor.
+_bell = cython.declare(cython.p_uint, cython.NULL)
+_child_changed = cython.declare(cython.bint, False)
+
+
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _on_child_signal(number: cython.int) -> cython.void:
+    global _child_changed
+    _child_changed = True
+    kernel.fetch_and_add(_bell, 1)
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _now() -> int64_t:
+    time = cython.declare(kernel.timespec)
+    kernel.clock_gettime(kernel.CLOCK_MONOTONIC, cython.address(time))
+    return time.tv_sec * 1_000_000_000 + time.tv_nsec
+
+
+@cython.final
+@cython.cclass
+class Doorbell:
+    _asleep: cython.p_uint
+    _mailboxes: bytearray
+
+    def __init__(self, control_page: int) -> None:
+        global _bell
+        page = cython.cast(cython.p_uchar, cython.cast(cython.size_t, control_page))
+        _bell = cython.cast(cython.p_uint, page + layout.DOORBELL)
+        self._asleep = cython.cast(cython.p_uint, page + layout.SUPERVISOR_ASLEEP)
+        self._mailboxes = bytearray()
+        action = cython.declare(kernel.signal_action)
+        memset(cython.address(action), 0, cython.sizeof(action))
+        action.sa_handler = _on_child_signal
+        action.sa_flags = kernel.SA_RESTART
+        kernel.sigaction(kernel.SIGCHLD, cython.address(action), cython.NULL)
+
+    def watch(self, mailboxes: bytes) -> None:
+        """Takes the addresses of all the REQUEST slots that may ring."""
+        self._mailboxes = bytearray(mailboxes)
+
+    def take_child_signal(self) -> bool:
+        global _child_changed
+        changed, _child_changed = _child_changed, False
+        kernel.synchronize()
+        return changed
+
+    def wait(self, spin: int64_t, timeout: int64_t) -> list[int]:
+        """Returns the addresses of the slots that hold a request. Times are in nanoseconds."""
+        start: int64_t = _now()
+        rings: uint32_t = kernel.fetch_and_add(_bell, 0)
+        if (found := self._requests()) or _child_changed:
+            return found
+        while _now() - start < min(spin, timeout) and _bell[0] == rings:
+            pass
+        timeout -= _now() - start
+        if _bell[0] == rings and timeout > 0:
+            limit = cython.declare(kernel.timespec)
+            limit.tv_sec, limit.tv_nsec = timeout // 1_000_000_000, timeout % 1_000_000_000
+            kernel.fetch_and_add(self._asleep, 1)
+            kernel.syscall(kernel.SYS_futex, _bell, _FUTEX_WAIT, rings, cython.address(limit))
+            self._asleep[0] = 0
+        return self._requests()
+
+    @cython.cfunc
+    def _requests(self) -> list[int]:
+        slots = cython.cast(cython.p_ulong, cython.cast(cython.p_char, self._mailboxes))
+        found = []
+        index: cython.Py_ssize_t
+        for index in range(len(self._mailboxes) // 8):
+            request: uint32_t = cython.cast(cython.p_uint, slots[index])[0]
+            if request and request != _HELD:
+                found.append(slots[index])
+        return found
+
+
+def answer(mailbox: cython.size_t) -> None:
+    """Lets the thread go on."""
+    request = cython.cast(cython.p_uint, mailbox)
+    kernel.synchronize()
+    request[0] = 0
+    kernel.synchronize()
+    if request[_ASLEEP]:
+        kernel.syscall(kernel.SYS_futex, request, _FUTEX_WAKE, 1)

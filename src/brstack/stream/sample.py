@@ -1,0 +1,177 @@
+# cython: boundscheck=False
+"""Takes branch-stack samples from one thread's taken branches, as `-c N` defines them."""
+
+from functools import cache
+
+import cython
+from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.cpython.bytearray import PyByteArray_Resize
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy, memmove
+
+from brstack.model.branch import PRIVILEGE_SHIFT, TYPE_SHIFT, BranchType, Privilege
+from brstack.model.filters import BranchFilter, kinds_of
+from brstack.model.runs import CONTIGUOUS, RunBatch
+
+# A flag of a run that is fed to a sampler: what the thread did next was not recorded.
+BEFORE_GAP = 1 << 32
+
+_BEFORE_GAP = cython.declare(uint64_t, BEFORE_GAP)
+_TYPE_SHIFT = cython.declare(cython.int, TYPE_SHIFT)
+_CALLS = cython.declare(uint32_t, 1 << BranchType.CALL | 1 << BranchType.IND_CALL)
+_RETURN = cython.declare(uint32_t, BranchType.RET)
+_LONGEST_CALL = cython.declare(uint64_t, 15)
+# Calls deeper than this have scrolled out of a call stack for good.
+_CALL_HISTORY = 4096
+
+
+def needs_every_branch(branch_filter: BranchFilter) -> bool:
+    """If not, a sample depends only on the `depth` branches before it."""
+    return BranchFilter.STACK in branch_filter or BranchFilter.ANY not in branch_filter
+
+
+@cython.final
+@cython.cclass
+class Sampler:
+    """A run that it is fed has, as its period, its count plus any branches left out before it."""
+
+    _period: uint64_t
+    _weight: uint64_t
+    _depth: uint64_t
+    _phase: uint64_t
+    _types: uint32_t
+    _follows_calls: cython.bint
+    _entry_flags: uint64_t
+    _run_flags: uint64_t
+    # The newest branches that passed the filter, oldest first, and how many are in no sample.
+    _storage: bytearray
+    _stack: cython.pointer[Entry]
+    _history: uint64_t
+    _held: uint64_t
+    _fresh: uint64_t
+    _latest: Header
+    _headers: bytearray
+    _entries: bytearray
+
+    def __init__(
+        self, branch_filter: BranchFilter, depth: int, period: int, phase: int = 0, weight: int = 0
+    ) -> None:
+        """`weight` is how many branches each sample stands for, if not `period`."""
+        self._period, self._depth, self._phase = period, depth, phase
+        self._weight = weight or period
+        self._follows_calls = BranchFilter.STACK in branch_filter
+        self._types = sum(1 << each for each in _selected_types(int(branch_filter)))
+        if BranchFilter.PRIV in branch_filter:
+            self._entry_flags = Privilege.USER << PRIVILEGE_SHIFT
+        self._run_flags = 0 if needs_every_branch(branch_filter) else CONTIGUOUS
+        self._history = max(depth, _CALL_HISTORY if self._follows_calls else 128)
+        self._storage = bytearray(2 * self._history * cython.sizeof(Entry))
+        self._stack = cython.cast(cython.pointer[Entry], cython.cast(cython.p_char, self._storage))
+        self._headers, self._entries = bytearray(), bytearray()
+
+    def feed(self, runs: RunBatch, first: cython.Py_ssize_t = 0) -> int:
+        """Takes runs from `first` on, until the samples are large. Returns where it stopped."""
+        headers: Bytes = runs.headers
+        entries: Bytes = runs.entries
+        count: cython.Py_ssize_t = len(runs)
+        header = cython.cast(cython.pointer[Header], cython.address(headers[0]))
+        entry = cython.cast(cython.pointer[Entry], cython.address(entries[0]))
+        while first < count and len(self._entries) < 1 << 20:
+            self._feed_run(header + first, entry + header[first].first)
+            first += 1
+        return first
+
+    @cython.ccall
+    def mark_gap(self) -> cython.void:
+        """Ends the stack. What the next sample would have had of it becomes a short sample."""
+        due: uint64_t = self._fresh
+        if self._period > self._depth:
+            due = min(due, self._depth - min(self._period - self._phase, self._depth))
+        if due and self._held:
+            self._sample(self._depth if self._follows_calls else due)
+        self._held = self._fresh = 0
+
+    def take(self) -> RunBatch:
+        """The samples so far."""
+        batch = RunBatch(self._headers, self._entries)
+        self._headers, self._entries = bytearray(), bytearray()
+        return batch
+
+    @cython.cfunc
+    def _feed_run(self, run: cython.pointer[Header], entry: cython.pointer[Entry]) -> cython.void:
+        if run[0].period > run[0].count:
+            self._phase = (self._phase + run[0].period - run[0].count) % self._period
+            self._held = self._fresh = 0
+        ip: uint64_t = self._latest.ip
+        self._latest = run[0]
+        self._latest.ip = ip
+        index: uint64_t
+        for index in range(run[0].count):
+            if self._follows_calls:
+                self._follow_call(entry + index)
+            elif self._types >> _type_of(entry + index) & 1:
+                self._push(entry + index)
+            self._latest.ip = entry[index].target
+            self._phase += 1
+            if self._phase == self._period:
+                self._phase = 0
+                self._sample(self._depth)
+        if run[0].flags & _BEFORE_GAP:
+            self.mark_gap()
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _push(self, entry: cython.pointer[Entry]) -> cython.void:
+        if self._held == 2 * self._history:
+            self._held = self._history
+            memmove(self._stack, self._stack + self._held, self._held * cython.sizeof(Entry))
+        self._stack[self._held] = entry[0]
+        self._stack[self._held].flags |= self._entry_flags
+        self._held += 1
+        self._fresh += 1
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _follow_call(self, entry: cython.pointer[Entry]) -> cython.void:
+        """A return ends its own call and any that a longjmp or an exception left open."""
+        if _CALLS >> _type_of(entry) & 1:
+            # A call to the next instruction only fetches its own address.
+            if entry[0].target - entry[0].source != 5:
+                self._push(entry)
+        elif _type_of(entry) == _RETURN:
+            level: uint64_t = self._held
+            while level and entry[0].target - self._stack[level - 1].source - 1 >= _LONGEST_CALL:
+                level -= 1
+            if level:
+                self._held = level - 1
+
+    @cython.cfunc
+    def _sample(self, most: uint64_t) -> cython.void:
+        header: Header = self._latest
+        header.flags = header.flags & ~_BEFORE_GAP | self._run_flags
+        header.period = self._weight
+        header.first = len(self._entries) // cython.sizeof(Entry)
+        header.count = min(most, self._held)
+        _append(self._headers, cython.address(header), cython.sizeof(Header))
+        newest = self._stack + (self._held - header.count)
+        _append(self._entries, newest, header.count * cython.sizeof(Entry))
+        self._fresh = 0
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _type_of(entry: cython.pointer[Entry]) -> uint32_t:
+    return entry[0].flags >> _TYPE_SHIFT & 15
+
+
+@cython.cfunc
+def _append(array: bytearray, data: cython.p_void, size: cython.Py_ssize_t) -> cython.void:
+    PyByteArray_Resize(array, len(array) + size)
+    memcpy(cython.cast(cython.p_char, array) + (len(array) - size), data, size)
+
+
+@cache
+def _selected_types(branch_filter: int) -> list[BranchType]:
+    return [each for each in BranchType if kinds_of(each) & branch_filter]

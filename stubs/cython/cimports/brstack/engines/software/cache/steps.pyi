@@ -1,0 +1,24 @@
+MOST_STEPS: int
+PLAIN: int
+RELATIVE: int
+USES_GS: int
+JCC: int
+LOOP: int
+JUMP: int
+CALL: int
+INDIRECT_JUMP: int
+INDIRECT_CALL: int
+RETURN: int
+RETURN_AND_POP: int
+SYSCALL: int
+UNTRANSLATABLE: int
+
+class Step:
+    address: int
+    operand: int
+    flags: int
+    size: int
+    kind: int
+    detail: int
+    uses_r11: int
+    sets_flags: int

@@ -1,0 +1,20 @@
+from collections.abc import Callable
+
+CLOCK_MONOTONIC: int
+SA_RESTART: int
+SIGCHLD: int
+SYS_futex: int
+
+class timespec:
+    tv_sec: int
+    tv_nsec: int
+
+class signal_action:
+    sa_handler: Callable[[int], None]
+    sa_flags: int
+
+def fetch_and_add(word: object, value: int) -> int: ...
+def synchronize() -> None: ...
+def clock_gettime(clock: int, time: object) -> int: ...
+def sigaction(number: int, action: object, previous: object) -> int: ...
+def syscall(number: int, *arguments: object) -> int: ...
