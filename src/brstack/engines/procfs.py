@@ -75,3 +75,7 @@ def name(tid: int) -> str:
 
 def threads(pid: int) -> list[int]:
     return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+
+
+def program_inode(tid: int) -> int:
+    return os.stat(f"/proc/{tid}/exe").st_ino

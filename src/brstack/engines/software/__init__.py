@@ -1,1 +1,72 @@
+"""Records on any x86-64 machine, by running the program from a cache of logging copies of its code."""
 
+import os
+import re
+import struct
+
+from brstack.engines.request import Notify, Request, Sink
+from brstack.engines.software import permission
+from brstack.model.errors import UnsupportedError, UsageError
+from brstack.model.filters import BranchFilter
+
+DEFAULT_DEPTH = 32
+DEFAULT_FREQUENCY = 100
+HIGHEST_FREQUENCY = 5000
+# A sample's size must fit in 16 bits.
+_DEEPEST = 2700
+_OLDEST_KERNEL = (5, 13)
+_AT_HWCAP2, _HWCAP2_FSGSBASE = 26, 2
+
+_EVENTS = {("branches", ""), ("branches", "u")}
+
+_F = BranchFilter
+_NEEDS_HARDWARE = _F.HV | _F.IN_TX | _F.NO_TX | _F.ABORT_TX | _F.HW_INDEX | _F.COUNTER
+
+
+def check(request: Request) -> None:
+    """Raises an error that gives the cause and the remedy, if the request cannot be honoured."""
+    _check_machine()
+    if _F.K in request.branch_filter:
+        raise UnsupportedError(
+            "`k` needs a kernel to observe, and the software engine sees only user code; "
+            "drop `k`, or record on a machine with branch hardware"
+        )
+    if words := (request.branch_filter & _NEEDS_HARDWARE).words:
+        raise UnsupportedError(f"only branch hardware can honour `{words}`; drop it from the filter")
+    if request.all_cpus:
+        raise UnsupportedError("only branch hardware can record every CPU; use -p PID or a command")
+    if request.event and request.event.partition(":")[::2] not in _EVENTS:
+        raise UnsupportedError(
+            f"the software engine counts taken branches, not `{request.event}`; drop -e"
+        )
+    if (request.depth or 0) > _DEEPEST:
+        raise UsageError(f"a perf.data sample holds at most {_DEEPEST} branches; lower --depth")
+    if (request.frequency or 0) > HIGHEST_FREQUENCY:
+        raise UnsupportedError(
+            f"the software engine starts at most {HIGHEST_FREQUENCY} bursts a second; "
+            "lower -F, or use -c N"
+        )
+    if refusal := permission.yama_refusal(is_child=not request.pids):
+        raise UnsupportedError(refusal)
+
+
+def record(request: Request, sink: Sink, notify: Notify) -> int:
+    """Returns the command's status. Call it at most once in a process, and exit soon after."""
+    from brstack.engines.software import session
+
+    return session.record(request, sink, notify)
+
+
+def _check_machine() -> None:
+    system = os.uname()
+    if system.machine != "x86_64":
+        raise UnsupportedError(f"the software engine runs on x86-64, and this is {system.machine}")
+    if tuple(map(int, re.findall(r"\d+", system.release)[:2])) < _OLDEST_KERNEL:
+        raise UnsupportedError(f"the software engine needs Linux 5.13, and this is {system.release}")
+    with open("/proc/self/auxv", "rb") as file:
+        features = dict(struct.iter_unpack("QQ", file.read())).get(_AT_HWCAP2, 0)
+    if not features & _HWCAP2_FSGSBASE:
+        raise UnsupportedError(
+            "the software engine needs the FSGSBASE instructions; "
+            "boot without `nofsgsbase`, or give this guest a newer CPU model"
+        )

@@ -43,9 +43,10 @@ class Doorbell:
 
     def __init__(self, control_page: int) -> None:
         global _bell
-        page = cython.cast(cython.p_uchar, cython.cast(cython.size_t, control_page))
-        _bell = cython.cast(cython.p_uint, page + layout.DOORBELL)
-        self._asleep = cython.cast(cython.p_uint, page + layout.SUPERVISOR_ASLEEP)
+        bell: cython.size_t = control_page + layout.DOORBELL
+        asleep: cython.size_t = control_page + layout.SUPERVISOR_ASLEEP
+        _bell = cython.cast(cython.p_uint, bell)
+        self._asleep = cython.cast(cython.p_uint, asleep)
         self._mailboxes = bytearray()
         action = cython.declare(kernel.signal_action)
         memset(cython.address(action), 0, cython.sizeof(action))

@@ -99,8 +99,8 @@ def _may_be_relative(opcode: cython.p_uchar, size: cython.int) -> cython.bint:
 @cython.cclass
 class BlockDecoder:
     storage = cython.declare(bytearray, visibility="readonly")
-    _program: object
-    _instruction: object
+    _program: Program
+    _instruction: Instruction
 
     def __init__(self, program: Program) -> None:
         self.storage = bytearray(steps.MOST_STEPS * cython.sizeof(Step))
@@ -116,7 +116,7 @@ class BlockDecoder:
         decoder.position = address - start
         decoder.ip = address
         decode_out = decoder.decode_out
-        instruction = cython.cast(Instruction, self._instruction)
+        instruction = self._instruction
         bytes_at: cython.p_uchar = cython.cast(cython.p_uchar, code)
         step: cython.pointer[Step] = _as_steps(self.storage)
         next_address: uint64_t = address
@@ -199,8 +199,7 @@ class BlockDecoder:
             step[0].operand = instruction.ip_rel_memory_address
             step[0].detail = source.decoder.get_constant_offsets(instruction).displacement_offset
             takes_address = opcode[0] == 0x8D and step[0].operand % 32 == 0
-            program = cython.cast(Program, self._program)
             if instruction.memory_base == Register.EIP or (
-                takes_address and program.arms_critical_section(address, step[0].operand)
+                takes_address and self._program.arms_critical_section(address, step[0].operand)
             ):
                 step[0].kind = steps.UNTRANSLATABLE

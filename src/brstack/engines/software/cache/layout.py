@@ -52,6 +52,7 @@ CONTROL = THREADS - PAGE
 DOORBELL = 0
 SUPERVISOR_ASLEEP = 64
 SUPERVISOR_LOCK = 128
+SPINS = 132
 
 REGISTERS = ("rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11")
 

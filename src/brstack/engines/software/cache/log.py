@@ -21,8 +21,9 @@ _DIRECT_TYPES = cython.declare(
 )
 
 # A chunk of the outbox is at least a header of 32 bytes, and an entry is 16.
-_headers = bytearray((layout.OUTBOX_SIZE // 32 + 1) * cython.sizeof(Header))
-_entries = bytearray((layout.OUTBOX_SIZE + layout.LARGEST_CHUNK) // 16 * cython.sizeof(Entry))
+_MOST_BYTES = layout.OUTBOX_SIZE + layout.LARGEST_CHUNK
+_headers = cython.declare(bytearray, bytearray(_MOST_BYTES // 32 * cython.sizeof(Header)))
+_entries = cython.declare(bytearray, bytearray(_MOST_BYTES // 16 * cython.sizeof(Entry)))
 
 
 @cython.final

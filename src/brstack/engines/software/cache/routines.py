@@ -17,7 +17,6 @@ FRAME_RIP = 168
 _FRAME_FLAGS = 176
 _FRAME_CS = 184
 _OWNER_DIED = 0x40000000
-_SPINS = 1500
 _SCRATCH = ("rcx", "rdx", "rsi", "rdi", "r10")
 _CONTROL = f"rip+origin+{layout.CONTROL}"
 
@@ -165,10 +164,10 @@ def _ask(asm: Assembler) -> None:
         cmp dword [{_CONTROL}+{layout.SUPERVISOR_ASLEEP}], 0; je rung
         lea rdi, [{_CONTROL}+{layout.DOORBELL}]; mov esi, 1; mov edx, 1; {futex}
     rung:
-        mov ecx, {_SPINS}
+        mov ecx, [{_CONTROL}+{layout.SPINS}]
     spin:
         cmp dword gs:[REQUEST], 0; je answered
-        pause; dec ecx; jne spin
+        pause; dec ecx; jg spin
         lock inc dword gs:[ASLEEP]
     sleep:
         mov edx, gs:[REQUEST]; test edx, edx; je answered

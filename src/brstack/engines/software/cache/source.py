@@ -27,6 +27,9 @@ class Source(NamedTuple):
     witness: Witness | None
 
 
+NO_SOURCE = Source(0, 0, b"", Decoder(64, b""), False, None)
+
+
 class Program(Protocol):
     def source(self, address: int) -> Source | None: ...
 

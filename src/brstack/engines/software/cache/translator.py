@@ -17,7 +17,7 @@ from cython.cimports.libc.string import memcpy
 from brstack.engines.software.cache import layout, operands, templates
 from brstack.engines.software.cache.decoder import BlockDecoder
 from brstack.engines.software.cache.layout import Reason
-from brstack.engines.software.cache.source import LONGEST_BLOCK, Program, Source
+from brstack.engines.software.cache.source import LONGEST_BLOCK, NO_SOURCE, Program, Source
 
 _TEMPLATES = templates.standard()
 _ROUTINES = _TEMPLATES["routines"].labels
@@ -99,10 +99,10 @@ class Block:
 class Translator:
     base: uint64_t
     lookup_table: cython.p_ulong
-    program: object
-    decoder: object
+    program: Program
+    decoder: BlockDecoder
     steps: cython.pointer[Step]
-    source: object
+    source: Source
     blocks: dict[int, Block]
     blocks_by_page: dict[int, list[Block]]
     waiting: "array[int]"
@@ -123,7 +123,7 @@ class Translator:
     def __init__(self, program: Program, base: int, window: int) -> None:
         """`base` is where the process sees the code window, and `window` where we do."""
         self.base = base
-        self.program = program
+        self.program, self.source = program, NO_SOURCE
         self.decoder = decoder = BlockDecoder(program)
         self.steps = cython.cast(cython.pointer[Step], cython.cast(cython.p_char, decoder.storage))
         self.writer = CodeWriter(window, list(_TEMPLATES.values()))
@@ -131,7 +131,8 @@ class Translator:
         self.waiting = array("I", (0, 0))
         self.links, self.calls, self.new_blocks, self.new_pads = [], [], [], []
         self.sites = bytearray(1024 * cython.sizeof(Entry))
-        self.lookup_table = cython.cast(cython.p_ulong, self.writer.window + layout.LOOKUP)
+        table: cython.size_t = window + layout.LOOKUP
+        self.lookup_table = cython.cast(cython.p_ulong, table)
         miss: uint64_t = base + _ROUTINES["miss"]
         index: cython.int
         for index in range(1 << 16):
@@ -233,13 +234,11 @@ class Translator:
 
     @cython.cfunc
     def _decode(self, address: int) -> cython.int:
-        source = cython.cast(Source, self.source)
-        if self.source is None or not source.start <= address < source.end:
-            self.source = found = cython.cast(Program, self.program).source(address)
-            if found is None:
+        if not self.source.start <= address < self.source.end:
+            if (source := self.program.source(address)) is None:
                 return 0
-            source = found
-        return cython.cast(BlockDecoder, self.decoder).decode(source, address)
+            self.source = source
+        return self.decoder.decode(self.source, address)
 
     @cython.cfunc
     def _chain(self, block: Block, count: cython.int) -> cython.void:
@@ -258,7 +257,7 @@ class Translator:
     @cython.cfunc
     def _write_block(self, block: Block, count: cython.int) -> uint64_t:
         """Returns the address of a block that must follow at once, or 0."""
-        source = cython.cast(Source, self.source)
+        source = self.source
         code: cython.p_uchar = cython.cast(cython.p_uchar, cython.cast(bytes, source.code))
         code += block.address - cython.cast(uint64_t, source.start)
         after: uint64_t = self.steps[count - 1].address + self.steps[count - 1].size
@@ -430,7 +429,7 @@ class Translator:
         """Writes what a lookup leads to. The block's entry, or a jump to it, must follow."""
         end: uint32_t = self.writer.emit(_PAD, block.address, -block.address)
         self.new_pads.append((block, end))
-        source = cython.cast(Program, self.program).source(block.address)
+        source = self.program.source(block.address)
         if source is not None and source.witness:
             expected: uint64_t = source.witness.value
             replaced: uint32_t = _ROUTINES["replaced"]
@@ -514,7 +513,7 @@ class Translator:
                 block.pad = end
                 self.writer.point(end, self.lookup_table[block.address & 0xFFFF] - self.base)
                 self.lookup_table[block.address & 0xFFFF] = self.base + end - _PAD.size
-        self.links, self.new_blocks, self.new_pads, self.source = [], [], [], None
+        self.links, self.new_blocks, self.new_pads, self.source = [], [], [], NO_SOURCE
 
 
 @cython.cfunc

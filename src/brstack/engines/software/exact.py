@@ -1,0 +1,49 @@
+"""Exact mode: threads stay in the cache, and every N-th taken branch ends a sample."""
+
+import time
+
+from brstack.engines.software.cache.area import ThreadArea
+from brstack.engines.software.cache.cache import Cache
+from brstack.engines.software.cache.layout import Slot
+from brstack.engines.software.clock import Clock
+from brstack.engines.software.output import Output
+from brstack.engines.software.ptrace import Registers
+from brstack.engines.software.task import Space, Task
+from brstack.engines.software.thread_log import NEVER, Sampling, ThreadLog
+
+_BLOCKS_AHEAD = 24
+
+
+class Exact:
+    is_continuous = True
+
+    def __init__(self, sampling: Sampling, clock: Clock, output: Output) -> None:
+        self._sampling, self._clock, self._output = sampling, clock, output
+
+    def add(self, task: Task) -> None:
+        pass
+
+    def remove(self, task: Task) -> None:
+        pass
+
+    def wants(self, task: Task, space: Space, registers: Registers) -> bool:
+        return True
+
+    def begin(self, task: Task, cache: Cache, area: ThreadArea, registers: Registers) -> None:
+        if task.log is None:
+            task.log = ThreadLog(task.ids, cache, area, self._sampling, self._clock, self._output)
+        area[Slot.BUDGET], area[Slot.LONGEST], area[Slot.PATIENT] = NEVER, 0, True
+        area[Slot.STAMP] = 0
+
+    def end(self, task: Task) -> None:
+        pass
+
+    def blocks_ahead(self, task: Task) -> int:
+        return _BLOCKS_AHEAD
+
+    def waiting_since(self, task: Task) -> int:
+        stamp = task.area[Slot.STAMP] if task.area and not task.retry_at else 0
+        return self._clock.time_of(stamp) if stamp else time.monotonic_ns()
+
+    def tick(self, now: int) -> int:
+        return NEVER

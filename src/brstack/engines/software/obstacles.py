@@ -1,0 +1,113 @@
+"""What a process may do that cannot go together with being recorded.
+
+Each reason completes "... runs unrecorded, because".
+"""
+
+import os
+import stat
+from contextlib import suppress
+
+from brstack.engines import procfs
+from brstack.engines.software import images, permission, ptrace, syscalls
+from brstack.engines.software.memory import Memory
+from brstack.engines.software.ptrace import Registers
+
+PRIVILEGED = "it gains privileges (setuid, setgid or file capabilities), which ptrace would deny it"
+USES_PTRACE = "it uses ptrace itself"
+RSEQ = "a restartable sequence (rseq) cannot run from a copy"
+SHADOW_STACK = "it uses a hardware shadow stack"
+TOOK_OUR_MEMORY = "it took the addresses of the code cache"
+_SECCOMP = "it installs a seccomp filter, which may forbid our system calls"
+
+_CLONE_UNTRACED = 0x0080_0000
+_CLONE_VM, _CLONE_VFORK = 0x100, 0x4000
+MREMAP_FIXED = 2
+_SHM_REMAP = 0o40000
+_ARCH_SHSTK_ENABLE = 0x5001
+_PRCTL_OPTIONS = {
+    22: _SECCOMP,
+    26: "it turns off the time-stamp counter",
+    59: "it intercepts its own system calls",
+    0x59616D61: USES_PTRACE,
+}
+
+
+class Unrecordable(Exception):
+    """Its text is the reason."""
+
+
+def loses_privileges(path: str) -> bool:
+    """Whether the kernel would withhold this program's privileges while we trace it."""
+    with suppress(OSError):
+        file = os.stat(path)
+        setgid = stat.S_ISGID | stat.S_IXGRP
+        gains = (
+            (file.st_mode & stat.S_ISUID and file.st_uid != os.geteuid())
+            or (file.st_mode & setgid == setgid and file.st_gid != os.getegid())
+            or "security.capability" in os.listxattr(path)
+        )
+        if gains and not os.statvfs(path).f_flag & os.ST_NOSUID:
+            may_gain = procfs.status(os.getpid())["NoNewPrivs"] == "0"
+            return may_gain and not permission.may_trace_anything()
+    return False
+
+
+def of_program(tid: int, is_continuous: bool) -> str | None:
+    """Between bursts, a call to ptrace would go unseen: so look for one beforehand."""
+    with open(f"/proc/{tid}/exe", "rb", buffering=0) as program:
+        if program.read(5) == b"\x7fELF\x01":
+            return "it is a 32-bit program"
+    if not is_continuous and images.uses_ptrace(tid):
+        return f"{USES_PTRACE}, or LeakSanitizer does (-c N can record it)"
+    return None
+
+
+def of_call(number: int, arguments: tuple[int, ...], memory: Memory) -> str | None:
+    option = arguments[0] % 2**32
+    if number == syscalls.PRCTL:
+        return _PRCTL_OPTIONS.get(option)
+    if number == syscalls.SECCOMP and option < 2:
+        return _SECCOMP
+    if number == syscalls.ARCH_PRCTL and option == _ARCH_SHSTK_ENABLE:
+        return SHADOW_STACK
+    if number == syscalls.PTRACE and option == ptrace.TRACEME:
+        return USES_PTRACE
+    return USES_PTRACE if clone_flags(number, arguments, memory) & _CLONE_UNTRACED else None
+
+
+def traced_by_call(number: int, arguments: tuple[int, ...]) -> int | None:
+    attaches = number == syscalls.PTRACE and arguments[0] in (ptrace.ATTACH, ptrace.SEIZE)
+    return arguments[1] % 2**32 if attaches else None
+
+
+def clone_flags(number: int, arguments: tuple[int, ...], memory: Memory) -> int:
+    if number == syscalls.CLONE3:
+        return memory.words(arguments[0], 1)[0]
+    return {syscalls.CLONE: arguments[0], syscalls.VFORK: _CLONE_VM | _CLONE_VFORK}.get(number, 0)
+
+
+def changed_by_call(tid: int, number: int, arguments: tuple[int, ...]) -> list[range]:
+    """The addresses whose mappings a system call may change."""
+    start, size, third, fourth, fifth = arguments
+    if number not in syscalls.MAPPING or number == syscalls.MMAP and not fourth & syscalls.MAP_FIXED:
+        return []
+    if number == syscalls.SHMAT:
+        # The segment's size is not among the arguments.
+        return [range(size, size + (1 << 30))] if third & _SHM_REMAP else []
+    if number == syscalls.SHMDT:
+        return [range(area.start, area.end) for area in procfs.areas(tid) if area.start == start]
+    changed = [range(start, start + size + -size % 4096)]
+    if number == syscalls.MREMAP and fourth & MREMAP_FIXED:
+        changed.append(range(fifth, fifth + third))
+    return changed
+
+
+def exec_again(tid: int, registers: Registers, memory: Memory) -> None:
+    """Has a program that has just started run exec once more, with the same arguments."""
+    count = memory.words(registers.rsp, 1)[0]
+    path = os.readlink(os.fsencode(f"/proc/{tid}/exe")) + b"\0"
+    memory.write(registers.rsp - len(path), path)
+    memory.write(registers.rip, b"\x0f\x05\x0f\x0b")  # syscall; ud2
+    registers.rax, registers.orig_rax = syscalls.EXECVE, -1
+    registers.rdi, registers.rsi = registers.rsp - len(path), registers.rsp + 8
+    registers.rdx = registers.rsi + 8 * (count + 1)

@@ -1,0 +1,38 @@
+"""Where the engine's events and notes go."""
+
+from collections.abc import Callable
+
+from brstack.engines.request import Notify, Sink
+from brstack.model.events import Event
+
+
+class Output:
+    """Once the sink has failed, events are dropped: that must not stop the program."""
+
+    def __init__(self, sink: Sink, notify: Notify) -> None:
+        self.has_failed = False
+        # No event may be older than this.
+        self.earliest = 0
+        self._sink = sink
+        self._notify = notify
+        self._notes: set[str] = set()
+        self._round_began = 0
+
+    def write(self, event: Event) -> None:
+        self._try(lambda: self._sink.write(event))
+
+    def end_round(self, now: int) -> None:
+        self._try(self._sink.end_round)
+        self.earliest, self._round_began = self._round_began, now
+
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.add(text)
+            self._notify(text)
+
+    def _try(self, action: Callable[[], None]) -> None:
+        try:
+            if not self.has_failed:
+                action()
+        except OSError:
+            self.has_failed = True

@@ -1,0 +1,81 @@
+"""Sets up one recording and runs it to its end."""
+
+import gc
+import resource
+import shutil
+import signal
+
+from brstack.engines import software
+from brstack.engines.launch import Command, HeldSignals
+from brstack.engines.request import Notify, Request, Sink
+from brstack.engines.software import attach, obstacles
+from brstack.engines.software.bursts import Bursts
+from brstack.engines.software.clock import Clock
+from brstack.engines.software.control import Control
+from brstack.engines.software.exact import Exact
+from brstack.engines.software.family import Family
+from brstack.engines.software.housing import Housing
+from brstack.engines.software.output import Output
+from brstack.engines.software.supervisor import HELD_SIGNALS, Supervisor
+from brstack.engines.software.task import Mode
+from brstack.engines.software.thread_log import Sampling
+from brstack.model.errors import UnsupportedError
+
+
+def record(request: Request, sink: Sink, notify: Notify) -> int:
+    pids = list(dict.fromkeys(map(attach.process_of, request.pids)))
+    if not pids and obstacles.loses_privileges(shutil.which(request.command[0]) or ""):
+        raise UnsupportedError(
+            f"cannot record {request.command[0]}: {obstacles.PRIVILEGED}; run brstack as root"
+        )
+    command = Command(request.command) if request.command else None
+    with HeldSignals(HELD_SIGNALS) as signals:
+        try:
+            supervisor = _prepare(request, pids, command, signals, Output(sink, notify))
+        except BaseException:
+            if command:
+                command.abandon()
+            raise
+        if command:
+            command.start()
+        supervisor.run()
+    if command is None:
+        return 0
+    if supervisor.wait_status is None:  # it was only there to set the duration
+        command.send(signal.SIGTERM)
+        return 0
+    return command.finish(supervisor.wait_status)
+
+
+def _prepare(
+    request: Request, pids: list[int], command: Command | None, signals: HeldSignals, output: Output
+) -> Supervisor:
+    # Each recorded thread takes a few descriptors. The command has kept the limit that it had.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    gc.freeze()
+    clock = Clock()
+    if pids:
+        attach.join_ipc_namespace(pids[0])
+    try:
+        control = Control()
+    except OSError as error:
+        raise UnsupportedError(
+            f"the software engine needs System V shared memory ({error.strerror}); "
+            "see kernel.shmmni and kernel.shmall, or the container's seccomp profile"
+        ) from None
+    sampling = Sampling(
+        request.branch_filter, request.depth or software.DEFAULT_DEPTH, request.period or 0
+    )
+    mode: Mode
+    if request.period:
+        mode = Exact(sampling, clock, output)
+    else:
+        frequency = request.frequency or software.DEFAULT_FREQUENCY
+        mode = Bursts(sampling, frequency, clock, output, control)
+    family = Family(mode, Housing(control, mode), output)
+    for pid in pids:
+        attach.seize_process(family, pid)
+    if command and not pids:
+        attach.seize_command(family, command)
+    return Supervisor(family, control, signals, command, request.duration)
