@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from brstack.api.open import Recording as Recording
     from brstack.api.open import open as open
     from brstack.api.profile import load_profile as load_profile
+    from brstack.api.record import record as record
+    from brstack.api.recorder import RecordResult as RecordResult
     from brstack.api.report import report as report
     from brstack.model.branch import Branch as Branch
     from brstack.model.branch import BranchType as BranchType
@@ -31,6 +33,7 @@ _HOMES = {
     "BranchType": "model.branch",
     "BrstackError": "model.errors",
     "BrstackWarning": "model.errors",
+    "RecordResult": "api.recorder",
     "Recording": "api.open",
     "Only": "analysis.samples",
     "Profile": "model.profile",

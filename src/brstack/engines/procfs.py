@@ -79,3 +79,14 @@ def threads(pid: int) -> list[int]:
 
 def program_inode(tid: int) -> int:
     return os.stat(f"/proc/{tid}/exe").st_ino
+
+
+def pick(status_text: bytes, names: tuple[str, ...]) -> dict[str, str]:
+    """A few fields of a status file, without the cost of parsing the rest."""
+    found = {}
+    for name in names:
+        start = status_text.find(f"\n{name}:".encode())
+        if start >= 0:
+            end = status_text.find(b"\n", start + 1)
+            found[name] = status_text[start + len(name) + 2 : end].decode().strip()
+    return found

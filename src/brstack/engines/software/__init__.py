@@ -6,9 +6,11 @@ import struct
 
 from brstack.engines.request import Notify, Request, Sink
 from brstack.engines.software import permission
+from brstack.model.description import SampledEvent
 from brstack.model.errors import UnsupportedError, UsageError
 from brstack.model.filters import BranchFilter
 
+NAME = "software"
 DEFAULT_DEPTH = 32
 DEFAULT_FREQUENCY = 100
 HIGHEST_FREQUENCY = 5000
@@ -50,11 +52,17 @@ def check(request: Request) -> None:
         raise UnsupportedError(refusal)
 
 
+def describe(request: Request) -> SampledEvent:
+    frequency = None if request.period else request.frequency or DEFAULT_FREQUENCY
+    branch_filter = request.branch_filter | _F.U | _F.SAVE_TYPE
+    return SampledEvent(branch_filter=branch_filter, period=request.period, frequency=frequency)
+
+
 def record(request: Request, sink: Sink, notify: Notify) -> int:
     """Returns the command's status. Call it at most once in a process, and exit soon after."""
     from brstack.engines.software import session
 
-    return session.record(request, sink, notify)
+    return session.record(request, sink)
 
 
 def _check_machine() -> None:

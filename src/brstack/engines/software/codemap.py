@@ -63,7 +63,7 @@ class CodeMap:
         self._regions: list[Region] = []
         self._sections: set[range] = set()
         self._new_sections: set[range] = set()
-        self._executable_size = b""
+        self._executable_size, self._faults = "", b""
 
     def learn(self, tid: int, address: int) -> None:
         """Looks for code at an address that a thread has reached."""
@@ -90,7 +90,7 @@ class CodeMap:
         region = self._region(address)
         return region is None or region.volatile
 
-    def check(self, tid: int, executable_size: bytes, has_faulted: bool) -> None:
+    def check(self, tid: int, executable_size: str, faults: bytes) -> None:
         """Forgets code that was remapped, made writable or written to since the last check."""
         self._tid = tid
         if executable_size != self._executable_size and self._regions:
@@ -98,7 +98,8 @@ class CodeMap:
             for region in list(self._regions):
                 if not current.issuperset(region.areas):
                     self._drop_regions(region.start, region.end)
-        self._executable_size = executable_size
+        has_faulted = faults != self._faults
+        self._executable_size, self._faults = executable_size, faults
         for region in list(self._regions) if has_faulted else ():
             if not region.volatile and self._is_patched(region, region.lowest, region.highest):
                 self._drop_regions(region.start, region.end)

@@ -294,7 +294,7 @@ class Driver:
         if task.retry_at:
             task.retry_at = 0
             self._output.write(Lost(time.monotonic_ns(), *task.ids, 1))
-            self._output.note(f"parts of {task.name} ran unrecorded, because {task.detour}")
+            self._output.warn(f"parts of {task.name} ran unrecorded, because {task.detour}")
 
 
 def _is_single_step(task: Task, number: int) -> bool:

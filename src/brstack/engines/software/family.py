@@ -59,14 +59,13 @@ class Family:
         pid, parent_pid = (parent.pid, parent.parent_pid) if is_thread else (tid, parent.pid)
         child = self.tasks[tid] = Task(tid, pid, parent_pid, parent.name)
         self.output.write(Fork(time.monotonic_ns(), *child.ids, *parent.ids))
-        if not flags & _CLONE_VM:
-            announced = space.code.announced
-            with suppress(OSError):
+        with suppress(OSError):  # it has been killed already, or is not dumpable
+            if flags & _CLONE_VM:
+                self._join(child, space)
+            else:
                 self._join(child, copy := self.new_space(tid, pid))
-                copy.code.announced = announced
+                copy.code.announced = space.code.announced
                 child.calls_to_watch = 0 if self.mode.is_continuous else _CALLS_AFTER_FORK
-        else:
-            self._join(child, space)
         parent.resume()
         if self._unclaimed.pop(tid, None):
             child.stop_again()
@@ -107,9 +106,7 @@ class Family:
 
     def check_name(self, task: Task) -> None:
         with suppress(OSError):
-            if (name := procfs.name(task.tid)) != task.name:
-                task.name = name
-                self.output.write(Comm(time.monotonic_ns(), *task.ids, name))
+            task.note_name(procfs.name(task.tid), self.output)
 
     def remove(self, task: Task) -> None:
         space = task.space
@@ -145,7 +142,7 @@ class Family:
                 return
         if space.is_mapped and not space.is_occupied:
             self.housing.abandon(space)
-            self.output.note(f"the code cache stays mapped in {task.name}, because {reason}")
+            self.output.warn(f"the code cache stays mapped in {task.name}, because {reason}")
 
     def let_go_before_call(self, task: Task, caller: Task, reason: str) -> None:
         """`caller` is stopped at the start of a system call, and waits until the task is free."""
@@ -174,9 +171,9 @@ class Family:
                     ptrace.detach(tid)
 
     def _join(self, task: Task, space: Space) -> None:
+        self.mode.add(task)
         task.space = space
         space.tasks[task.tid] = task
-        self.mode.add(task)
 
     def _wake_waiting(self, space: Space) -> None:
         while space.waiting and not space.tasks:
@@ -199,4 +196,4 @@ class Family:
 
     def _report_unrecorded(self, task: Task, reason: str) -> None:
         self.output.write(Lost(time.monotonic_ns(), *task.ids, 1))
-        self.output.note(f"{task.name} runs unrecorded, because {reason}")
+        self.output.warn(f"{task.name} runs unrecorded, because {reason}")

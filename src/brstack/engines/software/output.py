@@ -1,21 +1,21 @@
-"""Where the engine's events and notes go."""
+"""Where the engine's events and warnings go."""
 
 from collections.abc import Callable
 
-from brstack.engines.request import Notify, Sink
+from brstack.engines.request import Sink
+from brstack.model.errors import warn
 from brstack.model.events import Event
 
 
 class Output:
     """Once the sink has failed, events are dropped: that must not stop the program."""
 
-    def __init__(self, sink: Sink, notify: Notify) -> None:
+    def __init__(self, sink: Sink) -> None:
         self.has_failed = False
         # No event may be older than this.
         self.earliest = 0
         self._sink = sink
-        self._notify = notify
-        self._notes: set[str] = set()
+        self._warnings: set[str] = set()
         self._round_began = 0
 
     def write(self, event: Event) -> None:
@@ -25,10 +25,10 @@ class Output:
         self._try(self._sink.end_round)
         self.earliest, self._round_began = self._round_began, now
 
-    def note(self, text: str) -> None:
-        if text not in self._notes:
-            self._notes.add(text)
-            self._notify(text)
+    def warn(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            warn(text)
 
     def _try(self, action: Callable[[], None]) -> None:
         try:

@@ -31,6 +31,11 @@ def yama_refusal(is_child: bool) -> str | None:
     return None
 
 
+def attach_obstacle() -> str | None:
+    """What keeps this user from attaching to their own processes."""
+    return yama_refusal(is_child=False)
+
+
 def explain_refusal(tid: int, is_child: bool) -> str:
     """The cause and the remedy, after ptrace has failed with EPERM."""
     status = procfs.status(tid)

@@ -7,7 +7,7 @@ import signal
 
 from brstack.engines import software
 from brstack.engines.launch import Command, HeldSignals
-from brstack.engines.request import Notify, Request, Sink
+from brstack.engines.request import Request, Sink
 from brstack.engines.software import attach, obstacles
 from brstack.engines.software.bursts import Bursts
 from brstack.engines.software.clock import Clock
@@ -22,7 +22,7 @@ from brstack.engines.software.thread_log import Sampling
 from brstack.model.errors import UnsupportedError
 
 
-def record(request: Request, sink: Sink, notify: Notify) -> int:
+def record(request: Request, sink: Sink) -> int:
     pids = list(dict.fromkeys(map(attach.process_of, request.pids)))
     if not pids and obstacles.loses_privileges(shutil.which(request.command[0]) or ""):
         raise UnsupportedError(
@@ -31,7 +31,7 @@ def record(request: Request, sink: Sink, notify: Notify) -> int:
     command = Command(request.command) if request.command else None
     with HeldSignals(HELD_SIGNALS) as signals:
         try:
-            supervisor = _prepare(request, pids, command, signals, Output(sink, notify))
+            supervisor = _prepare(request, pids, command, signals, Output(sink))
         except BaseException:
             if command:
                 command.abandon()

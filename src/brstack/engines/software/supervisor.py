@@ -93,7 +93,7 @@ class Supervisor:
         family = self._family
         for task in list(family.tasks.values()):
             if task.space and task.space.is_mapped:
-                family.output.note(
+                family.output.warn(
                     f"the code cache stays mapped in {task.name}, "
                     "because a thread could not be stopped without harm"
                 )
@@ -166,6 +166,7 @@ class Supervisor:
         elif report.event == ptrace.EXIT:
             family.on_exit(task, is_stopped=True)
         elif task.space is None:
+            task.stop_wanted = False
             task.resume(0 if report.event else report.signal)
         elif report.event in (ptrace.FORK, ptrace.VFORK, ptrace.CLONE):
             family.on_clone(task, task.space)

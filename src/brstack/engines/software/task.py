@@ -17,6 +17,7 @@ from brstack.engines.software.output import Output
 from brstack.engines.software.ptrace import Registers
 from brstack.engines.software.thread_log import ThreadLog
 from brstack.model.branch import Branch
+from brstack.model.events import Comm
 
 
 class Release(Enum):
@@ -115,6 +116,11 @@ class Task:
     @property
     def ids(self) -> tuple[int, int]:
         return self.pid, self.tid
+
+    def note_name(self, name: str, output: Output) -> None:
+        if name != self.name:
+            self.name = name
+            output.write(Comm(time.monotonic_ns(), *self.ids, name))
 
     def interrupt(self) -> None:
         self.stop_wanted = True

@@ -1,0 +1,116 @@
+"""Runs one recording in this process, which it takes over: its signals, children and streams."""
+
+import os
+import pickle
+import signal
+import sys
+import warnings
+from typing import NamedTuple
+
+from brstack.engines.choose import choose
+from brstack.engines.request import Notify, Request
+from brstack.formats.perf_data.rotation import RotatingWriter, SwitchRule
+from brstack.formats.perf_data.writer import Writer
+from brstack.model.description import Description
+from brstack.model.errors import BrstackError, UsageError, warn
+
+
+class Job(NamedTuple):
+    request: Request
+    output: str = "perf.data"
+    engine: str = "auto"
+    build_ids: bool = True
+    switch_output: str | None = None
+    switch_max_files: int | None = None
+    command_line: tuple[str, ...] = ()
+
+
+class RecordResult(NamedTuple):
+    """`status` is the command's, as a shell reports it. `paths` has several only when switching."""
+
+    status: int
+    paths: tuple[str, ...]
+    samples: int
+    size: int
+    engine: str
+
+    @property
+    def path(self) -> str:
+        return self.paths[-1]
+
+
+def run_job(job: Job, notify: Notify) -> RecordResult:
+    request = job.request
+    _validate(job)
+    engine = choose(request, job.engine, notify)
+    description = Description((engine.describe(request),), engine.NAME, job.command_line)
+    writer = _open_writer(job, description, notify)
+    if job.output == "-":
+        os.dup2(2, 1)  # as in perf, the command's output must not end up in the recording
+    try:
+        status = engine.record(request, writer, notify)
+    except BrstackError:
+        writer.abandon()
+        raise
+    finally:
+        writer.close()
+    if writer.failure:
+        warn(f"the recording stopped early: {job.output}: {writer.failure.strerror}")
+    elif not writer.samples:
+        warn(f"the recording has no samples: {_why_empty(request)}")
+    paths = tuple(writer.paths) if isinstance(writer, RotatingWriter) else (job.output,)
+    return RecordResult(status, paths, writer.samples, writer.size, engine.NAME)
+
+
+def serve(descriptor: int) -> None:
+    """Runs the job that `brstack.record` has left in a file, and puts the outcome in its place."""
+    os.set_inheritable(descriptor, False)
+    with open(descriptor, "r+b") as file, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        job = pickle.load(file)
+        outcome: RecordResult | Exception
+        try:
+            outcome = run_job(job, lambda note: None)
+        except (BrstackError, OSError) as error:
+            outcome = error
+        file.seek(0)
+        pickle.dump((outcome, [str(each.message) for each in caught]), file)
+
+
+def _validate(job: Job) -> None:
+    request = job.request
+    if not (request.command or request.pids or request.all_cpus):
+        raise UsageError("nothing to record: give a command after `--`, or -p PID")
+    if request.period is not None and request.frequency is not None:
+        raise UsageError("give a period (-c) or a frequency (-F), not both")
+    for name in "period", "frequency", "depth", "duration":
+        value = getattr(request, name)
+        if value is not None and not 0 < value < 2**60:
+            raise UsageError(f"the {name} must be more than 0 and less than 2^60, not {value}")
+    if job.switch_max_files is not None and not job.switch_output:
+        raise UsageError("--switch-max-files needs --switch-output")
+    if job.output == "-" and sys.stdout.isatty():
+        raise UsageError("a recording is binary: pipe it somewhere, or give -o a file")
+
+
+def _open_writer(job: Job, description: Description, notify: Notify) -> Writer | RotatingWriter:
+    if not job.switch_output:
+        return Writer(job.output, description, build_ids=job.build_ids)
+    rule = SwitchRule.parse(job.switch_output)
+    writer = RotatingWriter(
+        job.output,
+        description,
+        rule,
+        max_files=job.switch_max_files,
+        build_ids=job.build_ids,
+        on_finished=lambda path: notify(f"finished {path}"),
+    )
+    if rule.signal:
+        signal.signal(signal.SIGUSR2, lambda number, frame: writer.switch())
+    return writer
+
+
+def _why_empty(request: Request) -> str:
+    if request.period:
+        return f"no recorded thread counted up to {request.period}; lower -c"
+    return "the program ran too little, or not at all, while it was recorded; raise -F, or use -c N"

@@ -1,0 +1,73 @@
+"""brstack record"""
+
+import argparse
+import sys
+
+from brstack.api.recorder import Job, run_job
+from brstack.cli.main import note
+from brstack.engines.choose import ENGINE_NAMES
+from brstack.engines.request import Request
+from brstack.model.filters import BranchFilter
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "brstack record [OPTIONS] [-p PID] [-- COMMAND...]"
+    parser.epilog = "Example: brstack record -j any,save_type,u -c 10007 -- gzip -k big.file"
+    add = parser.add_argument
+    add("-o", "--output", default="perf.data", metavar="FILE", help="`-` is standard output")
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("-b", "--branch-any", action="store_true", help="every taken branch (the default)")
+    which("-j", "--branch-filter", default="any", metavar="LIST", help="such as any_call,cond,u")
+    add("-F", "--freq", type=int, metavar="HZ", help="bursts, or samples, per CPU-second")
+    add("-c", "--count", type=int, metavar="N", help="sample after every N-th taken branch")
+    add("--depth", type=int, metavar="N", help="the most branches in a sample (32)")
+    add("-p", "--pid", type=_numbers, default=(), metavar="PID,...", help="running processes")
+    add("-a", "--all-cpus", action="store_true", help="everything that runs (hardware only)")
+    add("-e", "--event", help="what triggers a sample (hardware only)")
+    add("--duration", type=float, metavar="SECONDS", help="stop recording after this long")
+    add("--engine", choices=ENGINE_NAMES, default="auto")
+    add("-B", "--no-buildid", action="store_true", help="leave build ids out")
+    add("--switch-output", metavar="signal|SIZE|TIME", help="start new files; alone: on SIGUSR2")
+    add("--switch-max-files", type=int, metavar="N", help="keep only the newest N files")
+    add("-q", "--quiet", action="store_true", help="print only warnings and errors")
+    add("command", nargs=argparse.REMAINDER, help="with -p or -a, it only sets the duration")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    request = Request(
+        command=tuple(command),
+        branch_filter=BranchFilter.parse(arguments.branch_filter),
+        period=arguments.count,
+        frequency=arguments.freq,
+        depth=arguments.depth,
+        pids=arguments.pid,
+        all_cpus=arguments.all_cpus,
+        event=arguments.event,
+        duration=arguments.duration,
+    )
+    job = Job(
+        request,
+        arguments.output,
+        arguments.engine,
+        not arguments.no_buildid,
+        arguments.switch_output,
+        arguments.switch_max_files,
+        tuple(sys.argv),
+    )
+    notify = (lambda text: None) if arguments.quiet else note
+    result = run_job(job, notify)
+    where = result.path if len(result.paths) == 1 else f"{len(result.paths)} files"
+    where = "standard output" if where == "-" else where
+    notify(
+        f"the {result.engine} engine wrote {result.samples:,} samples "
+        f"({result.size / 1e6:.2f} MB) to {where}"
+    )
+    return result.status
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of process ids") from None
