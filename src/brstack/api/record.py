@@ -54,7 +54,7 @@ def record(
     if subprocess.PIPE in (stdin, stdout, stderr):
         raise UsageError("nobody would read or write subprocess.PIPE; give a file instead")
     words = branch_filter if isinstance(branch_filter, str) else branch_filter.words
-    arguments = tuple(map(os.fspath, command))
+    arguments = tuple(os.fspath(argument) for argument in command)
     settings = period, frequency, depth, tuple(pids), all_cpus, event, duration
     request = Request(arguments, BranchFilter.parse(words), *settings)
     path = "-" if output == "-" else os.path.abspath(output)

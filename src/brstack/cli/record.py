@@ -27,7 +27,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--duration", type=float, metavar="SECONDS", help="stop recording after this long")
     add("--engine", choices=ENGINE_NAMES, default="auto")
     add("-B", "--no-buildid", action="store_true", help="leave build ids out")
-    add("--switch-output", metavar="signal|SIZE|TIME", help="start new files; alone: on SIGUSR2")
+    add(
+        "--switch-output",
+        nargs="?",
+        const="signal",
+        metavar="WHEN",
+        help="start a new file at a size (100M), after a time (30s) or on SIGUSR2 (signal)",
+    )
     add("--switch-max-files", type=int, metavar="N", help="keep only the newest N files")
     add("-q", "--quiet", action="store_true", help="print only warnings and errors")
     add("command", nargs=argparse.REMAINDER, help="with -p or -a, it only sets the duration")

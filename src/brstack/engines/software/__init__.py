@@ -1,4 +1,4 @@
-"""Records on any x86-64 machine, by running the program from a cache of logging copies of its code."""
+"""Records on any x86-64 machine, by running a program from logging copies of its own code."""
 
 import os
 import re
@@ -34,7 +34,9 @@ def check(request: Request) -> None:
             "drop `k`, or record on a machine with branch hardware"
         )
     if words := (request.branch_filter & _NEEDS_HARDWARE).words:
-        raise UnsupportedError(f"only branch hardware can honour `{words}`; drop it from the filter")
+        raise UnsupportedError(
+            f"only branch hardware can honour `{words}`; drop it from the filter"
+        )
     if request.all_cpus:
         raise UnsupportedError("only branch hardware can record every CPU; use -p PID or a command")
     if request.event and request.event.partition(":")[::2] not in _EVENTS:
@@ -70,7 +72,9 @@ def _check_machine() -> None:
     if system.machine != "x86_64":
         raise UnsupportedError(f"the software engine runs on x86-64, and this is {system.machine}")
     if tuple(map(int, re.findall(r"\d+", system.release)[:2])) < _OLDEST_KERNEL:
-        raise UnsupportedError(f"the software engine needs Linux 5.13, and this is {system.release}")
+        raise UnsupportedError(
+            f"the software engine needs Linux 5.13, and this is {system.release}"
+        )
     with open("/proc/self/auxv", "rb") as file:
         features = dict(struct.iter_unpack("QQ", file.read())).get(_AT_HWCAP2, 0)
     if not features & _HWCAP2_FSGSBASE:

@@ -5,6 +5,7 @@ time that it stands for. So code that branches quickly logs more, as it should. 
 the thread samples as in exact mode, at a period that keeps the output near a steady rate.
 """
 
+import os
 import random
 import time
 
@@ -21,7 +22,6 @@ from brstack.engines.software.ptrace import Registers
 from brstack.engines.software.task import Release, Space, Task
 from brstack.engines.software.thread_log import Sampling, ThreadLog
 
-import os
 _BURST_NS = int(os.environ.get("B_NS", 100_000))
 _ENTRIES_PER_BURST = 3200
 # A young recording starts bursts more often, so that a short program has some.

@@ -101,7 +101,7 @@ class CodeMap:
         has_faulted = faults != self._faults
         self._executable_size, self._faults = executable_size, faults
         for region in list(self._regions) if has_faulted else ():
-            if not region.volatile and self._is_patched(region, region.lowest, region.highest):
+            if self._is_patched(region, region.lowest, region.highest):
                 self._drop_regions(region.start, region.end)
 
     def source(self, address: int) -> Source | None:
@@ -116,7 +116,9 @@ class CodeMap:
             if len(region.chunks) == _MOST_CHUNKS:
                 region.chunks.clear()
             source = self._copy(region, start, _CHUNK)
-            if source is None or not self._watched and self._is_patched(region, start, source.end):
+            if source is None:
+                return None
+            if not self._watched and self._is_patched(region, start, source.end):
                 region.volatile = True
                 return self.source(address)
             region.chunks[start] = source
@@ -158,7 +160,9 @@ class CodeMap:
     def _read_areas(self) -> list[Area]:
         areas = procfs.areas(self._tid, executable_only=True)
         if new := [area for area in areas if area not in self.announced]:
-            self._announce([(area, image_of(self._tid, area, self.memory).build_id) for area in new])
+            self._announce(
+                [(area, image_of(self._tid, area, self.memory).build_id) for area in new]
+            )
         self.announced = set(areas)
         return areas
 

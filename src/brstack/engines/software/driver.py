@@ -19,7 +19,7 @@ from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.family import Family
 from brstack.engines.software.obstacles import Unrecordable
 from brstack.engines.software.ptrace import Registers, Report
-from brstack.engines.software.task import Release, Space, Task, Wait
+from brstack.engines.software.task import Detour, Release, Space, Task, Wait
 from brstack.model.branch import Branch, BranchType
 from brstack.model.events import Lost
 
@@ -78,7 +78,8 @@ class Driver:
         """Returns when to tick next."""
         soonest = now + 10**9
         for task in list(self._timed):
-            due = task.retry_at or (task.wait.deadline if task.wait else 0)
+            timer = task.detour or task.wait
+            due = timer.deadline if timer else 0
             if due > now:
                 soonest = min(soonest, due)
             else:
@@ -136,17 +137,17 @@ class Driver:
     ) -> None:
         task.passing = False
         if number in _FAULTS and (info := ptrace.signal_info(task.tid)).code > 0:
-            task.retry_at = 0
+            task.detour = None
             if departure and not self._is_programs_fault(task, space, registers, departure, info):
                 task.stop_wanted = False
                 space.code.forget_around(registers.rip)
-                self._detour(task, "the code cache could not run part of it")
+                self._detour(task, registers, "the code cache could not run part of it")
                 return
         if departure:
             task.signals_in_a_row = task.signals_in_a_row + 1 if departure.resuming else 0
         self._restart_interrupted_call(task, space, registers)
         # Look again once the kernel has acted on the signal.
-        wants_to_return = self._mode.is_continuous and not task.retry_at
+        wants_to_return = self._mode.is_continuous and not task.detour
         if wants_to_return or task.wait or self._remainder(task, space, registers):
             task.stop_wanted, task.signalled_stack = True, registers.rsp
         task.resume(number)
@@ -161,10 +162,10 @@ class Driver:
     ) -> bool:
         if info.number in _DATA_FAULTS:
             return departure.may_fault
-        if info.number == signal.SIGTRAP and info.code == _TRAP_TRACE:
-            # The program has just set the trap flag, and the first instruction since was ours.
-            if space.code.memory.read(registers.rip - 1, 1) == _POPF:
-                return False
+        is_step = info.number == signal.SIGTRAP and info.code == _TRAP_TRACE
+        # The program has just set the trap flag, and the first instruction since was ours.
+        if is_step and space.code.memory.read(registers.rip - 1, 1) == _POPF:
+            return False
         if space.cache and space.cache.holds(info.address):
             info.address = registers.rip
             ptrace.set_signal_info(task.tid, info)
@@ -174,7 +175,9 @@ class Driver:
         """If a handler runs after all, the kernel turns this back into EINTR."""
         if not repair.was_interrupted(registers) or registers.cs != ptrace.USER_64_BIT:
             return
-        if task.wait is None and (timeout := repair.timeout_of(task.pid, registers, space.code.memory)):
+        if task.wait is None and (
+            timeout := repair.timeout_of(task.pid, registers, space.code.memory)
+        ):
             deadline = self._mode.waiting_since(task) + timeout.nanoseconds
             task.wait = Wait(registers.orig_rax, deadline, timeout.result)
             self._timed.add(task)
@@ -192,11 +195,11 @@ class Driver:
         self, task: Task, space: Space, registers: Registers, departure: Departure | None
     ) -> None:
         task.stop_wanted = False
-        self._end_detour(task)
+        self._end_detour(task, registers)
         self._restart_interrupted_call(task, space, registers)
         try:
             if not departure and self._is_in_critical_section(task, space, registers):
-                self._detour(task, obstacles.RSEQ)
+                self._detour(task, registers, obstacles.RSEQ)
             elif space.release is Release.NO:
                 self._go_on(task, space, registers)
             else:
@@ -213,10 +216,12 @@ class Driver:
             self._mode.end(task)
             task.resume()
         elif registers.cs != ptrace.USER_64_BIT or registers.eflags & ptrace.TRAP_FLAG:
-            self._detour(task, "it runs 32-bit code, or single-steps itself")
+            self._detour(task, registers, "it runs 32-bit code, or single-steps itself")
         elif task.signals_in_a_row > _SIGNAL_STORM:
             task.signals_in_a_row = 0
-            self._detour(task, "signals come faster than they can be followed", 20 * _DETOUR_NS)
+            self._detour(
+                task, registers, "signals come faster than they can be followed", 20 * _DETOUR_NS
+            )
         elif home := self._housing.prepare(task, space, registers):
             self._enter(task, space, *home, registers, remainder is not None)
 
@@ -276,25 +281,27 @@ class Driver:
             task.stepping = Branch(registers.rip, 0, found.flags)
             ptrace.step(task.tid)
         elif space.code.leads_to_critical_section(registers.rip):
-            self._detour(task, obstacles.RSEQ)
+            self._detour(task, registers, obstacles.RSEQ)
         else:
-            self._detour(task, f"the code cache cannot run `{instruction}`")
+            self._detour(task, registers, f"the code cache cannot run `{instruction}`")
 
-    def _detour(self, task: Task, reason: str, duration: int = _DETOUR_NS) -> None:
+    def _detour(
+        self, task: Task, registers: Registers, reason: str, duration: int = _DETOUR_NS
+    ) -> None:
         """Lets the thread run natively until its next system call, or for a short while."""
         self._mode.end(task)
         if self._mode.is_continuous:
             if task.log:
                 task.log.mark_gap()
-            task.retry_at, task.detour = time.monotonic_ns() + duration, reason
+            task.detour = Detour(registers.rip, time.monotonic_ns() + duration, reason)
             self._timed.add(task)
         task.resume()
 
-    def _end_detour(self, task: Task) -> None:
-        if task.retry_at:
-            task.retry_at = 0
+    def _end_detour(self, task: Task, registers: Registers) -> None:
+        detour, task.detour = task.detour, None
+        if detour and detour.pc != registers.rip:
             self._output.write(Lost(time.monotonic_ns(), *task.ids, 1))
-            self._output.warn(f"parts of {task.name} ran unrecorded, because {task.detour}")
+            self._output.warn(f"parts of {task.name} ran unrecorded, because {detour.reason}")
 
 
 def _is_single_step(task: Task, number: int) -> bool:

@@ -42,7 +42,7 @@ class Exact:
         return _BLOCKS_AHEAD
 
     def waiting_since(self, task: Task) -> int:
-        stamp = task.area[Slot.STAMP] if task.area and not task.retry_at else 0
+        stamp = task.area[Slot.STAMP] if task.area and not task.detour else 0
         return self._clock.time_of(stamp) if stamp else time.monotonic_ns()
 
     def tick(self, now: int) -> int:

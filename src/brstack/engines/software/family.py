@@ -77,7 +77,9 @@ class Family:
             self.remove(self.tasks[pid])
         if former:
             self.remove(former)
-        task = self.tasks[pid] = Task(pid, pid, former.parent_pid if former else 0, procfs.name(pid))
+        task = self.tasks[pid] = Task(
+            pid, pid, former.parent_pid if former else 0, procfs.name(pid)
+        )
         self.output.write(Comm(time.monotonic_ns(), pid, pid, task.name, is_exec=True))
         try:
             space = self.new_space(pid, pid)

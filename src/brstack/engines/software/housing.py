@@ -14,7 +14,6 @@ from brstack.engines.software.ptrace import Registers
 from brstack.engines.software.task import Mode, Release, Space, Task
 
 
-
 class Housing:
     def __init__(self, control: Control, mode: Mode) -> None:
         self._control, self._mode = control, mode
@@ -86,7 +85,7 @@ class Housing:
             self._forget_arena(space)
 
     def vacate(self, task: Task, space: Space, registers: Registers) -> bool:
-        """Has the last thread out unmap the cache. Returns whether the thread has been set to that."""
+        """Has the last thread out unmap the cache. Returns whether this one is doing so."""
         if not space.arena or not space.is_mapped or space.is_occupied:
             return False
         if space.arena.spans:

@@ -79,5 +79,7 @@ def _uses_ptrace(file: _File) -> bool:
 
 def _describe(elf: Elf) -> Image:
     section = elf.section("__rseq_cs")
-    descriptors = range(section.address, section.address + section.size, 32) if section else range(0)
+    descriptors = (
+        range(section.address, section.address + section.size, 32) if section else range(0)
+    )
     return Image(elf.build_id, elf.build_id_address, elf.segments, descriptors)

@@ -89,7 +89,9 @@ def clone_flags(number: int, arguments: tuple[int, ...], memory: Memory) -> int:
 def changed_by_call(tid: int, number: int, arguments: tuple[int, ...]) -> list[range]:
     """The addresses whose mappings a system call may change."""
     start, size, third, fourth, fifth = arguments
-    if number not in syscalls.MAPPING or number == syscalls.MMAP and not fourth & syscalls.MAP_FIXED:
+    if number not in syscalls.MAPPING or (
+        number == syscalls.MMAP and not fourth & syscalls.MAP_FIXED
+    ):
         return []
     if number == syscalls.SHMAT:
         # The segment's size is not among the arguments.

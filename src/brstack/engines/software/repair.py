@@ -147,5 +147,7 @@ def _socket_timeout(pid: int, descriptor: int, receiving: bool) -> int:
         raise
     with borrowed:
         option = socket.SO_RCVTIMEO if receiving else socket.SO_SNDTIMEO
-        seconds, microseconds = struct.unpack("qq", borrowed.getsockopt(socket.SOL_SOCKET, option, 16))
+        seconds, microseconds = struct.unpack(
+            "qq", borrowed.getsockopt(socket.SOL_SOCKET, option, 16)
+        )
     return int(seconds * 10**9 + microseconds * 10**3)

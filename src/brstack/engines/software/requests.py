@@ -23,7 +23,9 @@ def serve(task: Task, mode: Mode) -> None:
     if reason == Reason.SYSCALL:
         can_go_on = _is_harmless_call(task, space, area)
     else:
-        can_go_on = reason == Reason.DRAIN or _translate(task, space, space.cache, area, reason, mode)
+        can_go_on = reason == Reason.DRAIN or _translate(
+            task, space, space.cache, area, reason, mode
+        )
     if can_go_on:
         answer(area.mailbox)
     elif mode.is_continuous and space.release is Release.NO:

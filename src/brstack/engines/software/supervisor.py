@@ -71,13 +71,18 @@ class Supervisor:
             self._next_round = now + _ROUND_NS
             self._end_round(now)
         soonest = min(self._next_round, self._driver.tick(now), family.mode.tick(now))
-        if not self._give_up_at:
-            if self.wait_status is not None or (self._is_attached and not family.tasks):
-                self._stop(now)
-            elif family.output.has_failed or (self._stop_at and now >= self._stop_at):
-                self._stop(now)
+        if not self._give_up_at and self._should_stop(now):
+            self._stop(now)
         family.tick(now)
         return min(soonest, now + _RELEASE_TICK_NS) if family.releasing else soonest
+
+    def _should_stop(self, now: int) -> bool:
+        return (
+            self.wait_status is not None
+            or (self._is_attached and not self._family.tasks)
+            or self._family.output.has_failed
+            or (self._stop_at is not None and now >= self._stop_at)
+        )
 
     def _stop(self, now: int) -> None:
         stays_for_command = not self._is_attached and self.wait_status is None

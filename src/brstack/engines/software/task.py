@@ -82,6 +82,14 @@ class Wait(NamedTuple):
     result: int
 
 
+class Detour(NamedTuple):
+    """A thread that should be in the cache runs natively from `pc`, at most until `deadline`."""
+
+    pc: int
+    deadline: int
+    reason: str
+
+
 @dataclass(eq=False)
 class Task:
     tid: int
@@ -105,9 +113,7 @@ class Task:
     # So many of its next system calls are to be looked at.
     calls_to_watch: int = 0
     wait: Wait | None = None
-    # When to try again to bring it back into the cache, and why it had to leave.
-    retry_at: int = 0
-    detour: str = ""
+    detour: Detour | None = None
     stepping: Branch | None = None
     # Its stack pointer when a signal was last passed on: a handler runs on another.
     signalled_stack: int | None = None
@@ -131,9 +137,7 @@ class Task:
         if self.stop_wanted:
             # Any stop uses up an interruption, so ask again until the thread has settled.
             self.interrupt()
-        watching = (
-            self.injection or self.passing or self.calls_to_watch or self.wait or self.retry_at
-        )
+        watching = self.injection or self.passing or self.calls_to_watch or self.wait or self.detour
         until_syscall = bool(watching) or self.changing is not None
         with suppress(ProcessLookupError):
             ptrace.resume(self.tid, signal_number, until_syscall=until_syscall)

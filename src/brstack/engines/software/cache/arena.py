@@ -45,7 +45,6 @@ class Segment:
             libc.shmctl(self.id, _IPC_RMID, 0)
 
 
-
 def give_segment(segment_id: int, uid: int) -> None:
     """Only its owner and its creator can map a segment."""
     settings = ctypes.create_string_buffer(struct.pack("4xII8xI", uid, os.getegid(), 0o700), 112)

@@ -1,4 +1,4 @@
-"""One process's code cache: its memory, its blocks, and the ways in and out for a stopped thread."""
+"""One process's code cache: its blocks, and the ways in and out for a stopped thread."""
 
 from typing import NamedTuple
 
@@ -141,7 +141,7 @@ class Cache:
         if state.pc is Pc.STUB:
             pc = self._memory.words(self.base + area[Slot.STUB] % 2**32, 1)[0]
             return area[Slot.PC] if pc == layout.PC_IN_SLOT else pc
-        elsewhere = {
+        elsewhere: dict[Pc, int] = {
             Pc.RAX: now.rax,
             Pc.RCX: now.rcx,
             Pc.SLOT: area[Slot.PC],

@@ -15,7 +15,16 @@ from brstack.arch.x86_64 import branch_type
 from brstack.engines.software.cache import operands
 from brstack.engines.software.cache.source import LONGEST_BLOCK, Program, Source
 
-_FLAG_SETTERS = {getattr(Mnemonic, name) for name in "ADD SUB CMP TEST AND OR XOR NEG".split()}
+_FLAG_SETTERS = {
+    Mnemonic.ADD,
+    Mnemonic.SUB,
+    Mnemonic.CMP,
+    Mnemonic.TEST,
+    Mnemonic.AND,
+    Mnemonic.OR,
+    Mnemonic.XOR,
+    Mnemonic.NEG,
+}
 _KIND_OF_CODE = {
     Code.INVALID: steps.UNTRANSLATABLE,
     Code.RETNQ: steps.RETURN,

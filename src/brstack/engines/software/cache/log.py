@@ -99,7 +99,7 @@ class LogReader:
         index: uint64_t
         for index in range(seen, count):
             entry[0] = site[min(cython.cast(uint32_t, words[2 * index]), site_count - 1)]
-            direct: cython.bint = _DIRECT_TYPES >> (entry[0].flags >> _TYPE_SHIFT) & 1
+            direct: uint32_t = _DIRECT_TYPES >> (entry[0].flags >> _TYPE_SHIFT) & 1
             entry[0].target = entry[0].target if direct else words[2 * index + 1]
             entry += 1
         header = cython.cast(cython.pointer[Header], cython.cast(cython.p_char, _headers))

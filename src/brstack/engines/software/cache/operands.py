@@ -1,11 +1,16 @@
 """Rewrites memory operands that a plain copy would get wrong: RIP-relative ones, and GS's."""
 
+from typing import Any
+
 from iced_x86 import Code, Decoder, Encoder, Instruction, MemoryOperand, Mnemonic, OpKind, Register
 
 from brstack.engines.software.cache import layout, templates
 from brstack.engines.software.cache.assembler import Assembler, Template
 
 LOW_ADDRESSES = 1 << 31
+
+# iced exports no type for its registers.
+_Register = Any
 
 _WIDTHS = {
     "rsi": "SIL SI ESI RSI",
@@ -128,7 +133,7 @@ def load_target(instruction: Instruction) -> bytes:
     return before + _encode(Instruction.create_reg_mem(Code.MOV_R64_RM64, Register.RAX, operand))
 
 
-def _registers(instruction: Instruction) -> list[Register]:
+def _registers(instruction: Instruction) -> list[_Register]:
     named = map(instruction.op_register, range(instruction.op_count))
     return [instruction.memory_base, instruction.memory_index, *named]
 
@@ -143,7 +148,7 @@ def _slot(offset: int) -> MemoryOperand:
     return MemoryOperand(displ=offset, displ_size=8, seg=Register.GS)
 
 
-def _load_r11(register: Register) -> bytes:
+def _load_r11(register: _Register) -> bytes:
     saved = _slot(layout.saved_slot("r11"))
     return _encode(Instruction.create_reg_mem(Code.MOV_R64_RM64, register, saved))
 
@@ -155,7 +160,7 @@ def _gs_base_move(instruction: Instruction) -> bytes:
     return _encode(Instruction.create_mem_reg(Code.MOV_RM64_R64, base, register))
 
 
-def _operand(instruction: Instruction, segment: Register = Register.NONE) -> MemoryOperand:
+def _operand(instruction: Instruction, segment: _Register = Register.NONE) -> MemoryOperand:
     displacement = (instruction.memory_displacement + (1 << 63)) % (1 << 64) - (1 << 63)
     return MemoryOperand(
         instruction.memory_base,
@@ -167,7 +172,9 @@ def _operand(instruction: Instruction, segment: Register = Register.NONE) -> Mem
     )
 
 
-def _set_operand(instruction: Instruction, base: Register, index: Register = Register.NONE) -> None:
+def _set_operand(
+    instruction: Instruction, base: _Register, index: _Register = Register.NONE
+) -> None:
     instruction.memory_base = base
     instruction.memory_index = index
     instruction.memory_index_scale = 1
@@ -176,7 +183,7 @@ def _set_operand(instruction: Instruction, base: Register, index: Register = Reg
 
 
 def _with_operand(
-    instruction: Instruction, base: Register, index: Register = Register.NONE
+    instruction: Instruction, base: _Register, index: _Register = Register.NONE
 ) -> bytes:
     _set_operand(instruction, base, index)
     return _encode(instruction)

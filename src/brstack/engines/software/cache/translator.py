@@ -11,8 +11,10 @@ from cython.cimports.brstack.engines.software.cache import steps
 from cython.cimports.brstack.engines.software.cache.steps import Step
 from cython.cimports.brstack.engines.software.cache.writer import CodeWriter, Stamp
 from cython.cimports.brstack.model.layout import Entry
+from cython.cimports.cpython.bytes import PyBytes_FromStringAndSize
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
+from iced_x86 import Instruction
 
 from brstack.engines.software.cache import layout, operands, templates
 from brstack.engines.software.cache.decoder import BlockDecoder
@@ -175,6 +177,7 @@ class Translator:
         start = max(start - LONGEST_BLOCK, 0)
         pages = range(start >> 12, (end >> 12) + 1)
         found = False
+        block: Block
         for page in pages if len(pages) < len(self.blocks_by_page) else self.blocks_by_page:
             if page in pages:
                 for block in self.blocks_by_page.get(page, ()):
@@ -213,7 +216,7 @@ class Translator:
 
     @cython.cfunc
     def _block(self, address: int) -> Block:
-        block = self.blocks.get(address)
+        block: Block | None = self.blocks.get(address)
         if block is None:
             block = self.blocks[address] = Block.__new__(Block)
             block.address = address
@@ -223,7 +226,7 @@ class Translator:
 
     @cython.cfunc
     def _is_translated(self, address: uint64_t) -> cython.bint:
-        block = self.blocks.get(address)
+        block: Block | None = self.blocks.get(address)
         return block is not None and block.entry != 0
 
     @cython.cfunc
@@ -319,7 +322,7 @@ class Translator:
         if step[0].kind == steps.USES_GS or (
             step[0].kind == steps.RELATIVE and not -(1 << 30) < distance < (1 << 31) - 1
         ):
-            self._write_rewritten(step, _bytes(code, step[0].size))
+            self._write_rewritten(step, _decode_again(step, code))
             return
         if step[0].uses_r11:
             self._swap(True, pc)
@@ -331,9 +334,8 @@ class Translator:
             )
 
     @cython.cfunc
-    def _write_rewritten(self, step: cython.pointer[Step], code: bytes) -> cython.void:
+    def _write_rewritten(self, step: cython.pointer[Step], instruction: Instruction) -> cython.void:
         pc: uint64_t = step[0].address
-        instruction = operands.decode(code, pc)
         self._swap(False, pc)
         if step[0].kind == steps.RELATIVE and not step[0].uses_r11:
             if (new := operands.without_register(instruction)) is not None:
@@ -386,7 +388,7 @@ class Translator:
             if kind == steps.RETURN_AND_POP:
                 self._append(_LOAD_RETURN_ADDRESS)
             else:
-                self._append(operands.load_target(operands.decode(_bytes(code, after - pc), pc)))
+                self._append(operands.load_target(_decode_again(step, code)))
             self.writer.emit(_NOTE_TARGET, pc)
             if kind == steps.INDIRECT_CALL:
                 return self._write_call(_CALL_SPILLED, pc, after, None)
@@ -502,10 +504,11 @@ class Translator:
 
     @cython.cfunc
     def _publish(self) -> cython.void:
+        block: Block
         for block in self.new_blocks:
             while block.waiting:
                 link: uint32_t = self.waiting[block.waiting]
-                self.writer.point(link >> 1, self._way_in(block, link & 1))
+                self.writer.point(link >> 1, self._way_in(block, link & 1 != 0))
                 block.waiting = self.waiting[block.waiting + 1]
         end: uint32_t
         for block, end in self.new_pads:
@@ -517,5 +520,6 @@ class Translator:
 
 
 @cython.cfunc
-def _bytes(code: cython.p_uchar, size: cython.Py_ssize_t) -> bytes:
-    return cython.cast(bytes, code[:size])
+def _decode_again(step: cython.pointer[Step], code: cython.p_uchar) -> Instruction:
+    copy = PyBytes_FromStringAndSize(cython.cast(cython.p_char, code), step[0].size)
+    return operands.decode(copy, step[0].address)

@@ -1,6 +1,8 @@
 # cython: boundscheck=False
 """Writes templates into the code window, and remembers which one lies at each offset."""
 
+from typing import TYPE_CHECKING
+
 import cython
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
@@ -9,7 +11,7 @@ from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.assembler import Template
 from brstack.engines.software.cache.state import Pc, State
 
-if not cython.compiled:
+if TYPE_CHECKING:  # the compiler has it from writer.pxd
     from cython.cimports.brstack.engines.software.cache.writer import Piece
 
 _CACHE_LINE = cython.declare(uint32_t, 64)
