@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from brstack.model.runs import Run as Run
     from brstack.model.runs import RunBatch as RunBatch
     from brstack.outputs.table import Report as Report
+    from brstack.symbols.options import SymbolOptions as SymbolOptions
 
 _HOMES = {
     "Branch": "model.branch",
@@ -40,6 +41,7 @@ _HOMES = {
     "Report": "outputs.table",
     "Run": "model.runs",
     "RunBatch": "model.runs",
+    "SymbolOptions": "symbols.options",
     "diff": "api.diff",
     "info": "api.info",
     "load_profile": "api.profile",

@@ -1,5 +1,6 @@
 """`merge`, the file that it writes, and `diff`."""
 
+import importlib
 import json
 import os
 import shutil
@@ -46,7 +47,9 @@ def test_sum_is_the_same_for_any_number_of_jobs(record, program, tmp_path):
         command("merge", tmp_path / "in", "-o", tmp_path / f"sum{jobs}", "-j", jobs)
     assert (tmp_path / "sum1").read_bytes() == (tmp_path / "sum3").read_bytes()
     assert totals(tmp_path / "sum3", program) == [190, 40]
-    result = brstack.report(tmp_path / "sum3", symbols=brstack.SymbolOptions(binaries=(program.path,)))
+    result = brstack.report(
+        tmp_path / "sum3", symbols=brstack.SymbolOptions(binaries=(program.path,))
+    )
     assert [(row["symbol_to"], row["count"]) for row in result] == [("work", 190), ("leaf", 40)]
     assert brstack.info(tmp_path / "sum3").recordings == 20
 
@@ -135,40 +138,34 @@ def test_damaged_or_newer_profile_is_refused(record, tmp_path):
         brstack.load_profile(path)
 
 
-def hold_first_task(marker):
-    """On a worker: makes its next task write the worker's pid to a file, and then hang."""
-    import os
-    import time
-
-    from brstack.api import merge
-
-    def hang(path):
-        with open(f"{marker}.part", "w") as file:
-            file.write(str(os.getpid()))
-        os.rename(f"{marker}.part", marker)
-        time.sleep(60)
-
-    merge._load_sound = hang
-
-
 def test_cluster_survives_a_worker_killed_midway(record, program, tmp_path):
     from distributed import Client, LocalCluster
 
     for number in range(40):
         record(str(number), number, 1)
     marker = tmp_path / "held"
+
+    def hold_next_task():
+        def hang(path):
+            marker.symlink_to(str(os.getpid()))
+            time.sleep(60)
+
+        importlib.import_module("brstack.api.merge")._load_sound = hang
+
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_port": 0}
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, local_directory=tmp_path, **options) as cluster,
+        LocalCluster(
+            n_workers=2, threads_per_worker=1, local_directory=tmp_path, **options
+        ) as cluster,
         Client(cluster) as client,
         ThreadPoolExecutor() as background,
     ):
-        client.run(hold_first_task, str(marker), workers=list(client.nthreads())[:1])
+        client.run(hold_next_task, workers=list(client.nthreads())[:1])
         arguments = "merge", "in", "-o", "sum", "--scheduler", cluster.scheduler_address
         merging = background.submit(command, *arguments, cwd=tmp_path)
-        while not marker.exists() and not merging.done():
+        while not marker.is_symlink() and not merging.done():
             time.sleep(0.01)
-        os.kill(int(marker.read_text()), signal.SIGKILL)
+        os.kill(int(os.readlink(marker)), signal.SIGKILL)
         assert "merged 40 of 40" in merging.result().stderr
     assert totals(tmp_path / "sum", program) == [780, 40]
 

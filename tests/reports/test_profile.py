@@ -22,13 +22,13 @@ KERNEL = 0xFFFF_FFFF_8100_0000
 
 @pytest.fixture
 def counted(program, tmp_path):
-    """Records stacks in which small numbers are offsets in `main`, and gives its edges and ranges."""
+    """The edges and ranges of some stacks, in which small numbers are offsets in `main`."""
 
     def absolute(number):
         return BASE + program.main + number if 0 < number < 0x300 else number
 
     def relative(rows):
-        return {(*(at and at - program.main for at in row[:2]),): row[2] for row in rows}
+        return {tuple(at and at - program.main for at in row[:2]): row[2] for row in rows}
 
     def count(*stacks, **description):
         batches = [stack(*((absolute(s), absolute(t), *f) for s, t, *f in one)) for one in stacks]
@@ -100,7 +100,9 @@ def test_layouts_and_names_do_not_matter_but_a_new_mapping_does(program, tmp_pat
         jump(BASE, time=4),
     )
     renamed = shutil.copy(program.path, tmp_path / "renamed")
-    assert list(counts_in(load_profile(path), renamed).edges) == [(program.main, program.leaf, 2, 2)]
+    assert list(counts_in(load_profile(path), renamed).edges) == [
+        (program.main, program.leaf, 2, 2)
+    ]
     assert counts_in(load_profile(path, tid=2), renamed).branches == 1
     with pytest.warns(BrstackWarning, match="already counted"):
         assert counts_in(load_profile([path, path]), renamed).branches == 2
@@ -118,7 +120,9 @@ def test_absent_binary_lists_those_present_and_another_build_names_both(program,
 
 def test_rows_sort_and_print_words_of_every_size():
     chance = random.Random(2)
-    rows = [tuple(chance.getrandbits(chance.choice([1, 12, 64])) for _ in "ab") for _ in range(5000)]
+    rows = [
+        tuple(chance.getrandbits(chance.choice([1, 12, 64])) for _ in "ab") for _ in range(5000)
+    ]
     table = Rows.of((word for row in rows for word in row), 2)
     assert list(table.sorted(0, 1)) == sorted(rows)
     assert list(table.sorted(1, descending=True)) == sorted(rows, key=lambda row: -row[1])

@@ -32,7 +32,7 @@ def at_base(branches):
 
 @pytest.fixture(scope="module")
 def recording(program, tmp_path_factory):
-    """`main` calls `work` 3 times. Its loop goes round 5 times, calling `leaf` through a pointer."""
+    """`main` calls `work` 3 times, whose loop calls `leaf` through a pointer 5 times."""
     main, work, leaf = program.main, program.work, program.leaf
     turn = [(work + 0x20, leaf, IND_CALL), (leaf + 8, work + 0x22, RET | 7 << CYCLES_SHIFT)]
     back = [(work + 0x30, work + 0x10, COND | PREDICTED)]
@@ -126,7 +126,9 @@ def test_calls(recording):
 
 def test_indirect_targets_stay_with_their_site(program, tmp_path):
     main, work, leaf = program.main, program.work, program.leaf
-    branches = [(main, work, IND_CALL)] + [(main, leaf, IND_CALL)] * 4 + [(work, leaf, IND_CALL)] * 3
+    branches = (
+        [(main, work, IND_CALL)] + [(main, leaf, IND_CALL)] * 4 + [(work, leaf, IND_CALL)] * 3
+    )
     path = write_recording(tmp_path / "data", mapping(program.path), at_base(branches))
     assert pick(brstack.report(path, "indirect"), "site", "target", "percent_of_site") == [
         ("main+0x0", "leaf+0x0", 80),
@@ -151,7 +153,10 @@ def test_loop_entered_at_its_test_with_code_out_of_line(program, tmp_path):
 
 def test_paths_do_not_span_stacks(recording):
     result = brstack.report(recording, "paths", path_length=2)
-    assert pick(result, "count", "path")[0] == (15, "work+0x20 -> leaf+0x0 ... leaf+0x8 -> work+0x22")
+    assert pick(result, "count", "path")[0] == (
+        15,
+        "work+0x20 -> leaf+0x0 ... leaf+0x8 -> work+0x22",
+    )
     assert sum(result.columns["count"]) == 3 * 15
 
 
@@ -177,7 +182,10 @@ def test_formats_agree_and_keep_names_inert(program, tmp_path):
 def test_recording_with_no_samples(view, form, tmp_path):
     text = io.StringIO()
     brstack.report(write_recording(tmp_path / "data"), view).write(text, form)
-    assert json.loads(text.getvalue())["rows"] == [] if form == "json" else "percent" in text.getvalue()
+    if form == "json":
+        assert json.loads(text.getvalue())["rows"] == []
+    else:
+        assert text.getvalue().splitlines()[-1].startswith("percent")
 
 
 @pytest.mark.parametrize(
