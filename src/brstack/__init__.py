@@ -46,6 +46,7 @@ _HOMES = {
     "info": "api.info",
     "load_profile": "api.profile",
     "merge": "api.merge",
+    "SymbolOptions": "symbols.options",
     "open": "api.open",
     "report": "api.report",
     "record": "api.record",

@@ -2,15 +2,32 @@
 
 import os
 from collections.abc import Iterator
-from typing import Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from brstack.formats.detect import reader_for
 from brstack.formats.input_file import InputFile
 from brstack.model.description import Description
-from brstack.model.errors import FormatError
+from brstack.model.errors import FormatError, UsageError
 from brstack.model.events import Event
+from brstack.model.filters import BranchFilter
 from brstack.model.runs import Run, RunBatch
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+
+if TYPE_CHECKING:
+    import pyarrow
+
+    from brstack.stream.filter import RunFilter
+    from brstack.symbols.spaces import AddressSpaces
+
+Filter = str | BranchFilter | None
+
+
+class Location(NamedTuple):
+    """A binary's path, a symbol in it, and the offset in that. What is not known is None."""
+
+    dso: str | None
+    symbol: str | None
+    offset: int | None
 
 
 class Recording:
@@ -24,6 +41,7 @@ class Recording:
     ) -> None:
         self._source = InputFile(path)
         self._symbols = symbols
+        self._spaces: AddressSpaces | None = None
         self.name = self._source.name
         try:
             self._reader = reader_for(self._source)
@@ -41,17 +59,76 @@ class Recording:
         """The warnings so far that mean that part of the recording was not read."""
         return self._source.damage
 
-    def events(self) -> Iterator[Event]:
-        """Batches of runs, and between them the mappings, names, forks, exits and losses."""
-        return self._reader.events()
+    def events(
+        self, branch_filter: Filter = None, spaces: "AddressSpaces | None" = None
+    ) -> Iterator[Event]:
+        """Batches of runs, and between them the mappings, names, forks, exits and losses.
 
-    def batches(self) -> Iterator[RunBatch]:
-        """The samples, some thousands of branches at a time. A batch is the caller's to keep."""
-        return (event for event in self.events() if isinstance(event, RunBatch))
+        `spaces`, from `address_spaces`, is kept up to date with the events given so far.
+        """
+        if branch_filter is None and spaces is None:
+            return self._reader.events()
+        spaces = spaces or self.address_spaces()
+        events = _followed(self._reader.events(), spaces)
+        if branch_filter is None:
+            return events
+        from brstack.stream.filter import RunFilter
+
+        self.require_branches()
+        if isinstance(branch_filter, str):
+            branch_filter = BranchFilter.parse(branch_filter)
+        machine = self.description.arch or os.uname().machine
+        return _filtered(events, RunFilter(branch_filter, spaces, machine))
+
+    def batches(self, branch_filter: Filter = None) -> Iterator[RunBatch]:
+        """The samples, some thousands of branches at a time. A batch is the caller's to keep.
+
+        `branch_filter` is spelled as for `record -j`. With `save_type` in it, branches that
+        were recorded without a type get one from the binary's code.
+        """
+        self._spaces = self.address_spaces()
+        events = self.events(branch_filter, self._spaces)
+        return (event for event in events if isinstance(event, RunBatch))
 
     def __iter__(self) -> Iterator[Run]:
         """Each sample as Python objects: convenient, and far slower than `batches`."""
         return (run for batch in self.batches() for run in batch)
+
+    def locate(self, pid: int, address: int) -> Location:
+        """Names an address, as it was mapped for the latest batch or run."""
+        region = self._latest_spaces().of(int(pid)).find(address)
+        if region is None:
+            return Location(None, None, None)
+        image, position = region.image, region.position(address)
+        place = image.symbols.find(position)
+        if not place:
+            return Location(image.path, None, None)
+        name = image.symbols.name(place).decode()
+        return Location(image.path, name, position - image.symbols.start(place))
+
+    def comm(self, tid: int) -> str:
+        """A thread's name, as it was for the latest batch or run."""
+        return self._latest_spaces().comm(int(tid))
+
+    def to_arrow(
+        self, branch_filter: Filter = None, *, names: bool = False
+    ) -> "pyarrow.RecordBatchReader":
+        """A stream of rows, one for each branch, for pandas, Polars or DuckDB.
+
+        `names` adds the thread's name, and the symbol and binary at each end.
+        """
+        from brstack.outputs.arrow import branch_rows
+
+        self.require_branches()
+        spaces = self.address_spaces() if names else None
+        events = self.events(branch_filter, spaces)
+        return branch_rows(events, lambda: self.description, spaces)
+
+    def address_spaces(self) -> "AddressSpaces":
+        """A new, empty set of processes that finds names as this recording was told to."""
+        from brstack.symbols.spaces import AddressSpaces
+
+        return AddressSpaces(self.description.build_ids, self._symbols, self.description.os_release)
 
     def require_branches(self) -> None:
         """Raises FormatError if no event's samples hold branch stacks."""
@@ -69,6 +146,24 @@ class Recording:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _latest_spaces(self) -> "AddressSpaces":
+        if self._spaces is None:
+            raise UsageError("names are known only while or after iterating over runs or batches")
+        return self._spaces
+
+
+def _followed(events: Iterator[Event], spaces: "AddressSpaces") -> Iterator[Event]:
+    for event in events:
+        if not isinstance(event, RunBatch):
+            spaces.apply(event)
+        yield event
+
+
+def _filtered(events: Iterator[Event], run_filter: "RunFilter") -> Iterator[Event]:
+    for event in events:
+        yield run_filter.apply(event) if isinstance(event, RunBatch) else event
+    run_filter.warn()
 
 
 def open(

@@ -12,7 +12,8 @@ from brstack import __version__
 from brstack.model.errors import BrstackError, BrstackWarning, UsageError
 from brstack.model.text import printable
 
-# Each is a module of this package with `configure(parser)` and `run(arguments) -> int`.
+# Each is a module of this package with `configure(parser)` and `run(arguments) -> int`,
+# and perhaps `rewrite(words)`, for spellings of perf's that argparse cannot read.
 COMMANDS = {
     "record": "sample a program's branch stacks into perf.data",
     "script": "print a recording's samples as perf does",
@@ -80,7 +81,8 @@ def _dispatch(argv: Sequence[str]) -> int:
     command = importlib.import_module(f"brstack.cli.{name.replace('-', '_')}")
     parser = _Parser(prog=f"brstack {name}", description=COMMANDS[name])
     command.configure(parser)
-    status: int = command.run(parser.parse_args(argv[1:]))
+    words = getattr(command, "rewrite", list)(argv[1:])
+    status: int = command.run(parser.parse_args(words))
     return status
 
 

@@ -20,7 +20,8 @@ class Origin(NamedTuple):
 class Mapping(NamedTuple):
     """A process mapped part of a file, or anonymous memory, at `start`.
 
-    A brief one was stored in perf's older form, which does not identify the file.
+    A brief one was stored in perf's older form, which does not identify the file. One with a
+    `symbol` is a made-up place for that one function of the file, whose address is not known.
     """
 
     time: int
@@ -38,6 +39,7 @@ class Mapping(NamedTuple):
     build_id: bytes = b""
     generation: int = 0
     is_brief: bool = False
+    symbol: str = ""
     origin: Origin | None = None
 
 
@@ -84,6 +86,7 @@ class Lost(NamedTuple):
     pid: int
     tid: int
     number: int
+    origin: Origin | None = None
 
 
 SideBand = Mapping | Comm | Fork | Exit | Lost

@@ -2,9 +2,13 @@
 
 import struct
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from brstack.model.branch import Branch
+from brstack.model.branch import NEW_TYPE_SHIFT, TYPE_SHIFT, Branch
+
+if TYPE_CHECKING:
+    import numpy
+    from numpy.typing import NDArray
 
 # A run's flags. The low bits are perf's cpumode.
 MODE_MASK = 7
@@ -38,9 +42,21 @@ class Run(NamedTuple):
         return bool(self.flags & CONTIGUOUS)
 
 
+class RunHeader(NamedTuple):
+    """The numbers that loops in Python need of a run. It has `entries` branches from `first` on."""
+
+    time: int
+    pid: int
+    ip: int
+    addr: int
+    first: int
+    entries: int
+
+
 # Run's numbers, then the first index and count of its entries and of its call chain.
 HEADER_FIELDS = (*Run._fields[:-2], "first", "count", "chain_first", "chain_count")
 HEADER = struct.Struct(f"={len(HEADER_FIELDS)}Q")
+_BRIEF_HEADER = struct.Struct("=2Q24xQ8xQ16x2Q")
 ENTRY = struct.Struct("=3Q")
 
 Buffer = bytes | bytearray | memoryview
@@ -88,6 +104,27 @@ class RunBatch:
     def entry_count(self) -> int:
         return len(self.entries) // ENTRY.size
 
+    @property
+    def branches(self) -> "NDArray[numpy.void]":
+        """Every run's branches, as a NumPy view with the fields `source`, `target` and `flags`."""
+        return _view(self.entries, Branch._fields)
+
+    @property
+    def runs(self) -> "NDArray[numpy.void]":
+        """A NumPy view with HEADER_FIELDS. A run has `count` of the branches, from `first` on."""
+        return _view(self.headers, HEADER_FIELDS)
+
+    @property
+    def types(self) -> "NDArray[numpy.uint8]":
+        """Each branch's BranchType as a number. A future kernel's may lie beyond those."""
+        bits = self.branches["flags"] >> TYPE_SHIFT
+        plain, new = bits & 15, bits >> NEW_TYPE_SHIFT - TYPE_SHIFT & 15
+        numbers: NDArray[numpy.uint8] = (plain + (plain == 15) * new).astype("u1")
+        return numbers
+
+    def header(self, index: int) -> RunHeader:
+        return RunHeader._make(_BRIEF_HEADER.unpack_from(self.headers, index * HEADER.size))
+
     def __iter__(self) -> Iterator[Run]:
         """Makes a Python object for each run and branch: convenient, and slow."""
         for *numbers, first, count, chain_first, chain_count in HEADER.iter_unpack(self.headers):
@@ -95,3 +132,9 @@ class RunBatch:
             branches = tuple(map(Branch._make, ENTRY.iter_unpack(entries)))
             chain = struct.unpack_from(f"={chain_count}Q", self.chains, chain_first * 8)
             yield Run._make((*numbers, branches, chain))
+
+
+def _view(data: Buffer, fields: tuple[str, ...]) -> "NDArray[numpy.void]":
+    import numpy
+
+    return numpy.frombuffer(data, [(field, "u8") for field in fields])

@@ -1,4 +1,4 @@
-# cython: boundscheck=False
+# cython: boundscheck=False, infer_types=True
 """Puts records in time order by perf's rule, moving only a ticket for each.
 
 A ticket is two native 64-bit words: a time, and a number by which its owner finds the record.

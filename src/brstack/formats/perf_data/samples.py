@@ -1,4 +1,4 @@
-# cython: boundscheck=False
+# cython: boundscheck=False, infer_types=True
 """The two passes over the kernel's records: one finds their times, one decodes the samples.
 
 Records stay where they were read, in segments. A ticket (see stream/order.py) names one by its

@@ -45,7 +45,8 @@ class SideBandDecoder:
             if kind == Record.LOST_SAMPLES and self._time > 0 and not time:
                 return None
             (number,) = struct.unpack_from(order + "Q", record, 16 if kind == Record.LOST else 8)
-            return Lost(time, origin.pid if origin else -1, origin.tid if origin else -1, number)
+            pid, tid = (origin.pid, origin.tid) if origin else (-1, -1)
+            return Lost(time, pid, tid, number, origin)
         pid, tid = struct.unpack_from(order + "ii", record, 8)
         if kind == Record.COMM:
             name = c_string(record[16:])

@@ -1,0 +1,1 @@
+"""Prints samples as `perf script` does."""
