@@ -9,10 +9,13 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from brstack.analysis.samples import Only as Only
     from brstack.api.diff import diff as diff
+    from brstack.api.doctor import doctor as doctor
+    from brstack.api.export import export as export
     from brstack.api.info import info as info
     from brstack.api.merge import merge as merge
     from brstack.api.open import Recording as Recording
     from brstack.api.open import open as open
+    from brstack.api.optimize import optimize as optimize
     from brstack.api.profile import load_profile as load_profile
     from brstack.api.record import record as record
     from brstack.api.recorder import RecordResult as RecordResult
@@ -43,11 +46,14 @@ _HOMES = {
     "RunBatch": "model.runs",
     "SymbolOptions": "symbols.options",
     "diff": "api.diff",
+    "doctor": "api.doctor",
+    "export": "api.export",
     "info": "api.info",
     "load_profile": "api.profile",
     "merge": "api.merge",
     "SymbolOptions": "symbols.options",
     "open": "api.open",
+    "optimize": "api.optimize",
     "report": "api.report",
     "record": "api.record",
 }

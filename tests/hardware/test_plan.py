@@ -92,7 +92,7 @@ def test_what_the_hardware_takes_is_not_filtered_again():
     plan = pmu.plan("any_call,cond,u")
     assert plan.events[0].attr.branch_sample_type == F.ANY_CALL | F.COND | F.U
     assert plan.software_filter == F.ANY | F.U
-    assert plan.notes == ()
+    assert plan.compromises == ()
 
 
 def test_refused_extras_are_done_in_software():
@@ -105,7 +105,7 @@ def test_a_refused_kind_records_any_and_says_so():
     plan = pmu.plan("ind_jmp,u", probe=pmu.refusing(F.IND_JMP))
     assert plan.events[0].attr.branch_sample_type == F.ANY | F.U | F.SAVE_TYPE
     assert plan.software_filter == plan.description.branch_filter == F.IND_JMP | F.U
-    assert "ind_jmp in software" in plan.notes[0]
+    assert "ind_jmp in software" in plan.compromises[0]
 
 
 def test_an_older_kernel_and_a_lower_precision():
@@ -121,7 +121,7 @@ def test_nothing_is_narrowed_in_silence():
     plan = pmu.plan("any", pmu.host(highest_frequency=1000), pmu.unprivileged(2))
     assert plan.description.frequency == 1000
     assert not plan.sees_kernel
-    assert "1000 Hz" in plan.notes[0] and "user code only" in plan.notes[1]
+    assert "1000 Hz" in plan.compromises[0] and "user code only" in plan.compromises[1]
 
 
 def failing(error):

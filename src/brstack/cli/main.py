@@ -22,6 +22,7 @@ COMMANDS = {
     "merge": "sum many recordings into one profile",
     "diff": "compare two recordings or profiles",
     "export": "convert a recording for another tool",
+    "optimize": "record a training run, and lay a binary out anew with BOLT",
     "buildid-list": "list the build ids in a recording",
     "doctor": "show what this machine can record, and why",
 }

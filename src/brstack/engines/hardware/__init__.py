@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from brstack.engines.hardware import host
 from brstack.engines.request import Notify, Request, Sink
 from brstack.model.description import SampledEvent
+from brstack.model.errors import warn
 
 if TYPE_CHECKING:
     from brstack.engines.hardware.plan import Plan
@@ -28,8 +29,8 @@ def record(request: Request, sink: Sink, notify: Notify) -> int:
     from brstack.engines.hardware.session import run
 
     plan = plan_for(request)
-    for note in plan.notes:
-        notify(note)
+    for compromise in plan.compromises:
+        warn(compromise)
     return run(request, plan, sink)
 
 

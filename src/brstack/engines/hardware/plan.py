@@ -45,7 +45,7 @@ class Plan(NamedTuple):
     software_filter: BranchFilter
     description: SampledEvent
     machine: str
-    notes: tuple[str, ...] = ()
+    compromises: tuple[str, ...] = ()
 
     @property
     def sees_kernel(self) -> bool:
@@ -57,11 +57,13 @@ def negotiate(request: Request, host: Host, probe: Probe) -> Plan:
     """Raises UnsupportedError unless the whole request can be honoured."""
     trigger = parse_event(request.event or DEFAULT_EVENT, host.pmus)
     _check_limits(request, host, trigger)
-    notes = []
+    compromises = []
     frequency = None if request.period else request.frequency or DEFAULT_FREQUENCY
     if frequency and frequency > host.highest_frequency:
         frequency = host.highest_frequency
-        notes.append(f"sampling at {frequency} Hz, which is kernel.perf_event_max_sample_rate")
+        compromises.append(
+            f"sampling at {frequency} Hz, which is kernel.perf_event_max_sample_rate"
+        )
     request = request._replace(frequency=frequency)
 
     names_levels = request.branch_filter & LEVELS or trigger.levels
@@ -69,7 +71,9 @@ def negotiate(request: Request, host: Host, probe: Probe) -> Plan:
     if events in _DENIED and not names_levels:
         request = request._replace(branch_filter=request.branch_filter | _F.U)
         events = _first_accepted(request, host, trigger, probe)
-        notes.append(f"recording user code only: kernel.perf_event_paranoid is {host.paranoid}")
+        compromises.append(
+            f"recording user code only: kernel.perf_event_paranoid is {host.paranoid}"
+        )
     if isinstance(events, int):
         raise UnsupportedError(_explain(events, request, host, trigger, probe))
 
@@ -80,9 +84,9 @@ def negotiate(request: Request, host: Host, probe: Probe) -> Plan:
     if _F.ANY not in wanted and events[0].attr.branch_sample_type & _F.ANY:
         kinds = wanted & (KINDS | _F.ABORT_TX)
         software_filter = software_filter & ~_F.ANY | kinds
-        notes.append(f"filtering {kinds.words} in software, so stacks will be shorter")
+        compromises.append(f"filtering {kinds.words} in software, so stacks will be shorter")
     description = _sampled_event(request, trigger, trigger.counters[0], wanted)
-    return Plan(events, software_filter, description, host.machine, tuple(notes))
+    return Plan(events, software_filter, description, host.machine, tuple(compromises))
 
 
 def _check_limits(request: Request, host: Host, trigger: Trigger) -> None:

@@ -1,0 +1,1 @@
+"""Summed counts for BOLT, llvm-profgen and AutoFDO, which do the symbolising themselves."""

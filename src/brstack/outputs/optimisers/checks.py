@@ -1,0 +1,107 @@
+"""Finds beforehand what would make an optimiser fail, or write an empty profile and succeed."""
+
+from brstack.analysis.binary import BinaryCounts
+from brstack.model.errors import UsageError, warn
+from brstack.model.profile import Profile
+from brstack.symbols.elf import EM_AARCH64, EM_RISCV, EM_X86_64, ET_DYN, ET_EXEC, Elf
+from brstack.symbols.files import has_code, has_section
+
+RELOCATIONS_CURE = "link it with -Wl,--emit-relocs"
+
+# On SQLite, BOLT's gain halves with a tenth of this many branches, and levels off here.
+_FEWEST_BRANCHES = 80_000
+_FEWEST_PER_EDGE = 10
+_HOT_RANGES = 200
+
+
+def check_program(elf: Elf) -> None:
+    if elf.kind not in (ET_EXEC, ET_DYN) or not any(s.executable for s in elf.segments):
+        raise UsageError(f"{elf.name} is neither a linked program nor a shared library")
+    if not has_code(elf):
+        raise UsageError(f"{elf.name} holds only debug info: give the unstripped binary")
+
+
+def has_relocations(elf: Elf) -> bool:
+    return has_section(elf, ".rela.text")
+
+
+def is_bolted(elf: Elf) -> bool:
+    return has_section(elf, ".note.bolt_info")
+
+
+def check_for_bolt(elf: Elf) -> None:
+    check_program(elf)
+    if elf.machine not in (EM_X86_64, EM_AARCH64, EM_RISCV):
+        raise UsageError(f"BOLT takes only x86-64, arm64 and RISC-V, and {elf.name} is none")
+    if not has_section(elf, ".symtab"):
+        raise UsageError(
+            f"{elf.name} is stripped, which BOLT refuses: give the unstripped build, "
+            f"or leave out -s and {RELOCATIONS_CURE}"
+        )
+    if is_bolted(elf) and not has_section(elf, ".note.bolt_bat"):
+        raise UsageError(
+            f"BOLT wrote {elf.name} and cannot map it back: record the original, "
+            "or run llvm-bolt with -enable-bat"
+        )
+
+
+def check_for_llvm(elf: Elf) -> None:
+    check_program(elf)
+    if not has_section(elf, ".debug_info", ".zdebug_info"):
+        raise UsageError(
+            f"{elf.name} has no debug info, so its profile would be empty: compile with -g or "
+            "-gline-tables-only, and give the unstripped binary"
+        )
+
+
+def check_for_autofdo(elf: Elf) -> None:
+    check_for_llvm(elf)
+    if has_section(elf, ".debug_line_str", ".debug_str_offsets"):
+        warn(f"{elf.name} has DWARF 5, in which AutoFDO 0.19 finds nothing: compile with -gdwarf-4")
+
+
+def check_profile(profile: Profile) -> None:
+    if not profile.contiguous:
+        raise UsageError(
+            "the recording's filter hid branches, so the code between its entries is unknown: "
+            "record again with -b or -j any,u"
+        )
+    if not profile.branches:
+        raise UsageError("the recording holds no branches: record a longer run, or raise -F")
+
+
+def branches_needed(counts: BinaryCounts) -> int:
+    """About how many branches make a profile of this much code worth using."""
+    return max(_FEWEST_BRANCHES, _FEWEST_PER_EDGE * len(counts.edges))
+
+
+def check_counts(counts: BinaryCounts, elf: Elf) -> None:
+    if not counts.branches:
+        raise UsageError(f"{elf.name} was loaded, but none of the recorded branches fall in it")
+    if not counts.ranges:
+        raise UsageError(
+            f"no two neighbouring branches fall in {elf.name}, so nothing says what ran: "
+            "record a longer run, with a --depth of 2 or more"
+        )
+    if counts.branches < (needed := branches_needed(counts)):
+        warn(
+            f"{counts.branches:,} branches in {elf.name} are too few for the full gain, which "
+            f"takes about {needed:,}: record for longer, raise -F, or give several recordings"
+        )
+
+
+def check_source_lines(counts: BinaryCounts, elf: Elf) -> None:
+    """A library linked in can bring debug info to a program that has none of its own."""
+    from brstack.symbols.lines import LineTable
+
+    # Split DWARF and pseudo-probes describe the code where our reader does not look.
+    if has_section(elf, ".debug_gnu_pubnames", ".pseudo_probe"):
+        return
+    lines = LineTable(elf, bytes)
+    hot = counts.ranges.sorted(2, descending=True).head(_HOT_RANGES)
+    covered = sum(count for start, _, count in hot if lines.frames(start))
+    if covered < hot.total(2) / 2:
+        warn(
+            f"only {covered / hot.total(2):.0%} of the hot code in {elf.name} has source lines, "
+            "and the profile will lack the rest: compile every file with -g"
+        )
