@@ -139,7 +139,7 @@ def test_indirect_targets_stay_with_their_site(program, tmp_path):
 
 def test_loop_through_a_call(recording):
     result = brstack.report(recording, "loops")
-    assert pick(result, "loop", "iterations", "entries", "trip_count") == [("work+0x10", 15, 3, 5)]
+    assert pick(result, "head", "iterations", "entries", "trip_count") == [("work+0x10", 15, 3, 5)]
 
 
 def test_loop_entered_at_its_test_with_code_out_of_line(program, tmp_path):
@@ -148,7 +148,29 @@ def test_loop_entered_at_its_test_with_code_out_of_line(program, tmp_path):
     back = [(work + 0x30, work + 0x10, COND)]
     branches = [(work + 2, work + 0x28, JUMP), *back, *cold, *back * 6, (work + 0x40, 0, RET)]
     path = write_recording(tmp_path / "data", mapping(program.path), at_base(branches))
-    assert pick(brstack.report(path, "loops"), "loop", "trip_count") == [("work+0x10", 7)]
+    assert pick(brstack.report(path, "loops"), "head", "trip_count") == [("work+0x28", 8)]
+
+
+@needs_x86_64
+@pytest.mark.parametrize("level", ["-O0", "-O1", "-O2"])
+def test_trip_counts_of_a_real_program(level, tmp_path):
+    source = """
+        volatile int sink, rows = 50, columns = 20;
+        __attribute__((noinline)) void odd(int n) { sink += n; }
+        int main(void) {
+            int row = 0;
+            do {
+                int column = 0;
+                do { if (column % 3) odd(column); else sink--; } while (++column < columns);
+            } while (++row < rows);
+        }"""
+    binary = compile_program(tmp_path, source, level, "-fno-thread-jumps", "-fno-tree-ch")
+    path = brstack.record([binary], tmp_path / "data", period=2000, depth=2000).path
+    result = brstack.report(path, "loops", only=Only(functions=["main"]))
+    assert pick(result, "depth", "trip_count") == [
+        (2, pytest.approx(20, rel=0.06)),
+        (1, pytest.approx(50, rel=0.06)),
+    ]
 
 
 def test_paths_do_not_span_stacks(recording):

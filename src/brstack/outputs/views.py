@@ -99,11 +99,15 @@ def cycles(profile: Profile, places: Places) -> View:
 
 def _blocks(profile: Profile, places: Places, weight: int) -> View:
     def describe(top: Rows) -> Columns:
+        starts = places.locate(top.select(0, 1))
         return {
             "count": top.column(3),
             "cycles": [cycles or None for cycles in top.column(4)],
             "average_cycles": [cycles / count if cycles else None for *_, count, cycles in top],
-            **_span(places, top, "start", "end", "block"),
+            "dso": labels(top.select(0), places.dso),
+            "start": _addresses(starts),
+            "end": _addresses(places.locate(top.select(0, 2))),
+            "block": places.offset_names(starts),
         }
 
     return View.ranked(profile.ranges(), weight, describe)
@@ -145,14 +149,15 @@ def indirect(profile: Profile, places: Places) -> View:
 def loops(profile: Profile, places: Places) -> View:
     def describe(top: Rows) -> Columns:
         return {
-            "iterations": top.column(3),
-            "entries": top.column(4),
-            "trip_count": [turns / entries if entries else None for *_, turns, entries in top],
-            **_span(places, top, "head", "latch", "loop"),
+            "iterations": top.column(2),
+            "entries": top.column(3),
+            "trip_count": [turns / entries if entries else None for *_, turns, entries, _ in top],
+            "depth": top.column(4),
+            **_place(places, top.select(0, 1), "head"),
         }
 
     found = find_loops(profile.traces, places)
-    return View.ranked(Rows.of((word for loop in found for word in loop), 5), 3, describe)
+    return View.ranked(Rows.of((word for loop in found for word in loop), 5), 2, describe)
 
 
 def paths(profile: Profile, places: Places, sequences: Rows) -> View:
@@ -193,17 +198,6 @@ def _place(places: Places, rows: Rows, name: str, suffix: str = "") -> Columns:
     return {
         f"dso{suffix}": labels(rows.select(0), places.dso),
         f"address{suffix}": _addresses(located),
-        name: places.offset_names(located),
-    }
-
-
-def _span(places: Places, rows: Rows, first: str, last: str, name: str) -> Columns:
-    """For rows that start with a binary and two positions in it."""
-    located = places.locate(rows.select(0, 1))
-    return {
-        "dso": labels(rows.select(0), places.dso),
-        first: _addresses(located),
-        last: _addresses(places.locate(rows.select(0, 2))),
         name: places.offset_names(located),
     }
 
