@@ -51,7 +51,6 @@ _HOMES = {
     "info": "api.info",
     "load_profile": "api.profile",
     "merge": "api.merge",
-    "SymbolOptions": "symbols.options",
     "open": "api.open",
     "optimize": "api.optimize",
     "report": "api.report",

@@ -33,4 +33,6 @@ def reader_for(source: InputFile) -> Reader:
     for magic, kind in _OTHER_KINDS.items():
         if source.start.startswith(magic):
             raise FormatError(f"{source.name} is {kind}")
-    raise FormatError(f"{source.name} is neither perf.data nor the text of `perf script`")
+    from brstack.formats.perf_script.reader import PerfScriptReader
+
+    return PerfScriptReader(source)

@@ -51,6 +51,16 @@ class BranchType(IntEnum):
         return plain << TYPE_SHIFT | (self - plain) << NEW_TYPE_SHIFT
 
 
+# What a perf built for arm64 calls the types that each architecture defines.
+ARM64_NAMES = {
+    BranchType.ARCH_1: "ARM64_FIQ",
+    BranchType.ARCH_2: "ARM64_DEBUG_HALT",
+    BranchType.ARCH_3: "ARM64_DEBUG_EXIT",
+    BranchType.ARCH_4: "ARM64_DEBUG_INST",
+    BranchType.ARCH_5: "ARM64_DEBUG_DATA",
+}
+
+
 class Speculation(IntEnum):
     NOT_AVAILABLE = 0
     SPEC_WRONG_PATH = 1

@@ -8,6 +8,8 @@ from brstack.model.filters import BranchFilter
 
 # The fields that every recording made here holds, by the names that `script -F` uses.
 BASIC_FIELDS = frozenset({"ip", "tid", "time", "period", "brstack"})
+# The type of an event that is known only from text. Its fields may include `comm` and `event`.
+NO_TYPE = -1
 
 
 class SampledEvent(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from brstack.model.description import SampledEvent
+from brstack.model.description import NO_TYPE, SampledEvent
 from brstack.model.errors import FormatError, UsageError
 
 STACK_FIELDS = frozenset({"brstack", "brstacksym", "brstackoff", "brstackinsn"})
@@ -73,6 +73,8 @@ class Fields(NamedTuple):
         # perf does not ask what the dummy event holds, which only carries mappings and names.
         held = {field for field in usual if _holds(event, field)}
         held |= set(_USUAL) if (event.type, event.config) == _DUMMY else set()
+        if event.type == NO_TYPE:
+            held &= event.fields | {"sym", "symoff", "dso"}
         return self.named | held - self.removed if self.keeps_usual else self.named
 
 

@@ -3,15 +3,13 @@
 import os
 from collections.abc import Callable
 
-from brstack.model.branch import TYPE_SHIFT, Branch, BranchType, type_number
+from brstack.model.branch import ARM64_NAMES, TYPE_SHIFT, Branch, BranchType, type_number
 from brstack.model.errors import warn
 from brstack.model.text import printable
 from brstack.outputs.script.options import ScriptOptions
 from brstack.symbols.space import Space
 
 Speller = Callable[[Space, int], bytes]
-
-_ARM64_TYPES = "FIQ", "DEBUG_HALT", "DEBUG_EXIT", "DEBUG_INST", "DEBUG_DATA"
 
 
 def outcome(flags: int) -> bytes:
@@ -28,8 +26,8 @@ def kind(bits: int) -> bytes:
     if type_number(branch.flags) >= len(BranchType):
         warn("some branches are of a type from a later kernel, and are shown as unknown")
     name = branch.type.name if branch.type else ""
-    if branch.type >= BranchType.ARCH_1 and os.uname().machine == "aarch64":
-        name = f"ARM64_{_ARM64_TYPES[branch.type - BranchType.ARCH_1]}"
+    if os.uname().machine == "aarch64":
+        name = ARM64_NAMES.get(branch.type, name)
     return f"/{name}/{branch.speculation.name if branch.speculation else '-'} ".encode()
 
 

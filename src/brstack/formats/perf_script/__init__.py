@@ -1,0 +1,1 @@
+"""The text that `perf script` prints, as an input."""
