@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from brstack.api.record import record as record
     from brstack.api.recorder import RecordResult as RecordResult
     from brstack.api.report import report as report
+    from brstack.api.trace import trace as trace
+    from brstack.api.tracer import TraceResult as TraceResult
     from brstack.model.branch import Branch as Branch
     from brstack.model.branch import BranchType as BranchType
     from brstack.model.errors import BrstackError as BrstackError
@@ -55,6 +57,8 @@ _HOMES = {
     "optimize": "api.optimize",
     "report": "api.report",
     "record": "api.record",
+    "trace": "api.trace",
+    "TraceResult": "api.tracer",
 }
 
 if not TYPE_CHECKING:

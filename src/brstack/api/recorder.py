@@ -1,13 +1,11 @@
 """Runs one recording in this process, which it takes over: its signals, children and streams."""
 
 import os
-import pickle
 import signal
-import sys
-import warnings
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
-from brstack.engines.choose import choose
+from brstack.engines.choose import Engine, choose
 from brstack.engines.request import Notify, Request
 from brstack.formats.perf_data.rotation import RotatingWriter, SwitchRule
 from brstack.formats.perf_data.writer import Writer
@@ -39,46 +37,50 @@ class RecordResult(NamedTuple):
         return self.paths[-1]
 
 
+class _Writer(Protocol):
+    @property
+    def failure(self) -> OSError | None: ...
+
+    def close(self) -> None: ...
+
+    def abandon(self) -> None: ...
+
+
 def run_job(job: Job, notify: Notify) -> RecordResult:
     request = job.request
-    _validate(job)
+    validate(request)
+    if job.switch_max_files is not None and not job.switch_output:
+        raise UsageError("--switch-max-files needs --switch-output")
     engine = choose(request, job.engine, notify)
-    description = Description((engine.describe(request),), engine.NAME, job.command_line)
-    writer = _open_writer(job, description, notify)
-    if job.output == "-":
+    writer = _open_writer(job, describe(engine, request, job.command_line), notify)
+    status = fill(writer, job.output, lambda: engine.record(request, writer, notify))
+    if not writer.failure and not writer.samples:
+        warn(f"the recording has no samples: {_why_empty(request)}")
+    paths = tuple(writer.paths) if isinstance(writer, RotatingWriter) else (job.output,)
+    return RecordResult(status, paths, writer.samples, writer.size, engine.NAME)
+
+
+def describe(engine: Engine, request: Request, command_line: tuple[str, ...]) -> Description:
+    return Description((engine.describe(request),), engine.NAME, command_line)
+
+
+def fill(writer: _Writer, output: str, record: Callable[[], int]) -> int:
+    """Records, and leaves the file finished, or untouched if the command did not start."""
+    if output == "-":
         os.dup2(2, 1)  # as in perf, the command's output must not end up in the recording
     try:
-        status = engine.record(request, writer, notify)
+        status = record()
     except BrstackError:
         writer.abandon()
         raise
     finally:
         writer.close()
     if writer.failure:
-        warn(f"the recording stopped early: {job.output}: {writer.failure.strerror}")
-    elif not writer.samples:
-        warn(f"the recording has no samples: {_why_empty(request)}")
-    paths = tuple(writer.paths) if isinstance(writer, RotatingWriter) else (job.output,)
-    return RecordResult(status, paths, writer.samples, writer.size, engine.NAME)
+        warn(f"the recording stopped early: {output}: {writer.failure.strerror}")
+    return status
 
 
-def serve(descriptor: int) -> None:
-    """Runs the job that `brstack.record` has left in a file, and puts the outcome in its place."""
-    os.set_inheritable(descriptor, False)
-    with open(descriptor, "r+b") as file, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        job = pickle.load(file)
-        outcome: RecordResult | Exception
-        try:
-            outcome = run_job(job, lambda note: None)
-        except (BrstackError, OSError) as error:
-            outcome = error
-        file.seek(0)
-        pickle.dump((outcome, [str(each.message) for each in caught]), file)
-
-
-def _validate(job: Job) -> None:
-    request = job.request
+def validate(request: Request) -> None:
     if not (request.command or request.pids or request.all_cpus):
         raise UsageError("nothing to record: give a command after `--`, or -p PID")
     if request.period is not None and request.frequency is not None:
@@ -87,10 +89,6 @@ def _validate(job: Job) -> None:
         value = getattr(request, name)
         if value is not None and not 0 < value < 2**60:
             raise UsageError(f"the {name} must be more than 0 and less than 2^60, not {value}")
-    if job.switch_max_files is not None and not job.switch_output:
-        raise UsageError("--switch-max-files needs --switch-output")
-    if job.output == "-" and sys.stdout.isatty():
-        raise UsageError("a recording is binary: pipe it somewhere, or give -o a file")
 
 
 def _open_writer(job: Job, description: Description, notify: Notify) -> Writer | RotatingWriter:

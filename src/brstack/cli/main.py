@@ -16,6 +16,7 @@ from brstack.model.text import printable
 # and perhaps `rewrite(words)`, for spellings of perf's that argparse cannot read.
 COMMANDS = {
     "record": "sample a program's branch stacks into perf.data",
+    "trace": "keep every branch that a program takes",
     "script": "print a recording's samples as perf does",
     "report": "show the hot branches, blocks, loops and calls",
     "info": "summarise a recording",

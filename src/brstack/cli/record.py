@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-F", "--freq", type=int, metavar="HZ", help="bursts, or samples, per CPU-second")
     add("-c", "--count", type=int, metavar="N", help="sample after every N-th taken branch")
     add("--depth", type=int, metavar="N", help="the most branches in a sample (32)")
-    add("-p", "--pid", type=_numbers, default=(), metavar="PID,...", help="running processes")
+    add("-p", "--pid", type=process_ids, default=(), metavar="PID,...", help="running processes")
     add("-a", "--all-cpus", action="store_true", help="everything that runs (hardware only)")
     add("-e", "--event", help="what triggers a sample (hardware only)")
     add("--duration", type=float, metavar="SECONDS", help="stop recording after this long")
@@ -40,9 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     request = Request(
-        command=tuple(command),
+        command=command_of(arguments),
         branch_filter=BranchFilter.parse(arguments.branch_filter),
         period=arguments.count,
         frequency=arguments.freq,
@@ -72,7 +71,12 @@ def run(arguments: argparse.Namespace) -> int:
     return result.status
 
 
-def _numbers(text: str) -> tuple[int, ...]:
+def command_of(arguments: argparse.Namespace) -> tuple[str, ...]:
+    words = arguments.command
+    return tuple(words[1:] if words[:1] == ["--"] else words)
+
+
+def process_ids(text: str) -> tuple[int, ...]:
     try:
         return tuple(map(int, text.split(",")))
     except ValueError:

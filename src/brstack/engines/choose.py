@@ -26,6 +26,13 @@ class Engine(Protocol):
         """Returns the command's status as a shell reports it."""
 
 
+class Tracer(Engine, Protocol):
+    """An engine whose `check` has passed a request for a complete trace."""
+
+    def trace(self, request: Request, sink: Sink, notify: Notify) -> int:
+        """As `record`, but the runs are TRACED ones."""
+
+
 def choose(request: Request, name: str, notify: Notify) -> Engine:
     """An engine whose `check` has passed. `auto` takes the first, and says which."""
     if name not in ENGINE_NAMES:
@@ -34,6 +41,8 @@ def choose(request: Request, name: str, notify: Notify) -> Engine:
         return checked_engine(name, request)
     refusals = []
     for candidate in _IN_ORDER_OF_PREFERENCE:
+        if request.complete and candidate == "hardware":
+            continue  # Intel PT drops data when it overflows, so it has to be asked for
         try:
             engine = checked_engine(candidate, request)
         except UnsupportedError as error:

@@ -11,6 +11,7 @@ class Request(NamedTuple):
     """With `pids` or `all_cpus`, the command is not recorded: it only sets the duration.
 
     With neither `period` nor `frequency`, the engine samples at its default frequency.
+    `complete` asks for a trace of every branch instead of samples.
     """
 
     command: tuple[str, ...] = ()
@@ -22,6 +23,7 @@ class Request(NamedTuple):
     all_cpus: bool = False
     event: str | None = None
     duration: float | None = None
+    complete: bool = False
 
 
 class Sink(Protocol):

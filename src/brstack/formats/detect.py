@@ -28,6 +28,10 @@ class Reader(Protocol):
 def reader_for(source: InputFile) -> Reader:
     if byte_order(source.start):
         return PerfDataReader(source)
+    if source.start.startswith(b"BRSTRACE"):
+        from brstack.formats.trace.reader import TraceReader
+
+        return TraceReader(source)
     if not source.start:
         raise FormatError(f"{source.name} is empty")
     for magic, kind in _OTHER_KINDS.items():

@@ -1,9 +1,11 @@
 """Where a recording goes, and what becomes of the file that was there."""
 
 import os
+import select
 import stat
 
 from brstack.model.errors import BrstackError, UsageError
+from brstack.model.runs import Buffer
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _OWNER_ONLY = 0o600
@@ -65,3 +67,12 @@ class OutputFile:
         os.unlink(probe)
         if self._holds_data() and os.path.isdir(old := f"{self.path}.old"):
             raise BrstackError(f"cannot keep the earlier recording: {old} is a directory")
+
+
+def send(descriptor: int, data: Buffer) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(descriptor, rest) :]
+        except BlockingIOError:
+            select.select((), (descriptor,), ())

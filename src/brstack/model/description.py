@@ -32,7 +32,7 @@ class Description(NamedTuple):
     """A recording's header. Whatever it does not record is empty.
 
     `engine` is set only by brstack's own recorder. `arch` is spelled as by `uname -m`.
-    `build_ids` is keyed by path.
+    `build_ids` is keyed by path. `is_trace` says that the runs are a complete trace, not samples.
     """
 
     events: tuple[SampledEvent, ...] = (SampledEvent(),)
@@ -45,3 +45,4 @@ class Description(NamedTuple):
     os_release: str = ""
     cpu: str = ""
     build_ids: Mapping[str, bytes] = MappingProxyType({})
+    is_trace: bool = False

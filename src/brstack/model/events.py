@@ -89,5 +89,29 @@ class Lost(NamedTuple):
     origin: Origin | None = None
 
 
+class Code(NamedTuple):
+    """From here on in the stream, a process has these bytes at `address`, whatever its files say.
+
+    They last until other Code or a Mapping replaces them, and a forked process inherits them.
+    """
+
+    time: int
+    pid: int
+    address: int
+    data: bytes
+
+
+class TraceError(NamedTuple):
+    """A thread's trace could not be followed here. `address` is 0 if it is not known."""
+
+    time: int
+    pid: int
+    tid: int
+    address: int
+    message: str
+
+
 SideBand = Mapping | Comm | Fork | Exit | Lost
-Event = RunBatch | SideBand
+# Only complete traces have these.
+TraceOnly = Code | TraceError
+Event = RunBatch | SideBand | TraceOnly

@@ -16,6 +16,12 @@ MODE_KERNEL = 1
 MODE_USER = 2
 # The code between neighbouring entries ran straight through. Filters clear this.
 CONTIGUOUS = 1 << 8
+# The run is a link in a complete trace of its thread. It ran from the instruction at `addr`,
+# through its branches, up to but not including the instruction at `ip`, and ended at `time`.
+TRACED = 1 << 9
+# What the thread did before this run, or after it, is not in the trace.
+STARTS = 1 << 10
+STOPS = 1 << 11
 
 # Stands for a cpu or hw_index that was not recorded.
 ABSENT = 2**64 - 1

@@ -2,17 +2,16 @@
 
 import contextlib
 import os
-import select
 import sys
 
-from brstack.formats.output_file import OutputFile
+from brstack.formats.output_file import OutputFile, send
 from brstack.formats.perf_data import encode
 from brstack.formats.perf_data.abi import Feature, Record
 from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.encode_samples import SampleEncoder
 from brstack.model.description import Description
 from brstack.model.errors import UnsupportedError
-from brstack.model.events import KERNEL_PID, Event, Mapping
+from brstack.model.events import KERNEL_PID, Event, Mapping, SideBand
 from brstack.model.runs import Buffer, RunBatch
 
 _FLUSH_SIZE = 1 << 18
@@ -66,7 +65,7 @@ class Writer:
                 self._put(records)
                 return
             self._pending += records
-        else:
+        elif isinstance(event, SideBand):
             inline = isinstance(event, Mapping) and not self._list_build_id(event)
             self._pending += encode.side_band(event, self._attr, inline)
         if len(self._pending) >= _FLUSH_SIZE:
@@ -122,7 +121,7 @@ class Writer:
         try:
             descriptor = self.output.open()
             if self.output.is_stream:
-                _send(descriptor, records)
+                send(descriptor, records)
                 self._written += len(records)
             else:
                 self._append(descriptor, records)
@@ -167,15 +166,6 @@ def _write_at(descriptor: int, data: Buffer, offset: int) -> None:
     done = 0
     while done < len(data):
         done += os.pwrite(descriptor, memoryview(data)[done:], offset + done)
-
-
-def _send(descriptor: int, data: Buffer) -> None:
-    rest = memoryview(data)
-    while rest:
-        try:
-            rest = rest[os.write(descriptor, rest) :]
-        except BlockingIOError:
-            select.select((), (descriptor,), ())
 
 
 def _whole_records(records: Buffer, room: int) -> int:

@@ -45,7 +45,7 @@ class Script:
                     self._printer.print_batch(event)
                     continue
                 self._printer.forget_tasks()
-                if isinstance(event, self._options.shown_events):
+                if isinstance(event, SideBand) and isinstance(event, self._options.shown_events):
                     self._print_side_band(event)
         finally:
             self._printer.flush()

@@ -1,0 +1,32 @@
+"""Records every branch of a program."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from brstack.api.apart import Path, Stream, absolute, arguments_of, run_apart
+from brstack.api.tracer import DEFAULT_TRACE, TraceJob, TraceResult, run_trace
+from brstack.engines.request import Request
+
+
+def trace(
+    command: Sequence[Path] = (),
+    output: Path = DEFAULT_TRACE,
+    *,
+    function: str | None = None,
+    last: int | str | None = None,
+    pids: Iterable[int] = (),
+    duration: float | None = None,
+    engine: str = "auto",
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: Stream = None,
+    stdout: Stream = None,
+    stderr: Stream = None,
+) -> TraceResult:
+    """Does what `brstack trace` does, and returns when the file is finished.
+
+    `last` is a number of bytes, or a size such as "64M". The rest is as for `record`.
+    """
+    arguments = arguments_of(command)
+    request = Request(arguments, pids=tuple(pids), duration=duration)
+    job = TraceJob(request, absolute(output), engine, function, last, arguments)
+    return run_apart(run_trace, job, cwd, env, (stdin, stdout, stderr))

@@ -1,0 +1,37 @@
+"""brstack trace"""
+
+import argparse
+import sys
+
+from brstack.api.tracer import DEFAULT_TRACE, TraceJob, run_trace
+from brstack.cli.main import note
+from brstack.cli.record import command_of, process_ids
+from brstack.engines.choose import ENGINE_NAMES
+from brstack.engines.request import Request
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "brstack trace [OPTIONS] [-p PID] [-- COMMAND...]"
+    parser.epilog = "Example: brstack trace --last 16M -- ./crashes"
+    add = parser.add_argument
+    add("-o", "--output", default=DEFAULT_TRACE, metavar="FILE", help="`-` is standard output")
+    add("-p", "--pid", type=process_ids, default=(), metavar="PID,...", help="running processes")
+    add("--duration", type=float, metavar="SECONDS", help="stop tracing after this long")
+    add("--function", metavar="NAME", help="keep only the calls of this function, with callees")
+    add("--last", metavar="SIZE", help="keep only the end of the trace, such as 64M")
+    add("--engine", choices=ENGINE_NAMES, default="auto", help="hardware is Intel PT, through perf")
+    add("-q", "--quiet", action="store_true", help="print only warnings and errors")
+    add("command", nargs=argparse.REMAINDER, help="with -p, it only sets the duration")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    request = Request(command_of(arguments), pids=arguments.pid, duration=arguments.duration)
+    choices = arguments.output, arguments.engine, arguments.function, arguments.last
+    notify = (lambda text: None) if arguments.quiet else note
+    result = run_trace(TraceJob(request, *choices, tuple(sys.argv)), notify)
+    where = "standard output" if result.path == "-" else result.path
+    notify(
+        f"the {result.engine} engine wrote {result.branches:,} branches "
+        f"({result.size / 1e6:.2f} MB) to {where}"
+    )
+    return result.status

@@ -1,0 +1,195 @@
+# cython: boundscheck=False
+"""Unpacks a chunk's runs, repeating the guesses that the encoder made."""
+
+import struct
+
+import cython
+from cython.cimports.brstack.formats.trace.edges import (
+    CONTEXTS,
+    EDGE_NUMBERS,
+    LONGEST_RUN,
+    RUN_HAS_THREAD,
+    RUN_STARTS,
+    RUN_STOPS,
+    context_of,
+    history_after,
+)
+from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, count_ones, new_bytes
+from cython.cimports.brstack.model.layout import Entry, Header
+from cython.cimports.libc.stdint import uint16_t, uint64_t
+from cython.cimports.libc.string import memcpy, memset
+
+from brstack.model.errors import FormatError
+from brstack.model.runs import ABSENT, CONTIGUOUS, STARTS, STOPS, TRACED, RunBatch
+
+_STARTS = cython.declare(uint64_t, STARTS)
+_STOPS = cython.declare(uint64_t, STOPS)
+_ALWAYS = cython.declare(uint64_t, TRACED | CONTIGUOUS)
+# A batch of this size stays in the processor's second cache.
+_BATCH_ENTRIES = cython.declare(uint64_t, 1 << 14)
+_BATCH_RUNS = cython.declare(uint64_t, 1 << 10)
+
+
+@cython.final
+@cython.cclass
+class _Cursor:
+    data: bytes
+    start: cython.p_uchar
+    at: uint64_t
+    end: uint64_t
+
+    def __init__(self, data: bytes) -> None:
+        # The loops read a word ahead.
+        self.data, self.end = data + bytes(8), len(data)
+        self.start = cython.cast(cython.p_uchar, bytes_start(self.data))
+
+    @cython.cfunc
+    def skip(self, size: uint64_t) -> cython.p_uchar:
+        if size > self.end - self.at:
+            raise FormatError("a section ends too soon")
+        self.at += size
+        return self.start + (self.at - size)
+
+    @cython.cfunc
+    def get(self) -> uint64_t:
+        value: uint64_t = 0
+        shift: uint64_t
+        for shift in range(0, 64, 7):
+            byte: uint64_t = self.skip(1)[0]
+            value |= (byte & 127) << shift
+            if byte < 128:
+                break
+        return value
+
+    @cython.cfunc
+    def get_signed(self) -> uint64_t:
+        value: uint64_t = self.get()
+        return value >> 1 ^ (0 - (value & 1))
+
+
+@cython.final
+@cython.cclass
+class ChunkDecoder:
+    """`running` holds the threads that are in the middle of a stretch, and is kept up to date."""
+
+    runs = cython.declare(uint64_t, visibility="readonly")
+    _runs: _Cursor
+    _misses: _Cursor
+    _numbers: _Cursor
+    # Has room for any number that a file can hold.
+    _edge_storage: bytearray
+    _guess_storage: bytearray
+    _header_storage: bytearray
+    _history: uint64_t
+    _run: Header
+    _running: set[int]
+
+    def __init__(self, running: set[int]) -> None:
+        self._running = running
+        self._edge_storage = bytearray(EDGE_NUMBERS * cython.sizeof(Entry))
+        self._header_storage = bytearray(_BATCH_RUNS * cython.sizeof(Header))
+
+    def load(self, data: bytes) -> None:
+        if len(data) < 12:
+            raise FormatError("a section ends too soon")
+        runs, edges, misses = struct.unpack_from("<3I", data)
+        edges_at, misses_at, numbers_at = 12 + runs, 12 + runs + edges, 12 + runs + edges + misses
+        self._runs, self._misses = _Cursor(data[12:edges_at]), _Cursor(data[misses_at:numbers_at])
+        self._numbers = _Cursor(data[numbers_at:])
+        self._guess_storage = bytearray(2 * CONTEXTS)
+        self.runs = self._history = 0
+        memset(cython.address(self._run), 0, cython.sizeof(Header))
+        self._run.cpu = self._run.hw_index = ABSENT
+        self._read_edges(_Cursor(data[edges_at:misses_at]))
+
+    def read(self, last_run: uint64_t) -> RunBatch:
+        """The next runs, until `runs` reaches `last_run` or the batch is large."""
+        headers = cython.cast(cython.pointer[Header], bytearray_start(self._header_storage))
+        count: uint64_t = 0
+        total: uint64_t = 0
+        position: uint64_t = self._run.ip
+        while self.runs < last_run and count < _BATCH_RUNS and total < _BATCH_ENTRIES:
+            self._read_header()
+            headers[count] = self._run
+            headers[count].first = total
+            total += self._run.count
+            count += 1
+            self.runs += 1
+        storage = new_bytes(cython.NULL, total * cython.sizeof(Entry))
+        entry = cython.cast(cython.pointer[Entry], bytes_start(storage))
+        index: uint64_t
+        for index in range(count):
+            run = headers + index
+            # Until here, `chain_count` says that `addr` was stored, and `ip` is a distance.
+            position = run[0].addr if run[0].chain_count else position
+            run[0].addr, run[0].chain_count = position, 0
+            if run[0].count:
+                self._read_entries(entry + run[0].first, run[0].count)
+                position = entry[run[0].first + run[0].count - 1].target
+            run[0].ip += position
+        self._run.ip = position
+        return RunBatch(bytes(self._header_storage[: count * cython.sizeof(Header)]), storage)
+
+    @cython.cfunc
+    def _read_edges(self, edges: _Cursor) -> cython.void:
+        edge = cython.cast(cython.pointer[Entry], bytearray_start(self._edge_storage))
+        number: uint64_t = 1
+        while edges.at < edges.end and number < EDGE_NUMBERS:
+            edge[number].source = edge[number - 1].target + edges.get_signed()
+            edge[number].target = edge[number].source + edges.get_signed()
+            edge[number].flags = edges.get()
+            number += 1
+
+    @cython.cfunc
+    def _read_header(self) -> cython.void:
+        run = cython.address(self._run)
+        kind: uint64_t = self._runs.get()
+        run[0].period = run[0].count = self._runs.get()
+        if run[0].count > LONGEST_RUN:
+            raise FormatError("a run is too long")
+        run[0].time += self._runs.get_signed()
+        run[0].flags = _ALWAYS | kind >> 3 & 7
+        if kind & RUN_HAS_THREAD:
+            run[0].pid = self._runs.get()
+            run[0].tid = self._runs.get()
+        run[0].chain_count = kind & (RUN_HAS_THREAD | RUN_STARTS)
+        if run[0].chain_count:
+            run[0].addr = self._runs.get()
+            # The stretch may have begun in a chunk that was dropped or skipped.
+            if kind & RUN_STARTS or run[0].tid not in self._running:
+                run[0].flags |= _STARTS
+                self._running.add(run[0].tid)
+        run[0].ip = 0
+        if kind & RUN_STOPS:
+            run[0].ip = self._runs.get_signed()
+            run[0].flags |= _STOPS
+            self._running.discard(run[0].tid)
+
+    @cython.cfunc
+    def _read_entries(self, entry: cython.pointer[Entry], size: uint64_t) -> cython.void:
+        edges = cython.cast(cython.pointer[Entry], bytearray_start(self._edge_storage))
+        guesses = cython.cast(cython.pointer[uint16_t], bytearray_start(self._guess_storage))
+        history: uint64_t = self._history
+        while size:
+            group: uint64_t = size if size < 64 else 64
+            misses: uint64_t = 0
+            memcpy(cython.address(misses), self._misses.skip((group + 7) >> 3), 8)
+            misses <<= 64 - group
+            stored = cython.cast(
+                cython.pointer[uint16_t], self._numbers.skip(2 * count_ones(misses))
+            )
+            index: uint64_t
+            for index in range(group):
+                context: uint64_t = context_of(history)
+                number: uint64_t
+                if misses >> 63:
+                    guesses[context] = number = stored[0]
+                    stored += 1
+                else:
+                    number = guesses[context]
+                misses <<= 1
+                entry[index] = edges[number]
+                history = history_after(history, number)
+            entry += group
+            size -= group
+        self._history = history

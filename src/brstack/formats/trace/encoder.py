@@ -1,0 +1,274 @@
+# cython: boundscheck=False
+"""Packs runs into a chunk: each branch is an edge's number, stored only if it was not foreseen."""
+
+import struct
+
+import cython
+from cython.cimports.brstack.formats.trace.edges import (
+    CONTEXTS,
+    EDGE_NUMBERS,
+    LONGEST_RUN,
+    RUN_HAS_THREAD,
+    RUN_STARTS,
+    RUN_STOPS,
+    Slot,
+    context_of,
+    history_after,
+)
+from cython.cimports.brstack.model.bits import bytearray_start, leading_zeros
+from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.libc.stdint import int64_t, uint16_t, uint64_t
+from cython.cimports.libc.string import memcpy, memset
+
+from brstack.model.runs import MODE_MASK, STARTS, STOPS, RunBatch
+
+LARGEST_CHUNK = 1 << 21
+_STARTS = cython.declare(uint64_t, STARTS)
+_STOPS = cython.declare(uint64_t, STOPS)
+_MODE_MASK = cython.declare(uint64_t, MODE_MASK)
+# More than one run can add to any section.
+_SLACK = 32 * LONGEST_RUN
+_FEWEST_SLOTS = 1 << 12
+
+
+@cython.final
+@cython.cclass
+class _Section:
+    storage: bytearray
+    start: cython.p_uchar
+    size: uint64_t
+
+    def __init__(self, capacity: int) -> None:
+        self.storage = bytearray(capacity + _SLACK)
+        self.start = cython.cast(cython.p_uchar, bytearray_start(self.storage))
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def put(self, value: uint64_t) -> cython.void:
+        while value >= 128:
+            self.start[self.size] = value & 127 | 128
+            self.size += 1
+            value >>= 7
+        self.start[self.size] = value
+        self.size += 1
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def put_signed(self, value: uint64_t) -> cython.void:
+        self.put(value << 1 ^ cython.cast(uint64_t, cython.cast(int64_t, value) >> 63))
+
+    @cython.cfunc
+    def take(self) -> bytearray:
+        size, self.size = self.size, 0
+        return self.storage[:size]
+
+
+@cython.final
+@cython.cclass
+class ChunkEncoder:
+    """A chunk is full at about `capacity` bytes. A run that does not fit goes on in the next."""
+
+    runs = cython.declare(uint64_t, visibility="readonly")
+    branches = cython.declare(uint64_t, visibility="readonly")
+    earliest = cython.declare(uint64_t, visibility="readonly")
+    latest = cython.declare(uint64_t, visibility="readonly")
+
+    _capacity: uint64_t
+    _runs: _Section
+    _edges: _Section
+    _misses: _Section
+    _numbers: _Section
+    # Edges by hash. Number 0 marks a free slot.
+    _slot_storage: bytearray
+    _slots: cython.pointer[Slot]
+    _shift: uint64_t
+    _edge_count: uint64_t
+    _newest_target: uint64_t
+    _guess_storage: bytearray
+    _history: uint64_t
+    _time: uint64_t
+    # The latest run's thread and where it is; and where the others are, unless they have stopped.
+    _pid: uint64_t
+    _tid: uint64_t
+    _position: uint64_t
+    _is_running: cython.bint
+    _positions: dict[int, int]
+    # How much of the current run is in earlier chunks.
+    _done: uint64_t
+
+    def __init__(self, capacity: int = LARGEST_CHUNK) -> None:
+        self._capacity = capacity
+        self._runs, self._edges = _Section(capacity), _Section(capacity)
+        self._misses, self._numbers = _Section(capacity), _Section(capacity)
+        self._guess_storage = bytearray(2 * CONTEXTS)
+        self._positions = {}
+        self._slot_storage = bytearray()
+        self._resize(_FEWEST_SLOTS)
+
+    def add(self, batch: RunBatch, first: cython.Py_ssize_t) -> int:
+        """Takes runs from `first` on, until the chunk is full. Returns where it stopped."""
+        headers: Bytes = batch.headers
+        entries: Bytes = batch.entries
+        count: cython.Py_ssize_t = len(batch)
+        header = cython.cast(cython.pointer[Header], cython.address(headers[0]))
+        entry = cython.cast(cython.pointer[Entry], cython.address(entries[0]))
+        while first < count and not self._is_full():
+            run = header + first
+            size: uint64_t = min(run[0].count - self._done, cython.cast(uint64_t, LONGEST_RUN))
+            self._add_piece(run, entry + (run[0].first + self._done), size)
+            self._done += size
+            if self._done == run[0].count:
+                self._done = 0
+                first += 1
+        return first
+
+    def take(self) -> bytes:
+        """The chunk's runs and branches, before compression. The next chunk starts afresh."""
+        parts = [self._runs.take(), self._edges.take(), self._misses.take(), self._numbers.take()]
+        self.runs = self.branches = self.earliest = self.latest = 0
+        self._edge_count = self._newest_target = self._history = self._time = 0
+        memset(self._slots, 0, len(self._slot_storage))
+        memset(bytearray_start(self._guess_storage), 0, 2 * CONTEXTS)
+        return b"".join([struct.pack("<3I", *map(len, parts[:3])), *parts])
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _is_full(self) -> cython.bint:
+        size: uint64_t = self._runs.size + self._edges.size + self._misses.size + self._numbers.size
+        return size >= self._capacity or self._edge_count + LONGEST_RUN >= EDGE_NUMBERS
+
+    @cython.cfunc
+    def _add_piece(
+        self, run: cython.pointer[Header], entry: cython.pointer[Entry], size: uint64_t
+    ) -> cython.void:
+        kind: uint64_t = 0 if self.runs else RUN_HAS_THREAD
+        if run[0].tid != self._tid or run[0].pid != self._pid:
+            self._switch(run[0].pid, run[0].tid)
+            kind = RUN_HAS_THREAD
+        if run[0].flags & _STARTS and not self._done:
+            kind |= RUN_STARTS
+            self._position = run[0].addr
+        elif not self._is_running:
+            if not size:
+                # The next run must still name its thread.
+                self._tid = ~self._tid
+                return
+            kind |= RUN_STARTS
+            self._position = entry[0].source
+        if run[0].flags & _STOPS and self._done + size == run[0].count:
+            kind |= RUN_STOPS
+        out: _Section = self._runs
+        out.put(kind | (run[0].flags & _MODE_MASK) << 3)
+        out.put(size)
+        out.put_signed(run[0].time - self._time)
+        if kind & RUN_HAS_THREAD:
+            out.put(self._pid)
+            out.put(self._tid)
+        if kind & (RUN_HAS_THREAD | RUN_STARTS):
+            out.put(self._position)
+        if size:
+            self._add_entries(entry, size)
+            self._position = entry[size - 1].target
+        if kind & RUN_STOPS:
+            out.put_signed(run[0].ip - self._position)
+        self._is_running = not kind & RUN_STOPS
+        self._time = run[0].time
+        self.earliest = min(self.earliest, self._time) if self.runs else self._time
+        self.latest = max(self.latest, self._time)
+        self.runs += 1
+        self.branches += size
+
+    @cython.cfunc
+    def _switch(self, pid: uint64_t, tid: uint64_t) -> cython.void:
+        if self._is_running:
+            self._positions[self._tid] = self._position
+        self._pid, self._tid = pid, tid
+        self._is_running = tid in self._positions
+        self._position = self._positions.pop(tid, 0)
+
+    @cython.cfunc
+    def _add_entries(self, entry: cython.pointer[Entry], size: uint64_t) -> cython.void:
+        guesses = cython.cast(cython.pointer[uint16_t], bytearray_start(self._guess_storage))
+        numbers = cython.cast(cython.pointer[uint16_t], self._numbers.start)
+        stored: uint64_t = self._numbers.size >> 1
+        history: uint64_t = self._history
+        slots = self._slots
+        shift: uint64_t = self._shift
+        while size:
+            group: uint64_t = size if size < 64 else 64
+            misses: uint64_t = 0
+            index: uint64_t
+            for index in range(group):
+                slot = slots + (_hash(entry[index].source, entry[index].target) >> shift)
+                number: uint64_t = slot[0].number
+                if _differs(slot, entry + index) | (not number):
+                    number = self._number_of(entry + index)
+                    slots, shift = self._slots, self._shift
+                # A wrong guess is too common to be worth a branch.
+                context: uint64_t = context_of(history)
+                missed: uint64_t = guesses[context] != number
+                guesses[context] = numbers[stored] = number
+                stored += missed
+                misses = misses + misses + missed
+                history = history_after(history, number)
+            memcpy(self._misses.start + self._misses.size, cython.address(misses), 8)
+            self._misses.size += (group + 7) >> 3
+            entry += group
+            size -= group
+        self._numbers.size, self._history = stored << 1, history
+
+    @cython.cfunc
+    def _number_of(self, entry: cython.pointer[Entry]) -> uint64_t:
+        slot = self._slot_for(entry)
+        if slot[0].number:
+            return slot[0].number
+        self._edge_count += 1
+        memcpy(slot, entry, cython.sizeof(Entry))
+        slot[0].number = self._edge_count
+        self._edges.put_signed(entry[0].source - self._newest_target)
+        self._edges.put_signed(entry[0].target - entry[0].source)
+        self._edges.put(entry[0].flags)
+        self._newest_target = entry[0].target
+        slot_count: uint64_t = len(self._slot_storage) // cython.sizeof(Slot)
+        if 8 * self._edge_count > slot_count and slot_count < 2 * EDGE_NUMBERS:
+            self._resize(2 * slot_count)
+        return self._edge_count
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _slot_for(self, entry: cython.pointer[Entry]) -> cython.pointer[Slot]:
+        index: uint64_t = _hash(entry[0].source, entry[0].target) >> self._shift
+        while self._slots[index].number and _differs(self._slots + index, entry):
+            index = (index + 1) << self._shift >> self._shift
+        return self._slots + index
+
+    @cython.cfunc
+    def _resize(self, slot_count: uint64_t) -> cython.void:
+        old_storage, old = self._slot_storage, self._slots
+        self._slot_storage = bytearray(slot_count * cython.sizeof(Slot))
+        self._slots = cython.cast(cython.pointer[Slot], bytearray_start(self._slot_storage))
+        self._shift = leading_zeros(slot_count) + 1
+        index: uint64_t
+        for index in range(len(old_storage) // cython.sizeof(Slot)):
+            if old[index].number:
+                self._slot_for(cython.cast(cython.pointer[Entry], old + index))[0] = old[index]
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _hash(source: uint64_t, target: uint64_t) -> uint64_t:
+    return ((source << 24) + target) * cython.cast(uint64_t, 0x9E3779B97F4A7C15)
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _differs(slot: cython.pointer[Slot], entry: cython.pointer[Entry]) -> uint64_t:
+    return (
+        slot[0].source ^ entry[0].source
+        | slot[0].target ^ entry[0].target
+        | slot[0].flags ^ entry[0].flags
+    )

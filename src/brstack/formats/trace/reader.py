@@ -1,0 +1,95 @@
+"""Reads a trace file, one chunk at a time."""
+
+from collections.abc import Iterator
+
+import zstandard
+
+from brstack.formats.input_file import InputFile
+from brstack.formats.trace import layout
+from brstack.formats.trace.decoder import ChunkDecoder
+from brstack.formats.trace.layout import CHUNK_HEADER, FILE_HEADER, ChunkHeader
+from brstack.model.errors import FormatError
+from brstack.model.events import Event, Mapping
+
+
+class _Stream:
+    def __init__(self, source: InputFile) -> None:
+        self.offset = 0
+        self._pieces = source.chunks()
+        self._buffer = bytearray()
+
+    def take(self, size: int) -> bytes:
+        if size > layout.LARGEST_PART:
+            raise FormatError("a size is impossible")
+        while len(self._buffer) < size:
+            piece = next(self._pieces, None)
+            if piece is None:
+                raise EOFError
+            self._buffer += piece
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        self.offset += size
+        return data
+
+
+class TraceReader:
+    def __init__(self, source: InputFile) -> None:
+        layout.require_little_endian()
+        self._source = source
+        self._build_ids: dict[str, bytes] = {}
+        self._first_pass: _Stream | None = self._begin()
+
+    def events(self) -> Iterator[Event]:
+        stream = self._first_pass or self._begin()
+        self._first_pass = None
+        decoder = ChunkDecoder(set())
+        try:
+            while True:
+                whole = stream.offset
+                header = ChunkHeader._make(CHUNK_HEADER.unpack(stream.take(CHUNK_HEADER.size)))
+                if header.magic == layout.END:
+                    return
+                yield from self._chunk(header, stream, decoder)
+        except EOFError:
+            flaw = "is cut short"
+        except (FormatError, zstandard.ZstdError) as error:
+            flaw = f"is damaged ({error})"
+        self._source.report_damage(
+            f"{self._source.name} {flaw}; its chunks were read up to offset {whole}"
+        )
+
+    def _begin(self) -> _Stream:
+        stream = _Stream(self._source)
+        try:
+            _, version, size = FILE_HEADER.unpack(stream.take(FILE_HEADER.size))
+            if version != layout.VERSION:
+                raise FormatError(f"is a trace of version {version}: upgrade brstack to read it")
+            description = layout.unpack_description(stream.take(min(size, layout.LARGEST_PART)))
+        except EOFError:
+            raise FormatError(f"{self._source.name} is cut short within its header") from None
+        except FormatError as error:
+            raise FormatError(f"{self._source.name} {error}") from None
+        self.description = description._replace(build_ids=self._build_ids)
+        return stream
+
+    def _chunk(
+        self, header: ChunkHeader, stream: _Stream, decoder: ChunkDecoder
+    ) -> Iterator[Event]:
+        if header.magic != layout.CHUNK:
+            raise FormatError("a chunk does not start where it should")
+        events, runs = stream.take(header.events_size), stream.take(header.runs_size)
+        placed = layout.unpack_events(_decompress(events)) if events else []
+        decoder.load(_decompress(runs) if runs else bytes(12))
+        for runs_before, event in [*placed, (header.runs, None)]:
+            while decoder.runs < min(runs_before, header.runs):
+                yield decoder.read(min(runs_before, header.runs))
+            if isinstance(event, Mapping) and event.build_id:
+                self._build_ids.setdefault(event.path, event.build_id)
+            if event:
+                yield event
+
+
+def _decompress(frame: bytes) -> bytes:
+    if not 0 <= zstandard.frame_content_size(frame) <= layout.LARGEST_PART:
+        raise FormatError("a size is impossible")
+    return zstandard.decompress(frame)

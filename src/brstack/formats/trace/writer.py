@@ -1,0 +1,133 @@
+"""Writes a stream of events as a trace file."""
+
+import contextlib
+import os
+import time
+from collections import deque
+
+import zstandard
+
+from brstack import __version__
+from brstack.formats.output_file import OutputFile, send
+from brstack.formats.trace import layout
+from brstack.formats.trace.encoder import LARGEST_CHUNK, ChunkEncoder
+from brstack.formats.trace.layout import CHUNK_HEADER, ChunkHeader
+from brstack.model.description import Description
+from brstack.model.events import Code, Event
+from brstack.model.runs import RunBatch
+
+_MOST_EVENT_BYTES = 1 << 20
+# A recorder that is killed loses no more than this.
+_SECONDS_A_CHUNK = 1.0
+_CHUNKS_IN_LAST = 8
+
+
+class TraceWriter:
+    """A sink that keeps events in the order given, and is done with a batch when `write` returns.
+
+    With `last`, it holds that many bytes of the newest branches in memory until `close`.
+    Once a write has failed, later ones raise the same error, and `close` does not.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], description: Description, last: int | None = None
+    ) -> None:
+        layout.require_little_endian()
+        self.output = OutputFile(path)
+        self.failure: OSError | None = None
+        # Of what is kept.
+        self.branches = self.size = 0
+        self._unwritten = layout.pack_description(_completed(description))
+        self._last = last
+        capacity = min(LARGEST_CHUNK, last // _CHUNKS_IN_LAST + 1) if last else LARGEST_CHUNK
+        self._encoder = ChunkEncoder(capacity)
+        self._compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
+        self._events: list[str] = []
+        self._event_bytes = 0
+        self._chunk_began = time.monotonic()
+        self._held: deque[tuple[ChunkHeader, bytes, bytes]] = deque()
+        self._held_size = 0
+        self._dropped: list[bytes] = []
+        self._closed = False
+
+    def write(self, event: Event) -> None:
+        if self.failure:
+            raise self.failure
+        if isinstance(event, RunBatch):
+            done = 0
+            while (done := self._encoder.add(event, done)) < len(event):
+                self._end_chunk()
+        elif isinstance(event, Code) and len(event.data) > _MOST_EVENT_BYTES:
+            for at in range(0, len(event.data), _MOST_EVENT_BYTES):
+                piece = event.data[at : at + _MOST_EVENT_BYTES]
+                self.write(event._replace(address=event.address + at, data=piece))
+        else:
+            self._events.append(layout.pack_event(self._encoder.runs, event))
+            self._event_bytes += len(self._events[-1])
+            if self._event_bytes >= _MOST_EVENT_BYTES:
+                self._end_chunk()
+
+    def end_round(self) -> None:
+        if self.failure:
+            raise self.failure
+        if time.monotonic() - self._chunk_began >= _SECONDS_A_CHUNK:
+            self._end_chunk()
+
+    def close(self) -> None:
+        """Finishes the file. If it is not whole, `failure` says why."""
+        if not self._closed and not self.failure:
+            with contextlib.suppress(OSError):
+                self._end_chunk()
+                for events in self._dropped:
+                    self._put(ChunkHeader(events_size=len(events)), events)
+                for chunk in self._held:
+                    self._put(*chunk)
+                self._put(ChunkHeader(layout.END))
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Stops without finishing. Before the first chunk ends, this leaves the disk as it was."""
+        self._closed = True
+        self.output.close()
+
+    def _end_chunk(self) -> None:
+        encoder = self._encoder
+        self._chunk_began = time.monotonic()
+        if not encoder.runs and not self._events:
+            return
+        counts = encoder.runs, encoder.branches, encoder.earliest, encoder.latest
+        events = self._compress(f"[{','.join(self._events)}]".encode()) if self._events else b""
+        runs = self._compress(encoder.take()) if encoder.runs else b""
+        self._events, self._event_bytes = [], 0
+        header = ChunkHeader(layout.CHUNK, len(events), len(runs), *counts)
+        if self._last is None:
+            self._put(header, events, runs)
+            return
+        self._held.append((header, events, runs))
+        self._held_size += CHUNK_HEADER.size + len(runs)
+        while self._held_size > self._last and len(self._held) > 1:
+            _, events, runs = self._held.popleft()
+            self._held_size -= CHUNK_HEADER.size + len(runs)
+            if events:  # the branches that are kept still need the old mappings and code
+                self._dropped.append(events)
+
+    def _put(self, header: ChunkHeader, events: bytes = b"", runs: bytes = b"") -> None:
+        data = b"".join([self._unwritten, CHUNK_HEADER.pack(*header), events, runs])
+        self._unwritten = b""
+        try:
+            send(self.output.open(), data)
+        except OSError as error:
+            self.failure = error
+            raise
+        self.size += len(data)
+        self.branches += header.branches
+
+
+def _completed(description: Description) -> Description:
+    machine = os.uname()
+    return description._replace(
+        recorder=description.recorder or f"brstack {__version__}",
+        arch=description.arch or machine.machine,
+        hostname=description.hostname or machine.nodename,
+        os_release=description.os_release or machine.release,
+    )

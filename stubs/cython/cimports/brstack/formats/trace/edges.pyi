@@ -1,0 +1,15 @@
+class Slot:
+    source: int
+    target: int
+    flags: int
+    number: int
+
+EDGE_NUMBERS: int
+CONTEXTS: int
+LONGEST_RUN: int
+RUN_STARTS: int
+RUN_STOPS: int
+RUN_HAS_THREAD: int
+
+def context_of(history: int) -> int: ...
+def history_after(history: int, number: int) -> int: ...
