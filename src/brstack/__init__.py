@@ -46,7 +46,6 @@ _HOMES = {
     "Report": "outputs.table",
     "Run": "model.runs",
     "RunBatch": "model.runs",
-    "SymbolOptions": "symbols.options",
     "diff": "api.diff",
     "doctor": "api.doctor",
     "export": "api.export",

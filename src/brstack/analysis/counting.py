@@ -1,12 +1,23 @@
 # cython: boundscheck=False
-"""Sums runs into traces: the one loop that touches every branch."""
+"""Sums runs into traces: the one loop that touches every branch.
 
+That loop only counts entries as they were recorded, in a hash table of four-word slots:
+
+    source | target | (range length + 1, or 0) << 34, flags | count << 24, thread
+
+A slot's addresses are looked up once, when it is taken, which gives its trace. When the table
+fills up, its counts are added to those traces and it starts again.
+"""
+
+import mmap
 from collections.abc import Callable
+from contextlib import suppress
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_words
-from cython.cimports.brstack.model.layout import Bytes, Entry, Header
-from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.brstack.model.bits import bytearray_words, prefetch
+from cython.cimports.brstack.model.layout import Bytes, Entry, Header, WritableBytes
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.string import memset
 
 from brstack.model import branch, profile, runs
 from brstack.model.events import Event
@@ -28,6 +39,9 @@ _WRONG_PATH = cython.declare(
 
 _CROSSES_4K = cython.declare(uint64_t, profile.CROSSES_4K)
 _CROSSES_2M = cython.declare(uint64_t, profile.CROSSES_2M)
+_LONGEST_RANGE = cython.declare(uint64_t, 1 << 24)
+_FIRST_TABLE_BITS = 11
+_LAST_TABLE_BITS = 20
 
 # Given a run's event, pid, tid and cpu: a number for its traces' context, or None to skip it.
 ContextOf = Callable[[int, int, int, int], int | None]
@@ -55,20 +69,28 @@ class TraceCounter:
     branches: uint64_t
     contiguous: cython.bint
 
-    # Traces wait here, in the processor's cache, until there are enough to add to the tally.
-    pending: Rows
-    pending_cells: cython.pointer[uint64_t]
-    pending_count: cython.Py_ssize_t
-    capacity: cython.Py_ssize_t
+    # The table, and beside it each slot's cycles and the number of its trace among the new ones.
+    table_bits: cython.int
+    table: WritableBytes
+    slots: cython.pointer[uint64_t]
+    cycles: cython.pointer[uint64_t]
+    slot_traces: cython.pointer[uint32_t]
+    # The slots' traces and paths. Until the table is drained, a trace's count is its slot.
+    new_traces: bytearray
+    new_count: cython.Py_ssize_t
+    new_paths: Tally
+    # Five words for each entry of the current run.
+    scratch: bytearray
 
-    # The thread of the current run, and what is known of other threads since the last event.
+    # The current run's thread. Threads with the same mappings and context share a number.
     space: Space
     space_key: uint64_t
     context: uint64_t
-    wanted: cython.bint
-    threads: dict[object, tuple[Space, int, int | None]]
+    thread: uint64_t
+    threads: dict[object, tuple[Space, int, int, int]]
+    thread_numbers: dict[tuple[int, int], int]
 
-    # A direct-mapped cache of regions: space key, first address, last minus first, base, binary.
+    # A cache of regions: space key, first address, last minus first, base, binary.
     region_store: bytearray
     regions: cython.pointer[uint64_t]
 
@@ -88,11 +110,15 @@ class TraceCounter:
         self.numbers = BinaryNumbers()
         self.traces = Tally(profile.KEY_WIDTH, profile.WIDTH)
         self.paths = Tally(max(path_length, 1), max(path_length, 1) + 1)
+        self.new_paths = Tally(max(path_length, 1), max(path_length, 1) + 1)
         self.contiguous = True
+        self.new_traces = bytearray()
+        self.scratch = bytearray()
         self.threads = {}
-        self.region_store = bytearray(8 * 5 * 8192)
+        self.thread_numbers = {}
+        self.region_store = bytearray(8 * 10 * 1024)
         self.regions = bytearray_words(self.region_store)
-        self.make_room(512)
+        self.make_table(_FIRST_TABLE_BITS)
 
     def add(self, event: Event) -> None:
         if isinstance(event, RunBatch):
@@ -103,109 +129,216 @@ class TraceCounter:
 
     @property
     def size(self) -> int:
-        """How many different traces are held."""
+        """How many traces have left the table."""
         return len(self.traces)
 
     def finish(self) -> Profile:
         """Hands over the traces. Counting may go on, and the totals and binaries carry over."""
-        self.flush()
+        self.drain()
         binaries = tuple(self.numbers.binaries)
         return Profile(binaries, self.traces.rows(), self.samples, self.branches, self.contiguous)
 
     def finish_paths(self) -> Rows:
         """Rows of `path_length` row numbers in the profile's traces, and a count."""
-        self.flush()
+        self.drain()
         return self.paths.rows()
 
     @cython.cfunc
-    def add_batch(self, header_bytes: Bytes, entry_bytes: Bytes) -> cython.void:
+    def add_batch(self, header_bytes: Bytes, entry_bytes: Bytes) -> cython.int:
         if not len(header_bytes):
-            return
+            return 0
         headers = cython.cast(cython.pointer[Header], cython.address(header_bytes[0]))
         entries = cython.cast(cython.pointer[Entry], cython.address(entry_bytes[0]))
         index: cython.size_t
         for index in range(len(header_bytes) // cython.sizeof(Header)):
             run: cython.pointer[Header] = headers + index
+            count: cython.Py_ssize_t = run[0].count
             if not index or not _same_thread(run, headers + (index - 1)):
                 self.enter(run)
-            if not self.wanted:
+            if 2 * (self.new_count + count) > 1 << self.table_bits or self.thread >> 20:
+                self.make_room(count)
+                self.enter(run)
+            if not self.thread:
                 continue
-            count: cython.Py_ssize_t = run[0].count
             self.samples += 1
             self.branches += count
-            if self.pending_count + count > self.capacity:
-                self.flush()
-                self.make_room(count)
             straight: cython.bint = run[0].flags & _CONTIGUOUS != 0
             if count and not straight:
                 self.contiguous = False
             self.add_run(entries + run[0].first, count, straight and not self.every_entry)
+        return 0
 
     @cython.cfunc
-    def enter(self, run: cython.pointer[Header]) -> cython.void:
+    def enter(self, run: cython.pointer[Header]) -> cython.int:
+        """Makes the run's thread the current one, with the number 0 if it is not wanted."""
         event, pid, tid, cpu = run[0].event, run[0].pid, run[0].tid, run[0].cpu
         thread: object = pid
         if self.context_of is not None:
             thread = event, pid, tid, cpu
         known = self.threads.get(thread)
         if known is None:
-            space = self.spaces.of(pid)
+            space, numbers = self.spaces.of(pid), self.thread_numbers
             context = self.context_of(event, pid, tid, cpu) if self.context_of else 0
-            known = self.threads[thread] = space, space.key, context
-        self.space, self.space_key, context = known
-        self.wanted = context is not None
-        self.context = context or 0
+            number = 0
+            if context is not None:
+                number = numbers.setdefault((space.key, context), len(numbers) + 1)
+            known = self.threads[thread] = space, space.key, context or 0, number
+        self.space, self.space_key, self.context, self.thread = known
+        return 0
 
     @cython.cfunc
     def add_run(
         self, entries: cython.pointer[Entry], count: cython.Py_ssize_t, straight: cython.bint
-    ) -> cython.void:
-        row: cython.pointer[uint64_t] = self.pending_cells + self.pending_count * _WIDTH
-        context: uint64_t = self.context << _CONTEXT_SHIFT
-        every_entry: cython.bint = self.every_entry
-        flag_mask: uint64_t = self.flag_mask & (_CROSSES_4K - 1)
-        crossings: cython.bint = self.flag_mask & _CROSSES_4K != 0
-        width: cython.Py_ssize_t = _WIDTH
-        added: cython.Py_ssize_t = 0
-        last_target: uint64_t = 0
-        last_base: uint64_t = 0
+    ) -> cython.int:
+        if len(self.scratch) < 40 * count:
+            self.scratch = bytearray(40 * count)
+        tags: cython.pointer[uint64_t] = bytearray_words(self.scratch)
+        places: cython.pointer[uint64_t] = tags + count
+        if not self.every_entry and _any_untaken(entries, count):
+            kept = cython.cast(cython.pointer[Entry], places + count)
+            count = _copy_taken(entries, count, kept)
+            entries = kept
+
+        slots: cython.pointer[uint64_t] = self.slots
+        thread: uint64_t = self.thread
+        mask: uint64_t = self.flag_mask & (_CROSSES_4K - 1) | 1
+        longest: uint64_t = _LONGEST_RANGE if straight else 0
+        shift: cython.int = 64 - self.table_bits
+        golden: uint64_t = 0x9E3779B97F4A7C15
         index: cython.Py_ssize_t
+        # Hashing the whole run first lets its slots arrive from memory together.
         for index in range(count):
-            flags: uint64_t = entries[index].flags
-            if (flags & _NOT_TAKEN or flags & _SPECULATION == _WRONG_PATH) and not every_entry:
-                continue
             source: uint64_t = entries[index].source
             target: uint64_t = entries[index].target
-            region: cython.pointer[uint64_t] = self.region(source)
-            row[0] = region[4]
-            row[1] = source - region[3]
-            # A range runs forward, by at most 16 MiB, within one loaded image.
-            if straight and last_target and source - last_target < 1 << 24:
-                earlier: cython.pointer[uint64_t] = row + -width
-                if earlier[2] == row[0] and last_base == region[3]:
-                    earlier[4] = row[1]
-                    earlier[8] = flags >> 4 & 0xFFFF
-            region = self.region(target)
-            last_target = target
-            last_base = region[3]
-            row[2] = region[4]
-            row[3] = target - last_base
-            row[4] = _NO_END
-            row[5] = flags & flag_mask | context
-            if crossings and (source ^ target) >> 12:
-                row[5] |= _CROSSES_2M if (source ^ target) >> 21 else _CROSSES_4K
-            row[6] = 1
-            row[7] = flags & 1
+            length: uint64_t = entries[index + 1].source - target if index + 1 < count else longest
+            tag: uint64_t = (length + 1 if length < longest else 0) << 34
+            tag |= entries[index].flags & mask
+            place: uint64_t = (source * golden ^ target << 13 ^ tag + thread) * golden >> shift
+            tags[index] = tag
+            places[index] = place
+            prefetch(slots + 4 * place)
+
+        last: uint64_t = (cython.cast(uint64_t, 1) << self.table_bits) - 1
+        for index in range(count):
+            source, target, tag = entries[index].source, entries[index].target, tags[index]
+            place = places[index]
+            slot: cython.pointer[uint64_t] = slots + 4 * place
+            while slot[0] ^ source | slot[1] ^ target | slot[2] ^ tag | (slot[3] ^ thread) << 40:
+                if not slot[3]:
+                    slot[0], slot[1], slot[2], slot[3] = source, target, tag, thread
+                    self.add_trace(place)
+                    break
+                place = places[index] = (place + 1) & last
+                slot = slots + 4 * place
+            slot[3] += 1 << 24
+            # An entry's cycles are those of the range that ends at it.
+            if tag >> 34 and entries[index + 1].flags & 0xFFFF0:
+                self.cycles[place] += entries[index + 1].flags >> 4 & 0xFFFF
+        if 0 < self.path_length <= count:
+            self.add_paths(places, count)
+        return 0
+
+    @cython.cfunc
+    def add_trace(self, place: uint64_t) -> cython.int:
+        if len(self.new_traces) == 8 * _WIDTH * self.new_count:
+            self.new_traces += bytes(8 * _WIDTH * 256)
+        row: cython.pointer[uint64_t] = bytearray_words(self.new_traces) + _WIDTH * self.new_count
+        source: uint64_t = self.slots[4 * place]
+        target: uint64_t = self.slots[4 * place + 1]
+        tag: uint64_t = self.slots[4 * place + 2]
+        region: cython.pointer[uint64_t] = self.region(source)
+        row[0], row[1] = region[4], source - region[3]
+        region = self.region(target)
+        base: uint64_t = region[3]
+        row[2], row[3], row[4] = region[4], target - base, _NO_END
+        if tag >> 34 and target:
+            end: uint64_t = target + (tag >> 34) - 1
+            region = self.region(end)
+            if region[4] == row[2] and region[3] == base:
+                row[4] = end - base
+        row[5] = tag & self.flag_mask & (_CROSSES_4K - 1) | self.context << _CONTEXT_SHIFT
+        if self.flag_mask & _CROSSES_4K and (source ^ target) >> 12:
+            row[5] |= _CROSSES_2M if (source ^ target) >> 21 else _CROSSES_4K
+        row[6] = place
+        if self.path_length:
+            self.slot_traces[place] = self.new_count
+        self.new_count += 1
+        return 0
+
+    @cython.cfunc
+    def add_paths(self, places: cython.pointer[uint64_t], count: cython.Py_ssize_t) -> cython.int:
+        length: cython.Py_ssize_t = self.path_length
+        paths = Rows(length + 1, bytearray(8 * (length + 1) * count))
+        cells: cython.pointer[uint64_t] = bytearray_words(paths.data)
+        traces: cython.pointer[uint64_t] = bytearray_words(self.new_traces)
+        found: cython.Py_ssize_t = 0
+        linked: cython.Py_ssize_t = 0
+        index: cython.Py_ssize_t
+        step: cython.Py_ssize_t
+        for index in range(count):
+            places[index] = self.slot_traces[places[index]]
+            if linked >= length - 1:
+                for step in range(length):
+                    cells[found * (length + 1) + step] = places[index + 1 - length + step]
+                cells[found * (length + 1) + length] = 1
+                found += 1
+            linked = linked + 1 if traces[places[index] * _WIDTH + 4] != _NO_END else 0
+        self.new_paths.add(paths, found)
+        return 0
+
+    @cython.cfunc
+    def drain(self) -> cython.int:
+        traces: cython.pointer[uint64_t] = bytearray_words(self.new_traces)
+        index: cython.Py_ssize_t
+        for index in range(self.new_count):
+            row: cython.pointer[uint64_t] = traces + index * _WIDTH
+            place: uint64_t = row[6]
+            slot: cython.pointer[uint64_t] = self.slots + 4 * place
+            row[6] = slot[3] >> 24
+            row[7] = row[6] * (slot[2] & 1)
             row[8] = 0
-            row += width
-            added += 1
-        self.pending_count += added
+            if slot[2] >> 34 and self.cycles[place]:
+                row[8] = self.cycles[place] * (row[4] != _NO_END)
+                self.cycles[place] = 0
+            memset(slot, 0, 32)
+        numbers = self.traces.add(Rows(_WIDTH, self.new_traces), self.new_count)
+        if self.path_length:
+            paths = self.new_paths.rows()
+            steps = [numbers.take(paths.select(step)) for step in range(self.path_length)]
+            self.paths.add(Rows.join(*steps, paths.select(self.path_length)))
+        self.new_traces = bytearray()
+        self.new_count = 0
+        self.threads.clear()
+        self.thread_numbers.clear()
+        return 0
+
+    @cython.cfunc
+    def make_room(self, count: cython.Py_ssize_t) -> cython.int:
+        self.drain()
+        bits = max(min(self.table_bits + 3, _LAST_TABLE_BITS), int(2 * count).bit_length())
+        if bits > self.table_bits:
+            self.make_table(bits)
+        return 0
+
+    @cython.cfunc
+    def make_table(self, bits: cython.int) -> cython.int:
+        size: cython.size_t = cython.cast(cython.size_t, 1) << bits
+        memory = mmap.mmap(-1, 44 * size, mmap.MAP_PRIVATE)
+        # Small pages would cost a TLB miss for most entries of a large program.
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE, 0, 32 * size)
+        self.table_bits = bits
+        self.table = memoryview(memory)
+        self.slots = cython.cast(cython.pointer[uint64_t], cython.address(self.table[0]))
+        self.cycles = self.slots + 4 * size
+        self.slot_traces = cython.cast(cython.pointer[uint32_t], self.cycles + size)
+        return 0
 
     @cython.cfunc
     @cython.inline
     def region(self, address: uint64_t) -> cython.pointer[uint64_t]:
         number: uint64_t = (address >> 16 ^ address >> 29) + self.space_key * 2731
-        slot: cython.pointer[uint64_t] = self.regions + 10 * (number & 4095)
+        slot: cython.pointer[uint64_t] = self.regions + 10 * (number & 1023)
         if slot[0] == self.space_key and address - slot[1] <= slot[2]:
             return slot
         return self.other_region(address, slot)
@@ -231,37 +364,30 @@ class TraceCounter:
         slot[4] = self.numbers(region.image.binary) if region else 0
         return slot
 
-    @cython.cfunc
-    def make_room(self, count: cython.Py_ssize_t) -> cython.void:
-        if count > self.capacity:
-            self.capacity = count
-            self.pending = Rows(_WIDTH, bytearray(8 * _WIDTH * count))
-            self.pending_cells = bytearray_words(self.pending.data)
 
-    @cython.cfunc
-    def flush(self) -> cython.void:
-        numbers = self.traces.add(self.pending, self.pending_count)
-        if self.path_length:
-            self.add_paths(bytearray_words(numbers.data))
-        self.pending_count = 0
+@cython.cfunc
+@cython.exceptval(check=False)
+def _any_untaken(entries: cython.pointer[Entry], count: cython.Py_ssize_t) -> cython.bint:
+    """May say yes in vain, but only for recordings that hold speculation."""
+    flags: uint64_t = 0
+    index: cython.Py_ssize_t
+    for index in range(count):
+        flags |= entries[index].flags
+    return flags & (_NOT_TAKEN | _WRONG_PATH) != 0
 
-    @cython.cfunc
-    def add_paths(self, numbers: cython.pointer[uint64_t]) -> cython.void:
-        length: cython.Py_ssize_t = self.path_length
-        paths = Rows(length + 1, bytearray(8 * (length + 1) * self.pending_count))
-        cells: cython.pointer[uint64_t] = bytearray_words(paths.data)
-        found: cython.Py_ssize_t = 0
-        linked: cython.Py_ssize_t = 0
-        row: cython.Py_ssize_t
-        step: cython.Py_ssize_t
-        for row in range(self.pending_count):
-            if linked >= length - 1:
-                for step in range(length):
-                    cells[found * (length + 1) + step] = numbers[row + 1 - length + step]
-                cells[found * (length + 1) + length] = 1
-                found += 1
-            linked = linked + 1 if self.pending_cells[row * _WIDTH + 4] != _NO_END else 0
-        self.paths.add(paths, found)
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _copy_taken(
+    entries: cython.pointer[Entry], count: cython.Py_ssize_t, kept: cython.pointer[Entry]
+) -> cython.Py_ssize_t:
+    taken: cython.Py_ssize_t = 0
+    index: cython.Py_ssize_t
+    for index in range(count):
+        flags: uint64_t = entries[index].flags
+        kept[taken] = entries[index]
+        taken += not flags & _NOT_TAKEN and flags & _SPECULATION != _WRONG_PATH
+    return taken
 
 
 @cython.cfunc
