@@ -107,7 +107,15 @@ class SymbolTable:
     def end(self, place: cython.Py_ssize_t) -> uint64_t:
         self.check(place)
         if not self.ends[place]:
-            self.ends[place] = self.starts[place] + self.chosen(place)[1]
+            # Choosing among aliases spells them, which is needless if their sizes agree.
+            cells: cython.pointer[uint64_t] = bytearray_words(self.symbols.data)
+            size: uint64_t = cells[4 * self.firsts[place] + 1]
+            row: uint64_t
+            for row in range(self.firsts[place] + 1, self.firsts[place + 1]):
+                if cells[4 * row + 1] != size:
+                    size = self.chosen(place)[1]
+                    break
+            self.ends[place] = self.starts[place] + size
         return self.ends[place]
 
     @cython.ccall
