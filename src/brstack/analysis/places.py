@@ -1,6 +1,6 @@
 """Names for the places in a profile, worked out a whole column at a time."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Generic, TypeVar
 
@@ -46,12 +46,17 @@ def labels(rows: Rows, label: Callable[..., _Value]) -> list[_Value]:
     return list(map(values.__getitem__, numbers.words))
 
 
+def hexadecimal(column: Rows) -> list[str]:
+    return column.format(b"0x%x ").decode().split()
+
+
 class Places:
     """A place is a row of (binary, position). `binaries` may be replaced by a longer list."""
 
     def __init__(self, binaries: Sequence[Binary], images: Images) -> None:
         self.binaries = binaries
         self._images = images
+        self.symbol_name = cache(self._symbol_name)
         self._type = cache(self._find_type)
 
     def image(self, binary: int) -> Image:
@@ -76,16 +81,18 @@ class Places:
 
     def function_names(self, functions: Rows) -> list[str]:
         """The symbol, or the address as perf shows it."""
-        return [name or f"0x{address:016x}" for name, address in self._named(functions)]
+        addresses = functions.select(2).format(b"0x%X ").decode().split()
+        return [name or at for name, at in zip(self._names(functions), addresses, strict=True)]
 
     def offset_names(self, located: Rows) -> list[str]:
         """`symbol+0x1f`, or the address, for rows that start as `locate` gives them."""
-        return [f"{name}+{hex(at)}" if name else hex(at) for name, at in self._named(located)]
+        pairs = zip(self._names(located), hexadecimal(located.select(2)), strict=True)
+        return [f"{name}+{at}" if name else at for name, at in pairs]
 
-    def _named(self, rows: Rows) -> Iterator[tuple[str, int]]:
-        return zip(labels(rows.select(0, 1), self.symbol_name), rows.column(2), strict=True)
+    def _names(self, rows: Rows) -> list[str]:
+        return labels(rows.select(0, 1), self.symbol_name)
 
-    def symbol_name(self, binary: int, symbol: int) -> str:
+    def _symbol_name(self, binary: int, symbol: int) -> str:
         return self.image(binary).symbols.name(symbol).decode() if symbol else ""
 
     def source_line(self, binary: int, position: int) -> str:

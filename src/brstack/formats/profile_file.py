@@ -1,6 +1,5 @@
 """The file that `merge` writes. docs/reports.md gives its layout."""
 
-import json
 import os
 import struct
 import sys
@@ -41,6 +40,8 @@ def is_profile_file(path: str) -> bool:
 
 
 def encode(merged: MergedProfile) -> bytes:
+    import json
+
     import zstandard
 
     profile = merged.profile
@@ -59,6 +60,8 @@ def encode(merged: MergedProfile) -> bytes:
 
 
 def read_profile_file(path: str) -> MergedProfile:
+    import json
+
     import zstandard
 
     with open(path, "rb") as file:

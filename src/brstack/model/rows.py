@@ -175,8 +175,11 @@ class Rows:
         return Rows.of([function(*row) for row in different]).take(numbers)
 
     def format(self, template: bytes) -> bytes:
-        """The template for each row in turn, with one `%x` or `%d` for each column."""
-        _require(template.count(b"%x") + template.count(b"%d") == self.width)
+        """The template for each row in turn, with one `%x`, `%X` or `%d` for each column.
+
+        `%X` gives all 16 digits, in lower case.
+        """
+        _require(sum(map(template.count, (b"%x", b"%X", b"%d"))) == self.width)
         size: cython.Py_ssize_t = len(template)
         text = bytearray((size + 20 * self.width) * self.count)
         pattern = cython.cast(cython.p_char, template)
@@ -186,7 +189,7 @@ class Rows:
         for _ in range(self.count):
             at: cython.Py_ssize_t = 0
             while at < size:
-                if pattern[at] == ord("%") and pattern[at + 1] in (ord("x"), ord("d")):
+                if pattern[at] == ord("%") and pattern[at + 1] in (ord("x"), ord("X"), ord("d")):
                     used += _put_number(output + used, self.cells[cell], pattern[at + 1])
                     cell += 1
                     at += 2
@@ -386,9 +389,10 @@ def _radix_sort(keys: Rows, values: Rows, flip: uint64_t) -> Rows:
 @cython.cfunc
 @cython.exceptval(check=False)
 def _put_number(output: cython.p_char, value: uint64_t, letter: cython.char) -> cython.int:
-    hexadecimal: cython.bint = letter == ord("x")
+    hexadecimal: cython.bint = letter != ord("d")
+    least: cython.int = 16 if letter == ord("X") else 1
     size: cython.int = 0
-    while value or not size:
+    while value or size < least:
         digit: cython.int = value & 15 if hexadecimal else value % 10
         value = value >> 4 if hexadecimal else value // 10
         output[size] = digit + (ord("0") if digit < 10 else ord("a") - 10)

@@ -8,7 +8,8 @@ from brstack.analysis.grouping import Value
 
 FORMATS = ("text", "csv", "json")
 
-# Longer names push the rest of their row along, rather than widening every row.
+# The first rows set the widths. Longer names push the rest of their own row along.
+_MEASURED = 1000
 _WIDEST = 48
 _PERCENTAGES = ("percent", "change")
 _BLOCK = 4096
@@ -49,17 +50,11 @@ class Report:
         for name, value in self.facts.items():
             if value is not None:
                 yield f"# {name.replace('_', ' ')}: {_cell(name, value)}\n"
-        shown = {
-            name: _Column(name, values)
-            for name, values in self.columns.items()
-            if not values or any(value is not None for value in values)
-        }
-        *_, last = shown.values()
-        if last.width < 0:
-            last.width = 0
-        template = "  ".join(column.template for column in shown.values()) + "\n"
+        shown = [name for name, values in self.columns.items() if not _is_blank(values)]
+        columns = [_Column(name, self.columns[name], name == shown[-1]) for name in shown]
+        template = "  ".join(column.template for column in columns) + "\n"
         yield template % tuple(shown)
-        lines = map(template.__mod__, zip(*(c.values for c in shown.values()), strict=True))
+        lines = map(template.__mod__, zip(*(column.cells for column in columns), strict=True))
         while block := "".join(islice(lines, _BLOCK)):
             yield block
         if len(self) < self.total_rows:
@@ -88,22 +83,25 @@ class Report:
         yield "\n]}\n"
 
 
-class _Column:
-    """A column's values, ready for its part of a row's template. Text has a negative width."""
+class _Column(dict[Value, str]):
+    """A column's cells. Numbers go right and are spelt once each, since few of them differ."""
 
-    def __init__(self, name: str, values: Sequence[Value]) -> None:
-        kinds = set(map(type, values))
-        self.values = values
-        if kinds != {str}:
-            # Far fewer numbers differ than there are rows.
-            cells = {value: _cell(name, value) for value in set(values)}
-            self.values = list(map(cells.__getitem__, values))
-        longest = max(map(len, map(str, self.values)), default=0)
-        self.width = max(len(name), min(longest, _WIDEST)) * (-1 if str in kinds else 1)
+    def __init__(self, name: str, values: Sequence[Value], is_last: bool) -> None:
+        self._name = name
+        top = values[:_MEASURED]
+        is_text = bool(top) and isinstance(top[0], str)
+        self.cells = values if is_text else map(self.__getitem__, values)
+        longest = max((len(_cell(name, value)) for value in top), default=0)
+        width = max(len(name), min(longest, _WIDEST))
+        self.template = f"%{width}s" if not is_text else "%s" if is_last else f"%-{width}s"
 
-    @property
-    def template(self) -> str:
-        return f"%{self.width or ''}s"
+    def __missing__(self, value: Value) -> str:
+        self[value] = cell = _cell(self._name, value)
+        return cell
+
+
+def _is_blank(values: Sequence[Value]) -> bool:
+    return bool(values) and values[0] is None and values.count(None) == len(values)
 
 
 def _cell(name: str, value: Value) -> str:
@@ -111,7 +109,7 @@ def _cell(name: str, value: Value) -> str:
         return "-" if value is None else str(value)
     if any(word in name for word in _PERCENTAGES):
         return f"{value:+.2f}%" if name == "change" else f"{value:.2f}%"
-    return f"{value:.1f}" if value >= 1 else f"{value:.4f}"
+    return f"{value:.1f}"
 
 
 def _inert(values: Sequence[Value]) -> list[Value]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from brstack.analysis.grouping import Grouping, Value
 from brstack.analysis.loops import find_loops
-from brstack.analysis.places import Places, labels, type_name
+from brstack.analysis.places import Places, hexadecimal, labels, type_name
 from brstack.model.branch import BranchType
 from brstack.model.profile import (
     COUNT,
@@ -67,22 +67,20 @@ def types(profile: Profile, places: Places) -> View:
     crossings = traces.select(DETAIL).bits(0, CROSSES_4K | CROSSES_2M)
     counts: Counter[str] = Counter()
     extras: Counter[str] = Counter()
-    for kind, crossing, source, target, count in Rows.join(
-        kinds, crossings, traces.select(SOURCE, TARGET, COUNT)
-    ).where(kinds):
+    rows = Rows.join(kinds, crossings, traces.select(SOURCE, TARGET, COUNT))
+    for kind, crossing, source, target, count in rows.where(kinds):
         counts[type_name(kind)] += count
         if kind == BranchType.COND:
             extras["COND_FWD" if target > source else "COND_BWD"] += count
         if crossing:
             extras["CROSS_4K" if crossing == CROSSES_4K else "CROSS_2M"] += count
-    names, numbers = zip(*counts.most_common(), *sorted(extras.items()), ("", 0), strict=True)
-    rows = Rows.join(Rows.of(range(len(names))), Rows.of(numbers)).head(len(names) - 1)
-    return View(
-        rows,
-        1,
-        counts.total(),
-        lambda top: {"count": top.column(1), "type": [names[row] for row in top.column(0)]},
-    )
+    listed = counts.most_common() + sorted(extras.items())
+
+    def describe(top: Rows) -> Columns:
+        return {"count": top.column(1), "type": [listed[row][0] for row in top.column(0)]}
+
+    rows = Rows.join(Rows.of(range(len(listed))), Rows.of(count for _, count in listed))
+    return View(rows, 1, counts.total(), describe)
 
 
 def untyped(profile: Profile, places: Places) -> int:
@@ -203,4 +201,4 @@ def _place(places: Places, rows: Rows, name: str, suffix: str = "") -> Columns:
 
 
 def _addresses(located: Rows) -> list[str]:
-    return list(map(hex, located.column(3)))
+    return hexadecimal(located.select(3))
