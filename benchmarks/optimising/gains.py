@@ -27,12 +27,15 @@ from brstack.outputs.optimisers.tools import BOLT_OPTIONS, RELOCATION_OPTIONS  #
 # The generator of each program's input, and the sizes to train on and to time.
 INPUTS = {"sqlite": (workloads.sql, 400_000, 35_000), "lua": (workloads.lua, 20_000, 1_500)}
 COMPILE = ("clang-19", "-O2", "-g", "-fdebug-info-for-profiling", "-w", "-Wl,--emit-relocs")
+GCC = ("gcc-11", "-O2", "-gdwarf-4", "-w")
 VARIANTS = {
     "plain": "No profile",
     "instrumented": "BOLT, its own instrumentation",
     "brstack": "BOLT, `brstack record`",
     "timer": "BOLT, timer samples",
     "autofdo": "AutoFDO, `brstack record`",
+    "gcc": "No profile, GCC",
+    "gcc_autofdo": "GCC's AutoFDO, `brstack record`, against plain GCC",
 }
 
 
@@ -71,6 +74,16 @@ class Builder:
         self._run("llvm-profgen-19", "--binary=plain", counts, "--output=sample.prof")
         use = "-fprofile-sample-use=sample.prof"
         self._run(*COMPILE, use, *self.sources, "-lm", "-o", "autofdo")
+
+    def gcc(self) -> None:
+        self._run(*GCC, *self.sources, "-lm", "-o", "gcc")
+
+    def gcc_autofdo(self) -> None:
+        self._run(BRSTACK, "record", "--", "./gcc", "train")
+        self._run(BRSTACK, "export", "autofdo", "--binary", "gcc", "-o", "counts.txt")
+        counts = "--profiler=text", "--profile=counts.txt"
+        self._run("create_gcov", "--binary=gcc", *counts, "--gcov=gcc.afdo", "--gcov_version=1")
+        self._run(*GCC, "-fauto-profile=gcc.afdo", *self.sources, "-lm", "-o", "gcc_autofdo")
 
     def _bolt(self, name: str) -> None:
         options = *BOLT_OPTIONS, *RELOCATION_OPTIONS
@@ -116,8 +129,9 @@ def add_rounds(folder: Path, count: int) -> list[dict[str, float]]:
 
 
 def difference(rounds: list[dict[str, float]], variant: str, base: str) -> str:
-    """The median difference within rounds, as a share of the plain build's time."""
-    points = [100 * (times[variant] - times[base]) / times["plain"] for times in rounds]
+    """The median difference within rounds, as a share of the unprofiled build's time."""
+    whole = "gcc" if base == "gcc" else "plain"
+    points = [100 * (times[variant] - times[base]) / times[whole] for times in rounds]
     medians = [statistics.median(random.choices(points, k=len(points))) for _ in range(2000)]
     low, *_, high = statistics.quantiles(medians, n=40)
     return f"{statistics.median(points):+.1f} ({low:+.1f} to {high:+.1f})"
@@ -128,9 +142,11 @@ def report(program: str, rounds: list[dict[str, float]]) -> None:
     print(f"\n{program}: {len(rounds)} rounds, {seconds:.2f} s a run, 95% bootstrap intervals\n")
     print("| Profile | CPU time, % | Points from instrumentation |\n|---|---|---|")
     for variant, title in VARIANTS.items():
-        if variant != "plain" and variant in rounds[0]:
-            cells = (difference(rounds, variant, base) for base in ("plain", "instrumented"))
-            print("|", " | ".join([title, *cells]), "|")
+        if variant in rounds[0] and variant not in ("plain", "gcc"):
+            gain = difference(rounds, variant, "gcc" if variant == "gcc_autofdo" else "plain")
+            is_rival = variant in ("brstack", "timer")
+            gap = difference(rounds, variant, "instrumented") if is_rival else ""
+            print(f"| {title} | {gain} | {gap} |")
 
 
 def main() -> None:

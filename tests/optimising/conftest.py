@@ -28,11 +28,11 @@ def build(tmp_path_factory):
     """Builds workload.c, linked in one of the ways above, and records it."""
 
     @cache
-    def build(link, *flags, relocations=True):
+    def build(link, *flags, relocations=True, compiler="clang-19"):
         folder = tmp_path_factory.mktemp(link)
         binary = program = folder / ("libwork.so" if link == "library" else "work")
         options = "-O2", "-gdwarf-4", "-Wl,--build-id", *["-Wl,--emit-relocs"] * relocations
-        run(tool("clang-19"), *options, *LINKS[link], *flags, HERE / "workload.c", "-o", binary)
+        run(tool(compiler), *options, *LINKS[link], *flags, HERE / "workload.c", "-o", binary)
         if link == "library":
             program = folder / "launcher"
             run(tool("clang-19"), binary, "-o", program)

@@ -20,7 +20,8 @@ def export(form, subject, folder):
     done = brstack(
         "export", form, "-i", subject.recording, "--binary", subject.binary, "-o", output
     )
-    assert ": enough" in done.stderr and "warning" not in done.stderr
+    assert ": enough" in done.stderr
+    assert not re.search("warning: (?!GCC 12)", done.stderr)
     return output, shlex.split(done.stderr.partition("next: ")[2])
 
 
@@ -91,6 +92,15 @@ def test_the_suggested_commands_give_a_program_and_a_profile_that_clang_applies(
     code = run(tool("clang-19"), "-O2", "-g", use, "-S", "-emit-llvm", "-o-", SOURCE).stdout
     assert max(map(int, re.findall(r'"function_entry_count", i64 (\d+)', code))) > 5000
     assert "branch_weights" in code
+
+
+def test_gcc_11_applies_the_autofdo_profile(build, tmp_path):
+    subject = build("pie", compiler="gcc-11")
+    tool("create_gcov")
+    run(*export("autofdo", subject, tmp_path)[1])
+    options = f"-fauto-profile={subject.binary}.afdo", "-fdump-tree-optimized=stdout"
+    dump = run("gcc-11", "-O2", "-g", *options, "-c", SOURCE, cwd=tmp_path).stdout
+    assert max(map(int, re.findall(r"\[count: (\d+)\]", dump))) > 5000
 
 
 def test_forked_children_many_runs_and_a_renamed_binary(build, tmp_path):

@@ -1,5 +1,7 @@
 """Finds beforehand what would make an optimiser fail, or write an empty profile and succeed."""
 
+import re
+
 from brstack.analysis.binary import BinaryCounts
 from brstack.model.errors import UsageError, warn
 from brstack.model.profile import Profile
@@ -27,6 +29,13 @@ def has_relocations(elf: Elf) -> bool:
 
 def is_bolted(elf: Elf) -> bool:
     return has_section(elf, ".note.bolt_info")
+
+
+def wants_gcov_2(elf: Elf) -> bool:
+    """GCC 12 changed the profile's format. The start-up files may come from a later compiler."""
+    comment = elf.section(".comment")
+    versions = re.findall(rb"GCC: \(.*?\) (\d{1,3})\.", elf.contents(comment) if comment else b"")
+    return min(map(int, versions), default=12) >= 12
 
 
 def check_for_bolt(elf: Elf) -> None:
@@ -58,6 +67,8 @@ def check_for_autofdo(elf: Elf) -> None:
     check_for_llvm(elf)
     if has_section(elf, ".debug_line_str", ".debug_str_offsets"):
         warn(f"{elf.name} has DWARF 5, in which AutoFDO 0.19 finds nothing: compile with -gdwarf-4")
+    if wants_gcov_2(elf):
+        warn("GCC 12 crashes on what AutoFDO 0.19 writes: use GCC 11, or a later AutoFDO")
 
 
 def check_profile(profile: Profile) -> None:

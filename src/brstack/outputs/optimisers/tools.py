@@ -5,7 +5,7 @@ import re
 import shlex
 from contextlib import suppress
 
-from brstack.outputs.optimisers.checks import has_relocations, is_bolted
+from brstack.outputs.optimisers.checks import has_relocations, is_bolted, wants_gcov_2
 from brstack.symbols.elf import Elf
 from brstack.symbols.files import has_section
 
@@ -46,4 +46,5 @@ def after_llvm(elf: Elf, export: str) -> str:
 
 def after_autofdo(elf: Elf, export: str) -> str:
     options = f"--binary={elf.name}", "--profiler=text", f"--profile={export}"
-    return shlex.join(["create_gcov", *options, f"--gcov={elf.name}.afdo", "--gcov_version=2"])
+    version = f"--gcov_version={2 if wants_gcov_2(elf) else 1}"
+    return shlex.join(["create_gcov", *options, f"--gcov={elf.name}.afdo", version])
