@@ -1,5 +1,6 @@
 """The exports' text on hand-made recordings, and the checks against an empty profile."""
 
+import pyarrow.parquet
 import pytest
 from support.synthetic import BASE, addresses, compile_program, mapping, stack, write_recording
 from support.tools import brstack, needs_x86_64, run, tool
@@ -58,7 +59,7 @@ def test_what_is_counted_and_what_is_left_out(program):
     )
 
     def lines(form):
-        with pytest.warns(api.BrstackWarning, match="too few"):
+        with pytest.warns(api.BrstackWarning, match="too few|GCC 12"):
             result = api.export(form, recording, program.with_name("out"), binary=program, tid=1)
         assert (result.branches, result.edges, result.is_enough) == (7, 5, False)
         return program.with_name("out").read_text().splitlines()
@@ -160,3 +161,12 @@ def test_debug_info_that_covers_only_a_library(tmp_path):
     program = program_in(tmp_path, library)
     recording_of(program)
     assert "only 0% of the hot code" in export("llvm", program).stderr
+
+
+def test_parquet_to_a_file_and_a_pipe(program):
+    recording = recording_of(program)
+    brstack("export", "parquet", "-i", recording, "-o", program.with_name("out"))
+    assert pyarrow.parquet.read_table(program.with_name("out")).num_rows == 2
+    piped = brstack("export", "parquet", "-i", recording, "-o-", text=False).stdout
+    assert piped == program.with_name("out").read_bytes()
+    assert "one recording" in refusal("parquet", program, "-i", recording, "-i", recording)

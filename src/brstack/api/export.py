@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from brstack.analysis.binary import BinaryCounts, counts_in
-from brstack.api.profile import load_profile
-from brstack.formats.whole_file import check_writable, write_whole
+from brstack.api.open import Recording
+from brstack.api.profile import as_names, load_profile
+from brstack.formats.whole_file import check_writable, whole_file, write_whole
 from brstack.model.errors import UsageError, warn
 from brstack.outputs.optimisers import checks, text, tools
 from brstack.symbols.elf import Elf
+from brstack.symbols.options import SymbolOptions
 
 Path = str | os.PathLike[str]
 
@@ -39,7 +41,21 @@ _OPTIMISERS = {
     "llvm": _Optimiser(checks.check_for_llvm, text.llvm_text, tools.after_llvm),
     "autofdo": _Optimiser(checks.check_for_autofdo, text.autofdo_text, tools.after_autofdo),
 }
-OPTIMISER_FORMATS = tuple(_OPTIMISERS)
+
+
+def _parquet(recording: Recording, output: str, tid: int | None) -> None:
+    from brstack.outputs.parquet import write_parquet
+
+    if tid is not None:
+        raise UsageError("export parquet takes no --tid: select on the table's tid column")
+    rows = recording.to_arrow(names=True)
+    with whole_file(output) as file:
+        write_parquet(rows, file)
+
+
+# These turn one recording into another form. Each imports its writer only when it is called.
+_CONVERTERS: dict[str, Callable[[Recording, str, int | None], None]] = {"parquet": _parquet}
+FORMATS = (*_OPTIMISERS, *_CONVERTERS)
 
 
 def export(
@@ -47,20 +63,38 @@ def export(
     inputs: Path | Sequence[Path],
     output: Path,
     *,
-    binary: Path,
+    binary: Path | None = None,
     tid: int | None = None,
-) -> Export:
-    """Writes one binary's summed counts for `bolt`, `llvm` or `autofdo`. `-` is standard output.
+) -> Export | None:
+    """Does what `brstack export` does. `-` is standard output.
 
-    The inputs are recordings or merged profiles. What would give the optimiser an empty profile
-    raises UsageError, and what would give it a weak one warns.
+    `bolt`, `llvm` and `autofdo` need `binary`, and give the result of `export_counts`. The other
+    formats take one recording, and `binary` is then a file that has moved since it was made.
     """
-    if format not in _OPTIMISERS:
-        raise UsageError(f"unknown format {format!r}; the formats are {', '.join(_OPTIMISERS)}")
+    if format not in FORMATS:
+        raise UsageError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
+    paths, output = as_names(inputs), os.fspath(output)
+    binaries = (os.fspath(binary),) if binary else ()
+    check_output(output, [*paths, *binaries])
+    if format in _OPTIMISERS:
+        if not binary:
+            raise UsageError(f"export {format} needs --binary ELF: the file to optimise")
+        return export_counts(format, paths, output, binary, tid)
+    if len(paths) != 1:
+        raise UsageError(f"export {format} takes one recording, not {len(paths)}")
+    with Recording(paths[0], SymbolOptions(binaries=binaries)) as recording:
+        _CONVERTERS[format](recording, output, tid)
+    return None
+
+
+def export_counts(
+    format: str, paths: Sequence[Path], output: str, binary: Path, tid: int | None = None
+) -> Export:
+    """Writes one binary's counts, summed over recordings and merged profiles.
+
+    What would give the optimiser an empty profile raises UsageError, and a weak one warns.
+    """
     optimiser = _OPTIMISERS[format]
-    paths = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-    output = os.fspath(output)
-    check_output(output, [*paths, binary])
     with Elf.open(binary) as elf:
         optimiser.check(elf)
         profile = load_profile(paths, tid=tid)

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from brstack.api.export import Export, Path, check_output, export
+from brstack.api.export import Export, Path, check_output, export_counts
 from brstack.api.open import Recording
 from brstack.api.record import record
 from brstack.formats.whole_file import write_whole
@@ -56,7 +56,7 @@ def optimize(
         recording, counts, draft = (f"{folder}/{name}" for name in ("perf.data", "counts", "new"))
         try:
             engine = _train(command, recording, frequency, engine) if command else ""
-            profile = export("bolt", inputs or recording, counts, binary=binary)
+            profile = export_counts("bolt", inputs or [recording], counts, binary)
             _run_bolt([*bolt_command, "--pa", "-p", counts, "-o", draft])
             with open(draft, "rb") as file:
                 write_whole(output, file.read(), os.stat(binary).st_mode & 0o777)

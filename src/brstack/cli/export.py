@@ -2,13 +2,12 @@
 
 import argparse
 
-from brstack.api.export import OPTIMISER_FORMATS, Export, export
+from brstack.api.export import FORMATS, Export, export
 from brstack.cli.main import note
-from brstack.model.errors import UsageError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("format", choices=OPTIMISER_FORMATS)
+    parser.add_argument("format", choices=FORMATS)
     add_inputs(parser, "a recording or merged profile (repeatable; default: perf.data)")
     parser.add_argument("-o", "--output", required=True, help="the file to write, or -")
     parser.add_argument("--binary", metavar="ELF", help="the program or library to optimise")
@@ -23,14 +22,13 @@ def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     inputs = arguments.inputs or ["perf.data"]
-    if not arguments.binary:
-        raise UsageError(f"export {arguments.format} needs --binary ELF: the file to optimise")
     result = export(
         arguments.format, inputs, arguments.output, binary=arguments.binary, tid=arguments.tid
     )
-    note(summary(result, arguments.binary))
-    if arguments.output != "-":
-        note(f"next: {result.next_command}")
+    if result:
+        note(summary(result, arguments.binary))
+        if arguments.output != "-":
+            note(f"next: {result.next_command}")
     return 0
 
 

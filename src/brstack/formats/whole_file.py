@@ -2,6 +2,9 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
 
 from brstack.model.errors import BrstackError, UsageError
 
@@ -25,15 +28,23 @@ def check_writable(path: str) -> None:
 
 def write_whole(path: str, data: bytes, mode: int = 0o666) -> None:
     """`-` is standard output. A FIFO or a device is written in place."""
+    with whole_file(path, mode) as file:
+        file.write(data)
+
+
+@contextmanager
+def whole_file(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
+    """As `write_whole`, for a result that is written piece by piece."""
     if path == "-":
-        sys.stdout.buffer.write(data)
+        yield sys.stdout.buffer
         return
     try:
         if _is_stream(path):
             with open(path, "wb") as stream:
-                stream.write(data)
+                yield stream
         else:
-            _replace(os.path.realpath(path), data, mode)
+            with _replacement(os.path.realpath(path), mode) as file:
+                yield file
     except OSError as error:
         raise BrstackError(f"cannot write {path}: {error.strerror}") from None
 
@@ -47,11 +58,12 @@ def _create_beside(target: str, mode: int) -> tuple[int, str]:
     return os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), partial
 
 
-def _replace(target: str, data: bytes, mode: int) -> None:
+@contextmanager
+def _replacement(target: str, mode: int) -> Iterator[BinaryIO]:
     descriptor, partial = _create_beside(target, mode)
     try:
         with open(descriptor, "wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(descriptor)
         os.replace(partial, target)

@@ -1,6 +1,6 @@
 """Writes Arrow rows as a Parquet file."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 if TYPE_CHECKING:
     import pyarrow
@@ -8,13 +8,13 @@ if TYPE_CHECKING:
 _GROUP_ROWS = 1 << 18
 
 
-def write_parquet(rows: "pyarrow.RecordBatchReader", path: str) -> int:
+def write_parquet(rows: "pyarrow.RecordBatchReader", file: BinaryIO) -> int:
     """Gives the number of rows."""
     import pyarrow.parquet
 
     total = 0
     group: list[pyarrow.RecordBatch] = []
-    with pyarrow.parquet.ParquetWriter(path, rows.schema, compression="zstd") as writer:
+    with pyarrow.parquet.ParquetWriter(file, rows.schema, compression="zstd") as writer:
 
         def flush() -> None:
             table = pyarrow.Table.from_batches(group, rows.schema)
