@@ -55,6 +55,13 @@ def test_branches_by_function(recording):
     assert result.columns["percent"][0] == pytest.approx(100 * 15 / 48)
 
 
+def test_text_with_names_and_no_addresses(tmp_path):
+    stack = "f+0x8/main+0x9/P/-/-/0/RET/- main+0x4/f+0x0/P/-/-/0/CALL/- \n"
+    (tmp_path / "text").write_text(stack * 2)
+    assert pick(brstack.report(tmp_path / "text", "calls"), "symbol_to", "count") == [("f", 2)]
+    assert pick(brstack.report(tmp_path / "text", "blocks"), "block", "end") == [("f+0x0", "0x8")]
+
+
 def test_grouping_in_parts_gives_the_same_counts(monkeypatch):
     path = corpus() / "perf-data/propeller_sample.perfdata"
     whole = sorted(map(str, brstack.report(path)))

@@ -182,6 +182,7 @@ def test_vdso_is_named_only_if_it_is_this_kernels():
         return b" ".join({space.symbol(at) for at in range(BASE, BASE + end - start)})
 
     assert b"clock_gettime" in names(own.build_id)
+    assert names(b"") == b"[unknown]"
     with pytest.warns(UserWarning, match="wants 6f74686572"):
         assert names(b"other") == b"[unknown]"
 
@@ -194,7 +195,8 @@ KERNEL_EVENTS = (
 )
 
 
-def test_kallsyms_from_another_boot(tmp_path):
+@pytest.mark.parametrize(("encoding", "newline"), [("ascii", "\n"), ("utf-8-sig", "\r\n")])
+def test_kallsyms_from_another_boot(tmp_path, encoding, newline):
     (tmp_path / "kallsyms").write_text(
         "ffffffff81000000 T _text\n"
         "ffffffff81000100 t __local_alias\n"
@@ -202,7 +204,10 @@ def test_kallsyms_from_another_boot(tmp_path):
         "ffffffff81000180 r not_code\n"
         "ffffffff81000200 T _etext\n"
         "ffffffffa0000000 t probe\t[snd_hda]\n"
-        "ffffffffa0000040 T play\t[snd_hda]\n"
+        "ffffffffa0000042 T other\t[snd]\n"
+        "ffffffffa0000040 T play\t[snd_hda]",
+        encoding,
+        newline=newline,
     )
     space = space_with(*KERNEL_EVENTS, kallsyms=str(tmp_path / "kallsyms"))
     assert space.symoff(KERNEL_TEXT + 0x190) == b"schedule+0x90"

@@ -86,7 +86,7 @@ def counts_in(profile: Profile, path: str | os.PathLike[str]) -> BinaryCounts:
 
 
 def _find(profile: Profile, wanted: Binary) -> int:
-    binaries = dict(enumerate(profile.binaries))
+    binaries = {n: binary for n, binary in enumerate(profile.binaries) if not binary.symbol}
     for number, binary in binaries.items():
         if wanted.build_id and binary.build_id == wanted.build_id and not binary.in_kernel:
             if any(not other.build_id and other.path == binary.path for other in profile.binaries):
@@ -106,6 +106,8 @@ def _find(profile: Profile, wanted: Binary) -> int:
                 f"{wanted.path} is another build: the recording wants build id "
                 f"{binary.build_id.hex()}, and this file has {wanted.build_id.hex() or 'none'}"
             )
+    if len(binaries) < len(profile.binaries):
+        raise UsageError("the recording has names but no addresses: print it with `-F brstack`")
     raise UsageError(f"{wanted.path} is not in the recording, {_contents(profile)}")
 
 

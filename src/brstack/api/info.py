@@ -7,7 +7,7 @@ from brstack.analysis.counting import TraceCounter
 from brstack.analysis.grouping import FLAG_KEYS
 from brstack.api.open import Recording
 from brstack.api.open import open as open_recording
-from brstack.api.profile import Path, parts, spaces_of
+from brstack.api.profile import Path, parts
 from brstack.formats.profile_file import VERSION, is_profile_file, read_profile_file
 from brstack.model.description import Description
 from brstack.model.events import Event, Lost
@@ -37,8 +37,8 @@ _DETAILS = {
 def info(path: Path = "perf.data", *, symbols: SymbolOptions = DEFAULT_OPTIONS) -> Summary:
     """Reads the whole file, and says what is in it and which of its binaries are at hand."""
     if not is_profile_file(os.fspath(path)):
-        with open_recording(path) as recording:
-            return _of_recording(recording, symbols)
+        with open_recording(path, symbols) as recording:
+            return _of_recording(recording)
     profile, recordings = read_profile_file(os.fspath(path))
     columns = {"types": DETAIL, "predictions": MISPREDICTS, "cycles": CYCLES}
     return Summary(
@@ -74,8 +74,8 @@ class _Activity:
         return event
 
 
-def _of_recording(recording: Recording, symbols: SymbolOptions) -> Summary:
-    spaces = spaces_of(recording, symbols)
+def _of_recording(recording: Recording) -> Summary:
+    spaces = recording.address_spaces()
     activity = _Activity()
     counter = TraceCounter(spaces, activity.context_of, sum(_DETAILS.values()), every_entry=True)
     landings: Counter[int] = Counter()
@@ -106,8 +106,10 @@ def _landings(profile: Profile) -> Counter[int]:
 def _binaries(
     profile: Profile, landings: Counter[int], images: Images
 ) -> tuple[BinarySummary, ...]:
-    found = [(images[profile.binaries[number]], count) for number, count in landings.most_common()]
-    return tuple(
-        BinarySummary(image.path, image.build_id.hex(), count, len(image.symbols))
-        for image, count in found
-    )
+    branches: Counter[tuple[str, str]] = Counter()
+    symbols: Counter[tuple[str, str]] = Counter()
+    for number, count in landings.items():
+        image = images[profile.binaries[number]]
+        branches[image.path, image.build_id.hex()] += count
+        symbols[image.path, image.build_id.hex()] += len(image.symbols)
+    return tuple(BinarySummary(*key, count, symbols[key]) for key, count in branches.most_common())

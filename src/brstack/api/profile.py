@@ -10,8 +10,6 @@ from brstack.formats.profile_file import is_profile_file, read_profile_file
 from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Event
 from brstack.model.profile import Profile, sum_profiles
-from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
-from brstack.symbols.spaces import AddressSpaces
 
 Path = str | os.PathLike[str]
 
@@ -42,18 +40,13 @@ def as_names(paths: Path | Iterable[Path]) -> list[str]:
     return [os.fspath(path) for path in paths]
 
 
-def spaces_of(recording: Recording, symbols: SymbolOptions = DEFAULT_OPTIONS) -> AddressSpaces:
-    description = recording.description
-    return AddressSpaces(description.build_ids, symbols, description.os_release)
-
-
 def count(recording: Recording, tid: int | None = None) -> Profile:
     recording.require_branches()
 
     def one_thread(event: int, pid: int, thread: int, cpu: int) -> int | None:
         return 0 if thread == tid else None
 
-    counter = TraceCounter(spaces_of(recording), None if tid is None else one_thread)
+    counter = TraceCounter(recording.address_spaces(), None if tid is None else one_thread)
     for event in recording.events():
         counter.add(event)
     return counter.finish()

@@ -10,7 +10,7 @@ from brstack.analysis.places import Places
 from brstack.analysis.samples import EVERYTHING, Contexts, Only
 from brstack.api.open import Recording
 from brstack.api.open import open as open_recording
-from brstack.api.profile import Path, parts, spaces_of
+from brstack.api.profile import Path, parts
 from brstack.formats.profile_file import is_profile_file, read_profile_file
 from brstack.model.errors import UnsupportedError, UsageError, warn
 from brstack.model.profile import CROSSES_2M, CROSSES_4K, CYCLES, TYPE_BITS, Profile
@@ -65,8 +65,8 @@ def report(
     if isinstance(source, Profile):
         profile, drawn = source, _from_profile(source, view, sort, only, symbols)
     else:
-        with open_recording(source) as recording:
-            profile, drawn = _from_recording(recording, view, sort, only, path_length, symbols)
+        with open_recording(source, symbols) as recording:
+            profile, drawn = _from_recording(recording, view, sort, only, path_length)
     facts: dict[str, Value] = {
         "view": view,
         "samples": profile.samples,
@@ -116,7 +116,6 @@ def _from_recording(
     sort: str | Sequence[str] | None,
     only: Only,
     path_length: int,
-    symbols: SymbolOptions,
 ) -> tuple[Profile, View]:
     recording.require_branches()
     events = recording.description.events
@@ -125,7 +124,7 @@ def _from_recording(
     several = sum("brstack" in event.fields for event in events) > 1
     default = ("event", *_DEFAULT_KEYS) if several else _DEFAULT_KEYS
     keys = default if sort is None else parse_keys(sort, default)
-    spaces = spaces_of(recording, symbols)
+    spaces = recording.address_spaces()
     places = Places((), spaces.images)
     contexts = Contexts(keys if view == "branches" else (), only, events, spaces)
 

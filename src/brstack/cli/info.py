@@ -3,17 +3,18 @@
 import argparse
 
 from brstack.api.info import info
+from brstack.cli.input_option import add_input_option, input_path
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", nargs="?", metavar="FILE", help="a recording or merged profile")
-    parser.add_argument("-i", "--input", default="perf.data", metavar="FILE", help="the same")
+    add_input_option(parser)
     parser.add_argument("--format", choices=("text", "json"), default="text")
     add_symbol_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    summary = info(arguments.path or arguments.input, symbols=symbol_options(arguments))
+    summary = info(arguments.path or input_path(arguments), symbols=symbol_options(arguments))
     print(summary.to_json() if arguments.format == "json" else summary)
     return 0

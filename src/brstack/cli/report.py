@@ -6,6 +6,7 @@ import sys
 from brstack.analysis.grouping import KEYS
 from brstack.analysis.samples import Only
 from brstack.api.report import VIEWS, report
+from brstack.cli.input_option import add_input_option, input_path
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.table_options import add_table_options, words
 
@@ -18,7 +19,7 @@ def numbers(text: str) -> list[int]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-i", "--input", default="perf.data", metavar="FILE", help="a recording or merged profile")
+    add_input_option(parser)
     add("--view", choices=VIEWS, default="branches")
     add("-s", "--sort", metavar="KEYS", help=f"group the branches view by: {', '.join(KEYS)}")
     add_table_options(parser, limit=f"{_SCREENFUL} on a terminal, otherwise all")
@@ -29,12 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--event", action="append", default=[], metavar="NAME", help="only this event's samples")
     add("--path-length", type=int, default=4, metavar="N", help="branches in a path (default: 4)")
     # What perf needs to be told is always so here.
-    for flags in (
-        ("-b", "--branch-stack"),
-        ("-n", "--show-nr-samples"),
-        ("-f", "--force", "--stdio"),
-    ):
-        add(*flags, action="store_true", help=argparse.SUPPRESS)
+    assumed = "-b", "--branch-stack", "-n", "--show-nr-samples", "--stdio"
+    add(*assumed, action="store_true", help=argparse.SUPPRESS)
     add_symbol_options(parser)
 
 
@@ -43,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     if limit is None and arguments.format == "text" and sys.stdout.isatty():
         limit = _SCREENFUL
     result = report(
-        arguments.input,
+        input_path(arguments),
         arguments.view,
         sort=arguments.sort,
         limit=limit,

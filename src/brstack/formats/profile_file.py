@@ -98,11 +98,17 @@ def read_profile_file(path: str) -> MergedProfile:
 def _binary(fields: dict[str, object]) -> Binary:
     return Binary(
         bytes.fromhex(str(fields["build_id"])),
-        os.fsdecode(os.fsencode(str(fields["path"]))),
+        _text(fields["path"]),
         bool(fields["in_kernel"]),
         bool(fields["deleted"]),
         _number(fields["base"]),
+        _text(fields["symbol"]),
     )
+
+
+def _text(value: object) -> str:
+    """Refuses the surrogates that no file name can hold."""
+    return os.fsdecode(os.fsencode(str(value)))
 
 
 def _number(value: object) -> int:

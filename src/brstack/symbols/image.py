@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from brstack.model.errors import FormatError
-from brstack.model.profile import Binary
+from brstack.model.profile import UNKNOWN, Binary
 from brstack.model.rows import ALL_BITS, Rows
 from brstack.symbols.demangle import demangle, printable_bytes
 from brstack.symbols.elf import Elf, open_regular
@@ -133,6 +133,17 @@ class ElfImage(Image):
 @lru_cache(maxsize=2048)
 def _read_block(elf: Elf, block: int) -> bytes:
     return elf.read(block * _BLOCK, _BLOCK)
+
+
+class FunctionImage(Image):
+    """A function that is known only by its name."""
+
+    @cached_property
+    def symbols(self) -> SymbolTable:
+        if self.binary.symbol == UNKNOWN.path:
+            return NO_SYMBOLS
+        name = os.fsencode(self.binary.symbol)
+        return SymbolTable(Rows.of((0, ALL_BITS, 0, GLOBAL), 4), lambda _: self.spell(name))
 
 
 class JitImage(Image):

@@ -7,7 +7,7 @@ from brstack.model.errors import UsageError
 from brstack.model.profile import Binary
 from brstack.symbols.elf import Elf
 from brstack.symbols.files import VDSO
-from brstack.symbols.image import ElfImage, Image, JitImage
+from brstack.symbols.image import ElfImage, FunctionImage, Image, JitImage
 from brstack.symbols.kernel import KERNEL, KernelImage, ModuleImage
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 
@@ -29,6 +29,8 @@ class Images:
 
     def _make(self, binary: Binary) -> Image:
         path = binary.path
+        if binary.symbol:
+            return FunctionImage(binary, self._options)
         if binary.in_kernel and path.startswith(KERNEL):
             self._kernel = KernelImage(binary, self._options, self._release)
             return self._kernel
@@ -36,7 +38,9 @@ class Images:
             return ModuleImage(binary, self._options, lambda: self._kernel)
         if re.fullmatch(r"/tmp/perf-\d+\.map", path):
             return JitImage(binary, self._options)
-        is_file = path == VDSO or not path.startswith(("//", "["))
+        # With no build id, only the kernel's release says that the vDSO here is the recorded one.
+        is_vdso = path == VDSO and (binary.build_id or self._release == os.uname().release)
+        is_file = is_vdso or not path.startswith(("//", "["))
         return (ElfImage if is_file else Image)(binary, self._options)
 
 

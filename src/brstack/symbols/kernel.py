@@ -12,15 +12,11 @@ from brstack.symbols.elf_symbols import read_symbols, symbol_address
 from brstack.symbols.files import BuildFiles, cache_folder, canonical_id
 from brstack.symbols.image import NO_SYMBOLS, ElfImage, Image
 from brstack.symbols.options import SymbolOptions
-from brstack.symbols.table import GLOBAL, LOCAL, WEAK, SymbolTable
+from brstack.symbols.table import SymbolTable, scan_kallsyms
 
 KERNEL = "[kernel.kallsyms]"
 
-_KALLSYMS_LINE = rb"(?m)^([0-9a-f]{8,16}) ([TtWwDdBb]) ([^\s$]\S*)(?:[ \t]+(\[\S+\]))?"
-_RANKS = {b"T": GLOBAL, b"D": GLOBAL, b"B": GLOBAL, b"W": WEAK}
-
-# Each line's address, type and name, by module. The kernel's own are under an empty name.
-_Kallsyms = dict[bytes, list[tuple[bytes, bytes, bytes]]]
+_LONGEST_NAME = 512
 
 
 class KernelImage(ElfImage):
@@ -71,26 +67,21 @@ class KernelImage(ElfImage):
         if not self.options.kallsyms and self.files.symbols and self._elf_base is not None:
             shift = -self._elf_base
             return read_symbols(self.files.symbols, None, lambda _: shift, self.spell)
-        lines = self.kallsyms.get(b"", [])
-        bases = (int(address, 16) for address, _, name in lines if name == self._reference)
-        base = next(bases, None) if self._reference else 0
-        return NO_SYMBOLS if base is None else _table(self, lines, base)
+        rows = scan_kallsyms(self.kallsyms, b"")
+        if not self._reference:
+            return _table(self, self.kallsyms, rows, 0)
+        line = re.search(rb" \w %b\s" % re.escape(self._reference), self.kallsyms)
+        at = line.start() + 3 if line else 0
+        for base, *_ in rows.where(rows.select(2).between(at, at)):
+            return _table(self, self.kallsyms, rows, base)
+        return NO_SYMBOLS
 
     @cached_property
-    def kallsyms(self) -> _Kallsyms:
+    def kallsyms(self) -> bytes:
         if self.options.kallsyms:
-            text = self.read_text(self.options.kallsyms)
-        else:
-            text = self.read_text(f"{cache_folder(self.build_id)}/kallsyms")
-            if not text and self._is_running():
-                text = self.read_text("/proc/kallsyms")
-        modules: _Kallsyms = {}
-        lines = re.findall(_KALLSYMS_LINE, text.removeprefix(b"\xef\xbb\xbf"))
-        for address, kind, name, module in lines:
-            # Without the right to see addresses, a reader is shown zeros.
-            if address.strip(b"0"):
-                modules.setdefault(module, []).append((address, kind, name))
-        return modules
+            return self.read_text(self.options.kallsyms) + b"\n"
+        cached = self.read_text(f"{cache_folder(self.build_id)}/kallsyms")
+        return cached or (self.read_text("/proc/kallsyms") if self._is_running() else b"")
 
     def _is_running(self) -> bool:
         if not self.build_id:
@@ -107,16 +98,18 @@ class ModuleImage(Image):
     ) -> None:
         super().__init__(binary, options)
         self._kernel = kernel
+        # perf shows a module's path only where it recorded a build id.
+        self.path = binary.path if binary.build_id else self.short_name
 
     @property
     def short_name(self) -> str:
-        name = os.path.basename(self.path).replace("-", "_")
+        name = os.path.basename(self.binary.path).replace("-", "_")
         return name if name.startswith("[") else f"[{name.partition('.ko')[0]}]"
 
     @cached_property
     def _files(self) -> BuildFiles:
-        paths = [self.path] if self.path.startswith("/") else []
-        return BuildFiles(self.path, paths, self.build_id, self.options)
+        path = self.binary.path
+        return BuildFiles(path, [path] if path.startswith("/") else [], self.build_id, self.options)
 
     @property
     def elf(self) -> Elf | None:
@@ -131,10 +124,11 @@ class ModuleImage(Image):
     @cached_property
     def symbols(self) -> SymbolTable:
         kernel = self._kernel()
-        lines = kernel.kallsyms.get(os.fsencode(self.short_name)) if kernel else None
-        code = [int(address, 16) for address, kind, _ in lines or () if kind in b"Tt"]
-        if lines and code:
-            return _table(self, lines, min(code))
+        text = kernel.kallsyms if kernel else b""
+        rows = scan_kallsyms(text, os.fsencode(self.short_name))
+        code = [address for address, _, name, _ in rows if text[name - 2] in b"Tt"]
+        if code:
+            return _table(self, text, rows, min(code))
         names = self._files.symbols
         return read_symbols(names, None, _text_only, self.spell) if names else NO_SYMBOLS
 
@@ -143,9 +137,9 @@ def _text_only(section: Section) -> int | None:
     return 0 if section.name == ".text" else None
 
 
-def _table(image: Image, lines: list[tuple[bytes, bytes, bytes]], base: int) -> SymbolTable:
-    words = [0] * (4 * len(lines))
-    words[0::4] = [(int(address, 16) - base) & ALL_BITS for address, _, _ in lines]
-    words[2::4] = range(len(lines))
-    words[3::4] = [_RANKS.get(kind, LOCAL) for _, kind, _ in lines]
-    return SymbolTable(Rows.of(words, 4), lambda number: image.spell(lines[number][2]))
+def _table(image: Image, kallsyms: bytes, rows: Rows, base: int) -> SymbolTable:
+    def spell(at: int) -> bytes:
+        return image.spell(b"".join(kallsyms[at : at + _LONGEST_NAME].split(maxsplit=1)[:1]))
+
+    positions = rows.select(0).shifted(Rows.of((0, ALL_BITS, -base & ALL_BITS), 3))
+    return SymbolTable(Rows.join(positions, rows.select(1, 2, 3)), spell)

@@ -104,7 +104,11 @@ class AddressSpaces:
         start, end = mapping.start, min(mapping.start + mapping.size, ALL_BITS)
         path = mapping.path.removesuffix(_DELETED)
         space = self.of(mapping.pid)
-        if not path or path.startswith(_ANONYMOUS):
+        if mapping.symbol:
+            region = Region(
+                start, end, start, self._source(Binary(b"", path, symbol=mapping.symbol))
+            )
+        elif not path or path.startswith(_ANONYMOUS):
             is_code = mapping.protection & _PROT_EXEC
             name = f"/tmp/perf-{mapping.pid}.map" if is_code else mapping.path
             region = Region(start, end, 0, self._source(Binary(b"", name)))

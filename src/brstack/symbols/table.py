@@ -10,7 +10,6 @@ from cython.cimports.libc.stdint import uint64_t
 from brstack.model.rows import Rows
 
 # A symbol's rank is its ELF binding, plus a multiple of SOURCE for the table that it came from.
-LOCAL = 0
 GLOBAL = 1
 WEAK = 2
 SOURCE = 16
@@ -256,5 +255,43 @@ def scan_elf_symbols(
         output[4 * kept + 2] = source << 32 | name
         output[4 * kept + 3] = source << 4 | (word >> 36 & 15)
         kept += 1
+    del result[32 * kept :]
+    return Rows(4, result)
+
+
+def scan_kallsyms(text: bytes, module: bytes) -> Rows:
+    """Picks the code and data of a module such as `[ext4]`, or with no module the kernel's own.
+
+    A name is its place in the text. Addresses of 0, which hide the real ones, are left out.
+    """
+    lines: cython.Py_ssize_t = text.count(b"\n") + 1
+    result = bytearray(32 * lines)
+    output: cython.pointer[uint64_t] = bytearray_words(result)
+    letters = cython.cast(cython.p_uchar, text)
+    size: cython.Py_ssize_t = len(text)
+    kept: cython.Py_ssize_t = 0
+    at: cython.Py_ssize_t = 3 if text.startswith(b"\xef\xbb\xbf") else 0
+    while at < size:
+        address: uint64_t = 0
+        while ord("0") <= letters[at] <= ord("9") or ord("a") <= letters[at] <= ord("f"):
+            address = address << 4 | (letters[at] & 15) + 9 * (letters[at] >> 6)
+            at += 1
+        if address and at + 3 < size and letters[at] == letters[at + 2] == ord(" "):
+            kind: cython.uchar = letters[at + 1]
+            at += 3
+            name: cython.Py_ssize_t = at
+            while letters[at] > ord(" "):
+                at += 1
+            wanted: cython.bint = kind in b"TtWwDdBb" and at > name and letters[name] != ord("$")
+            while letters[at] in b" \t":
+                at += 1
+            if wanted and (text.startswith(module, at) if module else letters[at] != ord("[")):
+                output[4 * kept] = address
+                output[4 * kept + 2] = name
+                output[4 * kept + 3] = WEAK if kind == ord("W") else kind < ord("a")
+                kept += 1
+        while at < size and letters[at] != ord("\n"):
+            at += 1
+        at += 1
     del result[32 * kept :]
     return Rows(4, result)
