@@ -46,6 +46,7 @@ _HOMES = {
     "Report": "outputs.table",
     "Run": "model.runs",
     "RunBatch": "model.runs",
+    "SymbolOptions": "symbols.options",
     "diff": "api.diff",
     "doctor": "api.doctor",
     "export": "api.export",

@@ -55,7 +55,9 @@ def merge(
     if not names:
         raise UsageError("there are no files to merge")
     inputs, repeats, failures = select(names)
-    with _workers(jobs, scheduler, inputs) as (executor, workers):
+    with _workers(jobs, scheduler, inputs) as (executor, workers), warnings.catch_warnings():
+        # Damage is listed in the result instead.
+        warnings.simplefilter("ignore", BrstackWarning)
         profile = sum_profiles(_run(executor, workers, inputs, failures))
     failed = {problem.path for problem in failures}
     counted = [chosen for chosen in inputs if chosen.path not in failed]
@@ -108,7 +110,6 @@ def _become_worker() -> None:
     import signal
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    warnings.simplefilter("ignore", BrstackWarning)
 
 
 @contextmanager
