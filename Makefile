@@ -7,6 +7,7 @@ BIN := $(VENV)/bin
 # Sets up the environment, and recompiles the modules that changed.
 build: $(VENV)/installed
 	@$(BIN)/python setup.py --quiet build_ext --inplace
+	@$(BIN)/python -m compileall -q src
 
 # Tools come first, so that one build serves both the install and later rebuilds.
 $(VENV)/installed: pyproject.toml

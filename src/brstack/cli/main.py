@@ -1,6 +1,7 @@
 """The `brstack` command: finds the subcommand, and turns its failures into one line."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -31,6 +32,12 @@ COMMANDS = {
 _INTERRUPTED = 130
 
 
+class _Help(argparse.HelpFormatter):
+    def __init__(self, prog: str) -> None:
+        # To find the terminal's width, argparse would import shutil at every start.
+        super().__init__(prog, width=100)
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
@@ -43,6 +50,8 @@ def note(message: str) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
+    # Imports make many objects and no garbage.
+    gc.set_threshold(50_000)
     with warnings.catch_warnings():
         warnings.simplefilter("default", BrstackWarning)
         warnings.showwarning = _show_warning
@@ -81,7 +90,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
     command = importlib.import_module(f"brstack.cli.{name.replace('-', '_')}")
-    parser = _Parser(prog=f"brstack {name}", description=COMMANDS[name])
+    parser = _Parser(prog=f"brstack {name}", description=COMMANDS[name], formatter_class=_Help)
     command.configure(parser)
     words = getattr(command, "rewrite", list)(argv[1:])
     status: int = command.run(parser.parse_args(words))

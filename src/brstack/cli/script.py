@@ -15,7 +15,7 @@ from brstack.model.events import Comm, Exit, Fork, Lost, Mapping
 from brstack.model.filters import BranchFilter, keeps_every_branch
 from brstack.outputs.script.fields import ALL_FIELDS, STACK_FIELDS, Fields
 from brstack.outputs.script.options import ScriptOptions
-from brstack.outputs.script.script import Script
+from brstack.outputs.script.script import Script, needs_spaces
 
 _SHOWN = {"mmap": (Mapping,), "task": (Comm, Fork, Exit), "lost": (Lost,)}
 _PIPE_SIZE = 1 << 20
@@ -73,15 +73,18 @@ def run(arguments: argparse.Namespace) -> int:
     with Recording(input_path(arguments), symbol_options(arguments)) as recording:
         if fields.named & STACK_FIELDS or arguments.branch_filter:
             recording.require_branches()
-        options = _options(arguments, fields, recording)
-        spaces = recording.address_spaces()
-        events = recording.events(arguments.branch_filter, spaces)
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(sys.stdout, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
-        script = Script(lambda: recording.description, spaces, options, sys.stdout.buffer.write)
         if "brstackinsn" in fields.named:
             _require_contiguous(recording, arguments.branch_filter)
-        script.print(events)
+        options = _options(arguments, fields, recording)
+        spaces = (
+            recording.address_spaces() if needs_spaces(recording.description, options) else None
+        )
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(sys.stdout, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+        # Under PYTHONUNBUFFERED, sys.stdout.buffer may write only a part of what it is given.
+        with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+            script = Script(lambda: recording.description, spaces, options, output.write)
+            script.print(recording.events(arguments.branch_filter, spaces))
     return 0
 
 

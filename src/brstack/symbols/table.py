@@ -75,20 +75,43 @@ class SymbolTable:
     def __len__(self) -> int:
         return self.count
 
-    @cython.ccall
-    def find(self, position: uint64_t) -> cython.Py_ssize_t:
-        """The innermost place that holds the position, or 0."""
+    @cython.cfunc
+    @cython.inline
+    def nearest(self, position: uint64_t) -> cython.Py_ssize_t:
+        """The last place that starts at or below the position, or 0."""
         place: cython.Py_ssize_t = 0
         span: cython.Py_ssize_t = self.count + 1
         while span > 1:
             half: cython.Py_ssize_t = span >> 1
             place += half if self.starts[place + half] <= position else 0
             span -= half
+        return place
+
+    @cython.ccall
+    def find(self, position: uint64_t) -> cython.Py_ssize_t:
+        """The innermost place that holds the position, or 0."""
+        place: cython.Py_ssize_t = self.nearest(position)
         while place and position < self.reaches[place]:
             if position < self.end(place):
                 return place
             place -= 1
         return 0
+
+    def surroundings(self, position: uint64_t) -> tuple[int, int, int]:
+        """How many positions below and above this one surely share its place, and that place."""
+        place: cython.Py_ssize_t = self.find(position)
+        nearest: cython.Py_ssize_t = self.nearest(position)
+        first: uint64_t = position
+        last: uint64_t = ~cython.cast(uint64_t, 0)
+        if nearest < self.count:
+            last = self.starts[nearest + 1] - 1
+        if place:
+            last = min(last, self.end(place) - 1)
+        if place == nearest:
+            first = self.starts[place]
+        elif not place and self.reaches[nearest] <= position:
+            first = max(self.starts[nearest], self.reaches[nearest])
+        return position - first, last - position, place
 
     def find_all(self, positions: Rows) -> Rows:
         places = positions.select(0)

@@ -250,7 +250,11 @@ class RecordStore:
         if self._runs:
             result = self._batch()
         for at in range(used):
-            self.let_go(cython.cast(Segment, self._segments[words[2 * at + 1] >> 32]))
+            segment = cython.cast(Segment, self._segments[words[2 * at + 1] >> 32])
+            if segment._users > 1:
+                segment._users -= 1
+            else:
+                self.let_go(segment)
         del tickets[: used * 16]
         return result
 

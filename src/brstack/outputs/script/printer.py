@@ -1,34 +1,25 @@
 # cython: boundscheck=False, infer_types=True
-"""Lays out the samples of a batch. All that it does not copy from a table is a number."""
+"""Lays out the samples of a batch, all but their branch stacks."""
 
 from collections.abc import Callable
 
 import cython
-from cython.cimports.brstack.model.bits import (
-    bytearray_start,
-    bytes_start,
-    leading_zeros,
-    prefetch,
-)
+from cython.cimports.brstack.model.bits import bytearray_start, bytes_start
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
-from brstack.model.runs import MODE_KERNEL, MODE_USER, RunBatch
-from brstack.outputs.script import spelling
+from brstack.model.runs import MODE_KERNEL, MODE_USER, Buffer, RunBatch
 from brstack.outputs.script.options import ScriptOptions
-from brstack.symbols.space import Space
-from brstack.symbols.spaces import AddressSpaces
+from brstack.outputs.script.spelling import PlaceSpeller, RunSpeller, TaskSpeller
+from brstack.outputs.script.stacks import StackWriter
 
-# Text that is made anew for each run, given its batch and index.
-RunSpeller = Callable[[RunBatch, int], bytes]
-
-# Copies move whole blocks of this size, so every buffer has as much to spare.
-_BLOCK = cython.declare(int64_t, 64)
-_LONGEST_BARE_ENTRY = cython.declare(int64_t, 96)
+# StackWriter reads whole blocks, so the text has this much to spare.
+_SPARE = cython.declare(int64_t, 64)
+_PLAN_RUNS = cython.declare(int64_t, 1024)
 _FLUSH_SIZE = cython.declare(int64_t, 1 << 17)
-_MOST_TEXT = cython.declare(int64_t, 64 << 20)
-_MOST_ADDRESSES = cython.declare(int64_t, 1 << 20)
+_MOST_TEXT = cython.declare(int64_t, 32 << 20)
+_MOST_ADDRESSES = cython.declare(int64_t, 1 << 19)
 _TASK_SLOTS = cython.declare(uint64_t, 1024)
 _HALF = cython.declare(uint64_t, 0xFFFFFFFF)
 _GOLDEN = cython.declare(uint64_t, 0x9E3779B97F4A7C15)
@@ -48,7 +39,7 @@ class AddressTexts:
     A slot is an address, then its key above its text's place. A text follows its 8-byte size.
     """
 
-    _spell: spelling.Speller
+    _spell: PlaceSpeller
     _table: bytearray
     _slots: cython.pointer[uint64_t]
     _shift: int64_t
@@ -56,7 +47,7 @@ class AddressTexts:
     _texts: bytearray
     _used: int64_t
 
-    def __init__(self, spell: spelling.Speller) -> None:
+    def __init__(self, spell: PlaceSpeller) -> None:
         self._spell = spell
         self._clear()
 
@@ -68,34 +59,24 @@ class AddressTexts:
 
     @cython.cfunc
     @cython.inline
-    def trim(self) -> cython.void:
-        if self._used > _MOST_TEXT or self._count > _MOST_ADDRESSES - 8192:
-            self._clear()
-
-    @cython.cfunc
-    @cython.inline
-    @cython.exceptval(check=False)
-    def home(self, key: uint64_t, address: uint64_t) -> cython.pointer[uint64_t]:
-        return self._slots + 2 * ((address ^ key << 40) * _GOLDEN >> self._shift)
-
-    @cython.cfunc
-    @cython.inline
     @cython.exceptval(check=False)
     def slot(self, key: uint64_t, address: uint64_t) -> cython.pointer[uint64_t]:
         """Where the address is, or would go. Its second word is 0 if it is not there."""
-        slot = self.home(key, address)
+        slot = self._slots + 2 * ((address ^ key << 40) * _GOLDEN >> self._shift)
         while (slot[0] != address or slot[1] >> 32 != key) and slot[1]:
             slot = slot + 2 if slot != self._slots + (len(self._table) // 8 - 2) else self._slots
         return slot
 
     @cython.cfunc
-    def add(self, key: uint64_t, address: uint64_t, space: Space) -> uint64_t:
-        text: bytes = self._spell(space, address)
+    def add(self, key: uint64_t, address: uint64_t, pid: uint64_t) -> uint64_t:
+        if self._used > _MOST_TEXT or self._count >= _MOST_ADDRESSES:
+            self._clear()
+        text: bytes = self._spell(pid, key & 7, address)
         size: int64_t = len(text)
         place: uint64_t = self._used
         self._used += 8 + size
-        if self._used + _BLOCK > len(self._texts):
-            self._texts += bytes(size + _BLOCK + len(self._texts) // 4)
+        if self._used > len(self._texts):
+            self._texts += bytes(size + len(self._texts) // 4)
         memcpy(self.text(place), cython.address(size), 8)
         memcpy(self.text(place) + 8, bytes_start(text), size)
         self._count += 1
@@ -126,36 +107,31 @@ class AddressTexts:
 @cython.final
 @cython.cclass
 class Layout:
-    """How one event's samples are printed. Parts that are None are left out.
+    """How one event's samples are printed. Parts that are None are left out."""
 
-    `task` spells a pid and a tid, or gives None for a thread whose samples are not wanted.
-    """
-
-    task: Callable[[int, int], bytes | None]
+    task: TaskSpeller
     has_cpu: cython.bint
     has_time: cython.bint
     has_period: cython.bint
     name: bytes
     access: RunSpeller | None
+    has_ip: cython.bint
+    # None where the ip is a bare number.
     ips: AddressTexts
     frames: AddressTexts
     stack_is_calls: cython.bint
-    has_stack: cython.bint
-    entry_lead: int64_t
-    ends: AddressTexts
     instructions: RunSpeller | None
 
     def __init__(
         self,
         fields: frozenset[str],
         *,
-        task: Callable[[int, int], bytes | None],
+        task: TaskSpeller,
         name: bytes,
         access: RunSpeller | None,
         ips: AddressTexts | None,
         frames: AddressTexts | None,
         stack_is_calls: bool,
-        ends: AddressTexts | None,
         instructions: RunSpeller | None,
     ) -> None:
         self.task = task
@@ -164,12 +140,10 @@ class Layout:
         self.has_period = "period" in fields
         self.name = name
         self.access = access
+        self.has_ip = "ip" in fields
         self.ips = cython.cast(AddressTexts, ips)
         self.frames = cython.cast(AddressTexts, frames)
         self.stack_is_calls = stack_is_calls
-        self.has_stack = not fields.isdisjoint(("brstack", "brstacksym", "brstackoff"))
-        self.entry_lead = "brstack" in fields or "brstacksym" not in fields
-        self.ends = cython.cast(AddressTexts, ends)
         self.instructions = instructions
 
 
@@ -185,16 +159,17 @@ class _Task:
     layout: Layout
     is_wanted: cython.bint
     text: bytes
-    space: Space
     key: uint64_t
 
 
 @cython.final
 @cython.cclass
 class Printer:
+    """Writes through `stacks` if that is given, which sets each run's stack into its line."""
+
     _write: Callable[[memoryview], object]
+    _stacks: StackWriter | None
     _layout_of: Callable[[int], Layout]
-    _spaces: AddressSpaces
     _cpus: frozenset[int]
     _times: tuple[tuple[int, int], ...]
     _nanoseconds: cython.bint
@@ -203,37 +178,22 @@ class Printer:
     _era: uint64_t
     _buffer: bytearray
     _used: int64_t
-    _places: bytearray
-    # The text of each 16 bits in hex, each outcome, each count of cycles, and each kind. The
-    # last two are filled in as they are met, and end with their size.
-    _hex: bytearray
-    _outcomes: bytes
-    _cycles: bytearray
-    _kinds: bytearray
+    _plan: bytearray
+    _planned: int64_t
 
     def __init__(
         self,
         write: Callable[[memoryview], object],
+        stacks: StackWriter | None,
         layout_of: Callable[[int], Layout],
-        spaces: AddressSpaces,
         options: ScriptOptions,
     ) -> None:
-        self._write = write
-        self._layout_of = layout_of
-        self._spaces = spaces
+        self._write, self._stacks, self._layout_of = write, stacks, layout_of
         self._cpus, self._times = options.cpus, options.times
         self._nanoseconds, self._max_stack = options.nanoseconds, options.max_stack
         self._tasks = [_Task() for _ in range(_TASK_SLOTS)]
         self._era = 1
-        self._buffer, self._places = bytearray(2 * _FLUSH_SIZE), bytearray()
-        self._hex = bytearray(4 << 16)
-        digits = bytes_start(b"0123456789abcdef")
-        at: uint64_t
-        for at in range(4 << 16):
-            bytearray_start(self._hex)[at] = digits[at >> 2 >> 4 * (3 - (at & 3)) & 15]
-        outcomes = [spelling.outcome(bits & 15 | bits >> 4 << 33) for bits in range(32)]
-        self._outcomes = b"".join([text.ljust(8) for text in outcomes])
-        self._cycles, self._kinds = bytearray(8 << 16), bytearray(64 << 10)
+        self._buffer, self._plan = bytearray(4096), bytearray(40 * (_PLAN_RUNS + 1))
 
     def forget_tasks(self) -> None:
         self._era += 1
@@ -245,6 +205,7 @@ class Printer:
         headers = cython.cast(cython.pointer[Header], cython.address(header_bytes[0]))
         entries = cython.cast(cython.pointer[Entry], cython.address(entry_bytes[0]))
         chains = cython.cast(cython.pointer[uint64_t], cython.address(chain_bytes[0]))
+        plan = cython.cast(cython.pointer[uint64_t], bytearray_start(self._plan))
         selects: cython.bint = bool(self._cpus or self._times)
         index: int64_t
         for index in range(len(batch)):
@@ -264,36 +225,42 @@ class Printer:
                 self._put_chain(task, run, chains + run.chain_first, entries + run.first)
             elif layout.ips is not None:
                 self._put_place(layout.ips, task, run.flags & 7, run.ip)
-            if layout.ends is not None:
-                self._put_spelt_stack(task, entries + run.first, run.count)
-            elif layout.has_stack:
-                self._put_bare_stack(entries + run.first, run.count)
+            elif layout.has_ip:
+                self._put_bare_ip(run.ip)
+            step = plan + 5 * self._planned
+            step[0], step[1], step[2] = self._used, run.first, run.count
+            step[3], step[4] = run.pid, task.key >> 3
+            self._planned += 1
             if layout.instructions is not None:
                 self._put(layout.instructions(batch, index))
             self._put(b"\n")
-            if self._used >= _FLUSH_SIZE:
-                self.flush()
+            if self._used >= _FLUSH_SIZE or self._planned == _PLAN_RUNS:
+                self._flush(batch.entries)
+        self._flush(batch.entries)
 
     def print_line(self, event: int, task: bytes, cpu: int, time: int, rest: bytes) -> None:
         self._put(task)
         self._put_moment(self._layout_of(event), cpu & _HALF, time)
         self._put(rest)
-        if self._used >= _FLUSH_SIZE:
-            self.flush()
+        self._flush(b"")
 
-    def flush(self) -> None:
-        used, self._used = self._used, 0
-        self._write(memoryview(self._buffer)[:used])
+    def _flush(self, entries: Buffer) -> None:
+        used, planned, self._used, self._planned = self._used, self._planned, 0, 0
+        if self._stacks is None or not planned:
+            self._write(memoryview(self._buffer)[:used])
+        else:
+            cython.cast(cython.pointer[uint64_t], bytearray_start(self._plan))[5 * planned] = used
+            self._stacks.write(self._buffer, self._plan, planned, entries)
 
     @cython.cfunc
     def _task(self, run: Header) -> _Task:
-        task: _Task = self._tasks[(run.tid + 61 * run.event) % _TASK_SLOTS]
-        if (task.era, task.pid, task.tid, task.event) != (self._era, run.pid, run.tid, run.event):
+        task: _Task = self._tasks[(run.tid + 61 * run.event) & _TASK_SLOTS - 1]
+        if task.era ^ self._era | task.pid ^ run.pid | task.tid ^ run.tid | task.event ^ run.event:
             task.layout = self._layout_of(run.event)
-            text = task.layout.task(run.pid, run.tid)
-            task.is_wanted, task.text = text is not None, text or b""
-            task.space = self._spaces.of(run.pid)
-            task.key = task.space.key * 8 & _HALF
+            found = task.layout.task(run.pid, run.tid)
+            task.is_wanted = found is not None
+            task.text, key = found or (b"", 0)
+            task.key = key * 8 & _HALF
             task.era, task.pid, task.tid, task.event = self._era, run.pid, run.tid, run.event
         return task
 
@@ -310,10 +277,8 @@ class Printer:
     @cython.inline
     def _room(self, size: int64_t) -> cython.p_char:
         """The end of the text, with space for this much more."""
-        if self._used + size + _BLOCK > len(self._buffer):
-            self.flush()
-            if size + _BLOCK > len(self._buffer):
-                self._buffer = bytearray(2 * size)
+        if self._used + size + _SPARE > len(self._buffer):
+            self._buffer += bytes(size + len(self._buffer))
         return bytearray_start(self._buffer) + self._used
 
     @cython.cfunc
@@ -340,6 +305,16 @@ class Printer:
             number //= 10
         self._used += width
         self._put(then)
+
+    @cython.cfunc
+    def _put_bare_ip(self, ip: uint64_t) -> cython.void:
+        out, digits = self._room(17), bytes_start(b"0123456789abcdef")
+        memset(out, ord(" "), 17)
+        at: int64_t = 16
+        while ip or at == 16:
+            out[at] = digits[ip & 15]
+            at, ip = at - 1, ip >> 4
+        self._used += 17
 
     @cython.cfunc
     def _put_moment(self, layout: Layout, cpu: uint64_t, time: uint64_t) -> cython.void:
@@ -389,127 +364,8 @@ class Printer:
     ) -> cython.void:
         place: uint64_t = texts.slot(task.key | mode, address)[1] & _HALF
         if not place:
-            texts.trim()
-            # Only a space that has been asked changes its key when the address gets mapped.
-            task.space.find(address)
-            space = self._spaces.of_ip(task.pid, mode, address)
-            place = texts.add(task.key | mode, address, space)
-        size = _size_of(texts.text(place))
-        _copy(self._room(size), texts.text(place))
+            place = texts.add(task.key | mode, address, task.pid)
+        size: int64_t = 0
+        memcpy(cython.address(size), texts.text(place), 8)
+        memcpy(self._room(size), texts.text(place) + 8, size)
         self._used += size
-
-    @cython.cfunc
-    def _put_bare_stack(self, stack: cython.pointer[Entry], count: int64_t) -> cython.void:
-        out = self._room(count * _LONGEST_BARE_ENTRY)
-        digits = bytearray_start(self._hex)
-        outcomes = bytes_start(self._outcomes)
-        cycles, kinds = bytearray_start(self._cycles), bytearray_start(self._kinds)
-        at: int64_t
-        for at in range(count - 1, -1, -1):
-            entry: Entry = stack[at]
-            memcpy(out, bytes_start(b" 0x"), 4)
-            out = _put_hex(out + 3, entry.source, digits)
-            memcpy(out, bytes_start(b"/0x"), 4)
-            out = _put_hex(out + 3, entry.target, digits)
-            out = _put_flags(out, entry.flags, outcomes, cycles, kinds)
-        self._used = out - bytearray_start(self._buffer)
-
-    @cython.cfunc
-    def _put_spelt_stack(
-        self, task: _Task, stack: cython.pointer[Entry], count: int64_t
-    ) -> cython.void:
-        texts = task.layout.ends
-        texts.trim()
-        if len(self._places) < 16 * count:
-            self._places = bytearray(16 * count)
-        places = cython.cast(cython.pointer[uint64_t], bytearray_start(self._places))
-        key: uint64_t = task.key
-        at: int64_t
-        # Three passes let the cache misses of a large program's many addresses overlap.
-        for at in range(count):
-            places[2 * at], places[2 * at + 1] = stack[at].source, stack[at].target
-            prefetch(texts.home(key, stack[at].source))
-            prefetch(texts.home(key, stack[at].target))
-        for at in range(2 * count):
-            place: uint64_t = texts.slot(key, places[at])[1] & _HALF
-            places[at] = place or texts.add(key, places[at], task.space)
-            prefetch(texts.text(place))
-            prefetch(texts.text(place) + 64)
-        lead: int64_t = task.layout.entry_lead
-        start, outcomes = texts.text(0), bytes_start(self._outcomes)
-        cycles, kinds = bytearray_start(self._cycles), bytearray_start(self._kinds)
-        for at in range(count - 1, -1, -1):
-            source, target = start + places[2 * at], start + places[2 * at + 1]
-            first = self._room(_size_of(source) + _size_of(target) + _LONGEST_BARE_ENTRY)
-            first[0] = ord(" ")
-            out = _copy(first + lead, source)
-            out[0] = ord("/")
-            out = _put_flags(_copy(out + 1, target), stack[at].flags, outcomes, cycles, kinds)
-            self._used += out - first
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _size_of(text: cython.p_char) -> int64_t:
-    size: int64_t = 0
-    memcpy(cython.address(size), text, 8)
-    return size
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _copy(out: cython.p_char, text: cython.p_char) -> cython.p_char:
-    size = _size_of(text)
-    if size <= 64:
-        memcpy(out, text + 8, 64)
-    else:
-        memcpy(out, text + 8, size)
-    return out + size
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _put_hex(out: cython.p_char, number: uint64_t, digits: cython.p_char) -> cython.p_char:
-    zeros: uint64_t = leading_zeros(number | 1) & 60
-    number <<= zeros
-    memcpy(out, digits + 4 * (number >> 48), 4)
-    memcpy(out + 4, digits + 4 * (number >> 32 & 0xFFFF), 4)
-    memcpy(out + 8, digits + 4 * (number >> 16 & 0xFFFF), 4)
-    memcpy(out + 12, digits + 4 * (number & 0xFFFF), 4)
-    return out + (16 - (zeros >> 2))
-
-
-@cython.cfunc
-@cython.inline
-def _put_flags(
-    out: cython.p_char,
-    flags: uint64_t,
-    outcomes: cython.p_char,
-    cycles: cython.p_char,
-    kinds: cython.p_char,
-) -> cython.p_char:
-    not_taken: uint64_t = flags >> 33 & 1
-    memcpy(out, outcomes + 8 * (flags & 15 | not_taken << 4), 8)
-    out += 7 + not_taken
-    cycles += 8 * (flags >> 4 & 0xFFFF)
-    kinds += 64 * (flags >> 20 & 0x3FF)
-    if not cycles[7] or not kinds[63]:
-        _learn_flags(flags, cycles, kinds)
-    memcpy(out, cycles, 8)
-    out += cycles[7]
-    memcpy(out, kinds, 48)
-    return out + kinds[63]
-
-
-@cython.cfunc
-def _learn_flags(flags: uint64_t, cycles: cython.p_char, kinds: cython.p_char) -> cython.void:
-    text: bytes = b"%d" % (flags >> 4 & 0xFFFF)
-    memcpy(cycles, bytes_start(text), len(text))
-    cycles[7] = len(text)
-    if not kinds[63]:
-        text = spelling.kind(flags >> 20 & 0x3FF)
-        memcpy(kinds, bytes_start(text), len(text))
-        kinds[63] = len(text)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from brstack.model.description import Description, SampledEvent
 from brstack.model.events import Event, Origin, SideBand
@@ -11,9 +12,23 @@ from brstack.model.text import printable
 from brstack.outputs.script import spelling
 from brstack.outputs.script.fields import MEMORY_FIELDS
 from brstack.outputs.script.options import ScriptOptions
-from brstack.outputs.script.printer import AddressTexts, Layout, Printer, RunSpeller
+from brstack.outputs.script.printer import AddressTexts, Layout, Printer
 from brstack.outputs.script.side_band import record_line
-from brstack.symbols.spaces import AddressSpaces
+from brstack.outputs.script.stacks import StackWriter
+
+if TYPE_CHECKING:
+    from brstack.symbols.spaces import AddressSpaces
+
+_STACKS = frozenset({"brstack", "brstacksym", "brstackoff"})
+_NAMES = frozenset({"sym", "dso", "srcline"})
+_NUMBERS = frozenset({"pid", "tid", "cpu", "time", "period", "event", "ip", "brstack"})
+
+
+def needs_spaces(description: Description, options: ScriptOptions) -> bool:
+    """False if only numbers are to be printed, so that mappings and names can be passed over."""
+    fields = options.fields
+    has_chains = "ip" in fields.named and any("callchain" in e.fields for e in description.events)
+    return fields.keeps_usual or has_chains or bool(fields.named - _NUMBERS or options.comms)
 
 
 class Script:
@@ -22,7 +37,7 @@ class Script:
     def __init__(
         self,
         describe: Callable[[], Description],
-        spaces: AddressSpaces,
+        spaces: "AddressSpaces | None",
         options: ScriptOptions,
         write: Callable[[memoryview], object],
     ) -> None:
@@ -31,54 +46,60 @@ class Script:
         self._spaces = spaces
         self._options = options
         self._fields = cache(lambda index: options.fields.of(self._event(index)))
-        self._places = cache(partial(spelling.Places, options=options))
         # Events with the same fields share their texts.
+        self._places = cache(partial(spelling.Places, options=options))
         self._texts = cache(AddressTexts)
-        self._branch_end = cache(spelling.branch_end)
-        self._printer = Printer(write, cache(self._layout), spaces, options)
+        self._printer = Printer(write, self._stack_writer(write), cache(self._layout), options)
 
     def print(self, events: Iterable[Event]) -> None:
-        """`spaces` must be kept up to date with the events."""
-        try:
-            for event in events:
-                if isinstance(event, RunBatch):
-                    self._printer.print_batch(event)
-                    continue
-                self._printer.forget_tasks()
-                if isinstance(event, SideBand) and isinstance(event, self._options.shown_events):
-                    self._print_side_band(event)
-        finally:
-            self._printer.flush()
+        """The spaces must be kept up to date with the events."""
+        for event in events:
+            if isinstance(event, RunBatch):
+                self._printer.print_batch(event)
+                continue
+            self._printer.forget_tasks()
+            if isinstance(event, SideBand) and isinstance(event, self._options.shown_events):
+                self._print_side_band(event)
+
+    def _stack_writer(self, write: Callable[[memoryview], object]) -> StackWriter | None:
+        fields = self._fields(0)
+        if not fields & _STACKS:
+            return None
+        is_bare = "brstack" in fields and "dso" not in fields
+        spans = None if is_bare or not self._spaces else spelling.Spans(fields, self._spaces)
+        leading_space = "brstack" in fields or "brstacksym" not in fields
+        return StackWriter(write, spans.span_of if spans else None, leading_space)
 
     def _event(self, index: int) -> SampledEvent:
         return self._describe().events[index]
 
     def _layout(self, index: int) -> Layout:
         event, fields = self._event(index), self._fields(index)
-        places = self._places(fields)
         width = max(len(printable(each.name).encode()) for each in self._describe().events)
         name = printable(event.name).encode().rjust(width) + b": " if "event" in fields else b""
-        has_stack = not fields.isdisjoint(("brstack", "brstacksym", "brstackoff"))
-        end = self._branch_end(fields) if has_stack else None
-        access: RunSpeller | None = None
-        instructions: RunSpeller | None = None
-        if not fields.isdisjoint(MEMORY_FIELDS):
-            from brstack.outputs.script.access import AccessSpeller
+        ips = frames = None
+        access: spelling.RunSpeller | None = None
+        instructions: spelling.RunSpeller | None = None
+        if spaces := self._spaces:
+            places = self._places(fields, spaces)
+            ips = self._texts(places.ip) if "ip" in fields and fields & _NAMES else None
+            frames = self._texts(places.frame) if self._has_chain(index) else None
+            if not fields.isdisjoint(MEMORY_FIELDS):
+                from brstack.outputs.script.access import AccessSpeller
 
-            access = AccessSpeller(event, fields, places, self._spaces)
-        if "brstackinsn" in fields:
-            from brstack.outputs.script.instructions import InstructionSpeller
+                access = AccessSpeller(event, fields, places, spaces)
+            if "brstackinsn" in fields:
+                from brstack.outputs.script.instructions import InstructionSpeller
 
-            instructions = InstructionSpeller(self._describe().arch, places, self._spaces)
+                instructions = InstructionSpeller(self._describe().arch, places, spaces)
         return Layout(
             fields,
             task=partial(self._selected_task, index),
             name=name,
             access=access,
-            ips=self._texts(places.ip) if "ip" in fields else None,
-            frames=self._texts(places.frame) if self._has_chain(index) else None,
+            ips=ips,
+            frames=frames,
             stack_is_calls=BranchFilter.STACK in event.branch_filter,
-            ends=self._texts(end) if end else None,
             instructions=instructions,
         )
 
@@ -86,13 +107,17 @@ class Script:
         is_wanted = self._options.call_chains and "ip" in self._fields(index)
         return is_wanted and "callchain" in self._event(index).fields
 
-    def _selected_task(self, index: int, pid: int, tid: int) -> bytes | None:
-        options, comm = self._options, self._spaces.comm(tid)
+    def _selected_task(self, index: int, pid: int, tid: int) -> tuple[bytes, int] | None:
+        options, comm = self._options, self._comm(tid)
+        key = self._spaces.of(pid).key if self._spaces else 0
         pid, tid = _signed(pid), _signed(tid)
         selections = (options.pids, pid), (options.tids, tid), (options.comms, comm)
         if any(wanted and value not in wanted for wanted, value in selections):
             return None
-        return self._task(index, comm, pid, tid)
+        return self._task(index, comm, pid, tid), key
+
+    def _comm(self, tid: int) -> str:
+        return self._spaces.comm(tid) if self._spaces else ""
 
     def _task(self, index: int, comm: str, pid: int, tid: int) -> bytes:
         fields, text = self._fields(index), b""
@@ -107,7 +132,7 @@ class Script:
     def _print_side_band(self, event: SideBand) -> None:
         origin = event.origin or Origin(0, event.pid, event.tid, 0)
         if not self._options.cpus or origin.cpu in self._options.cpus:
-            task = self._task(origin.event, self._spaces.comm(event.tid), origin.pid, origin.tid)
+            task = self._task(origin.event, self._comm(event.tid), origin.pid, origin.tid)
             self._printer.print_line(origin.event, task, origin.cpu, event.time, record_line(event))
 
 

@@ -1,82 +1,115 @@
 """The text of each distinct address and flag word. The printer asks once, and keeps the answer."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
 
-from brstack.model.branch import ARM64_NAMES, TYPE_SHIFT, Branch, BranchType, type_number
+from brstack.model.branch import ARM64_NAMES, CYCLES_SHIFT, Branch, BranchType, type_number
 from brstack.model.errors import warn
+from brstack.model.runs import RunBatch
 from brstack.model.text import printable
 from brstack.outputs.script.options import ScriptOptions
-from brstack.symbols.space import Space
 
-Speller = Callable[[Space, int], bytes]
+if TYPE_CHECKING:
+    from brstack.symbols.space import Space
+    from brstack.symbols.spaces import AddressSpaces
+
+# Text that is made anew for each run, given its batch and index.
+RunSpeller = Callable[[RunBatch, int], bytes]
+
+# Spells an address, given a pid and the mode that the processor was in.
+PlaceSpeller = Callable[[int, int, int], bytes]
+# For a pid and a tid: their text and the key of their mappings, or None if they are not wanted.
+TaskSpeller = Callable[[int, int], tuple[bytes, int] | None]
+# The first and last of some addresses that are spelled alike: as a text, then their distance in
+# hex from a base (unless that is None), and then another text.
+Span = tuple[int, int, bytes, int | None, bytes]
+
+_CYCLES = 0xFFFF << CYCLES_SHIFT
+_PRINTED_BITS = (1 << 30) - 1 | 1 << 33
 
 
-def outcome(flags: int) -> bytes:
-    """What lies between an entry's target and its cycles."""
+def tail(flags: int) -> bytes:
+    """What follows an entry's target."""
+    if type_number(flags) >= len(BranchType):
+        warn("some branches are of a type from a later kernel, and are shown as unknown")
+    return _tail_pattern(flags & _PRINTED_BITS & ~_CYCLES) % ((flags & _CYCLES) >> CYCLES_SHIFT)
+
+
+@cache
+def _tail_pattern(flags: int) -> bytes:
     branch = Branch(0, 0, flags)
     known = branch.predicted or branch.mispredicted or branch.not_taken
     prediction = ("P" if branch.predicted else "M") + "N" * branch.not_taken if known else "-"
-    return f"/{prediction}/{'-X'[branch.in_transaction]}/{'-A'[branch.abort]}/".encode()
-
-
-def kind(bits: int) -> bytes:
-    """What follows an entry's cycles, given the flag word's bits from its type upwards."""
-    branch = Branch(0, 0, bits << TYPE_SHIFT)
-    if type_number(branch.flags) >= len(BranchType):
-        warn("some branches are of a type from a later kernel, and are shown as unknown")
     name = branch.type.name if branch.type else ""
     if os.uname().machine == "aarch64":
         name = ARM64_NAMES.get(branch.type, name)
-    return f"/{name}/{branch.speculation.name if branch.speculation else '-'} ".encode()
+    marks = "-X"[branch.in_transaction], "-A"[branch.abort]
+    speculation = branch.speculation.name if branch.speculation else "-"
+    return "/".join(("", prediction, *marks, "%d", name, f"{speculation} ")).encode()
 
 
-def branch_end(fields: frozenset[str]) -> Speller | None:
-    """Spells a source or a target. None stands for bare addresses, which need no look-up."""
-    spell: Speller
-    if "brstack" in fields:
-        if "dso" not in fields:
-            return None
-        spell = _address
-    else:
-        spell = Space.symoff if "brstacksym" in fields else _offset
-    if "dso" not in fields:
-        return spell
-    return lambda space, address: b"%b(%b)" % (spell(space, address), space.dso(address))
+class Spans:
+    """Spells the sources and targets of entries, a symbol or a mapping at a time."""
 
+    def __init__(self, fields: frozenset[str], spaces: AddressSpaces) -> None:
+        self._is_bare = "brstack" in fields
+        self._has_symbol = not self._is_bare and "brstacksym" in fields
+        self._has_dso = "dso" in fields
+        self._spaces = spaces
 
-def _address(_space: Space, address: int) -> bytes:
-    return b"0x%x" % address
-
-
-def _offset(space: Space, address: int) -> bytes:
-    return b"0x%x" % space.offset(address)
+    def span_of(self, pid: int, address: int) -> Span:
+        space = self._spaces.of(pid)
+        first, last, region = space.extent(address)
+        after = b"(%b)" % space.dso(address) if self._has_dso else b""
+        if not self._has_symbol:
+            base = 0 if self._is_bare else (address - space.offset(address)) % 2**64
+            return first, last, b"0x", base, after
+        if region is None:
+            return first, last, b"[unknown]", None, after
+        table, position = region.image.symbols, region.position(address)
+        below, above, place = table.surroundings(position)
+        first, last = max(first, address - below), min(last, address + above)
+        if not place:
+            return first, last, b"[unknown]", None, after
+        start = (address - position + table.start(place)) % 2**64
+        return first, last, table.name(place) + b"+0x", start, after
 
 
 class Places:
     """Spells a sample's own address, and the frames of its call chain."""
 
-    def __init__(self, fields: frozenset[str], options: ScriptOptions) -> None:
-        self._symbol = Space.symoff if "symoff" in fields else Space.symbol
+    def __init__(
+        self, fields: frozenset[str], spaces: AddressSpaces, options: ScriptOptions
+    ) -> None:
+        self._spaces = spaces
+        self._has_offset = "symoff" in fields
         self._has_symbol = "sym" in fields
         self._has_dso = "dso" in fields
         self._has_line = "srcline" in fields
         self._options = options
 
     def names(self, space: Space, address: int) -> bytes:
-        symbol = b" " + self._symbol(space, address) if self._has_symbol else b""
+        symbol = b""
+        if self._has_symbol:
+            symbol = b" " + (space.symoff if self._has_offset else space.symbol)(address)
         return b"%b (%b)" % (symbol, space.dso(address)) if self._has_dso else symbol
 
-    def ip(self, space: Space, address: int) -> bytes:
+    def ip(self, pid: int, mode: int, address: int) -> bytes:
+        space = self._space(pid, mode, address)
         return b" %16x%b%b" % (address, self.names(space, address), self.line(space, address))
 
-    def frame(self, space: Space, address: int) -> bytes:
+    def frame(self, pid: int, mode: int, address: int) -> bytes:
+        space = self._space(pid, mode, address)
         start = b"\t%16x" % space.offset(address)
         frames = space.frames(address) if self._options.inlined_frames else []
         lines = []
         for frame in frames[:-1]:
             name = b" " + frame.function.encode() if self._has_symbol else b""
-            if self._has_symbol and self._symbol is Space.symoff:
+            if self._has_symbol and self._has_offset:
                 name += space.symoff(address).removeprefix(space.symbol(address))
             lines.append(start + name + self._source(frame.file, frame.line) + b" (inlined)\n")
         line = self._source(*frames[-1][1:]) if frames else self.line(space, address)
@@ -93,6 +126,11 @@ class Places:
         inside = None if is_module else image.address_of(position)
         name = printable(image.short_name).encode()
         return b"%b%b[%x]" % (lead, name, position if inside is None else inside)
+
+    def _space(self, pid: int, mode: int, address: int) -> Space:
+        # Only a space that has been asked changes its key when the address gets mapped.
+        self._spaces.of(pid).find(address)
+        return self._spaces.of_ip(pid, mode, address)
 
     def _source(self, path: str, line: int, lead: bytes = b"\n  ") -> bytes:
         shown = path if self._options.full_source_paths else os.path.basename(path)
