@@ -36,11 +36,11 @@ def canonical(cell):
     return hex(int(text, 16)) if re.fullmatch(r"0x[0-9a-f]+|0{16}", text) else text
 
 
-def perf_counts(path, sort):
+def perf_counts(path, sort, *options):
     command = "report", "-b", "--stdio", "-n", "-g", "none", "--no-children", "-f", "-t", "|"
     width = len(sort.split(","))
     widths = ",".join(["80"] * (width + 2))
-    text = run(reference_perf(), *command, "-s", sort, "-w", widths, "-i", path).stdout
+    text = run(reference_perf(), *command, "-s", sort, "-w", widths, "-i", path, *options).stdout
     counts = Counter()
     for line in text.splitlines():
         if line and not line.startswith("#"):
@@ -51,7 +51,7 @@ def perf_counts(path, sort):
 
 @pytest.mark.parametrize("sort", SORTS)
 @pytest.mark.parametrize("name", WITH_BRANCHES)
-def test_counts_equal_perfs(name, sort):
+def test_counts_equal_perfs(name, sort, tmp_path):
     path = corpus() / "perf-data" / name
     with warnings.catch_warnings(action="ignore"):
         rows = list(brstack.report(path, sort=sort))
@@ -60,4 +60,6 @@ def test_counts_equal_perfs(name, sort):
         _, count, *keys = row.values()
         ours[tuple(map(canonical, keys))] += count
     assert ours
-    assert ours == perf_counts(path, sort)
+    # perf would name these old kernels' vDSO from this machine's, if it could find files.
+    options = ("--symfs", tmp_path) if name.endswith("-3.4") else ()
+    assert ours == perf_counts(path, sort, *options)
