@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support.synthetic import build_id, compile_program
-from support.tools import reference_perf, run
+from support.tools import reference_perf, run, tool
 
 import brstack
 from brstack.engines.hardware import existing
@@ -187,3 +187,17 @@ def test_a_process_that_has_exited(output):
         assert "exited before" in record(output, command=[], pids=[process.pid]).stderr
     assert list(existing.process_events(process.pid)) == []
     assert os.getpid() in existing.every_pid()
+
+
+def test_without_privilege_the_rings_shrink_and_others_processes_are_refused(spinner, output):
+    if os.geteuid():
+        pytest.skip("starting a process as another user needs root")
+    limited = tool("prlimit"), "--memlock=65536", tool("setpriv"), "--bounding-set=-all"
+    done = run(*limited, *recorder(output, command=[spinner, "0.05"]), env=ENVIRONMENT, check=False)
+    assert (done.returncode, done.stderr) == (3, "")
+    assert perf_script(output)
+    with subprocess.Popen(["sleep", "60"], user=65534) as other:
+        command = recorder(output, command=["true"], pids=[other.pid])
+        done = run(*limited, *command, env=ENVIRONMENT, check=False)
+        other.kill()
+    assert f"no permission to record {other.pid}" in done.stderr

@@ -103,6 +103,13 @@ def test_a_failure_keeps_the_recording(build, tmp_path, options, ending, message
     brstack("optimize", "work", "-i", "work.bolt.data", cwd=tmp_path)
 
 
+@pytest.mark.parametrize("words", [["work"], ["work", "-o", "x"], ["-o", "x", "work", "-F", "9"]])
+def test_options_stand_on_either_side_and_the_command_stays_whole(build, tmp_path, words):
+    copy(build("pie"), tmp_path)
+    done = brstack("optimize", *words, "--", "echo", "a", "--", "-o", cwd=tmp_path, check=False)
+    assert done.stdout == "a -- -o\n"
+
+
 def test_ctrl_c_ends_the_training_and_not_the_work(build, tmp_path):
     copy(build("pie"), tmp_path)
     server = "sh", "-c", "./work 400000; exec sleep 60"

@@ -98,6 +98,8 @@ def export_counts(
     with Elf.open(binary) as elf:
         optimiser.check(elf)
         profile = load_profile(paths, tid=tid)
+        if tid is not None and not profile.samples:
+            raise UsageError(f"the recording has no samples of thread {tid}")
         checks.check_profile(profile)
         counts = counts_in(profile, binary)
         checks.check_counts(counts, elf)

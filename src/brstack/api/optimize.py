@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from brstack.api.export import Export, Path, check_output, export_counts
@@ -61,7 +62,7 @@ def optimize(
             with open(draft, "rb") as file:
                 write_whole(output, file.read(), os.stat(binary).st_mode & 0o777)
         except BrstackError as error:
-            if os.path.exists(recording):
+            if _has_samples(recording):
                 kept = shutil.move(recording, _unused_name(f"{output}.data"))
                 error.args = (f"{error} (the recording is kept as {kept}, for -i)",)
             raise
@@ -133,6 +134,12 @@ def _run_bolt(command: list[str]) -> None:
     lines = log.strip().splitlines() or [""]
     reason = next((line for line in lines if "ERROR" in line), lines[0])
     raise BrstackError(f"{command[0]} failed with status {done.returncode}: {reason}")
+
+
+def _has_samples(path: str) -> bool:
+    with suppress(BrstackError, OSError), Recording(path) as recording:
+        return any(recording.batches())
+    return False
 
 
 def _unused_name(path: str) -> str:

@@ -10,8 +10,13 @@ from brstack.engines.choose import ENGINE_NAMES
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTIONS] BINARY (-- COMMAND... | -i FILE...)"
-    parser.add_argument("binary", metavar="BINARY", help="the program or library to optimise")
-    parser.add_argument("command", metavar="COMMAND", nargs="*", help="a run to train on")
+    parser.add_argument(
+        "words",
+        metavar="BINARY -- COMMAND",
+        nargs=argparse.REMAINDER,
+        help="the program or library to optimise, and a run to train on",
+    )
+    parser.set_defaults(parser=parser)
     add_inputs(parser, "train on this recording or merged profile instead (repeatable)")
     parser.add_argument("-o", "--output", help="the file to write (default: BINARY.bolt)")
     parser.add_argument("-F", "--freq", type=int, metavar="HZ", help="as for record")
@@ -28,9 +33,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    binary, command = _split(arguments)
     result = optimize(
-        arguments.binary,
-        arguments.command,
+        binary,
+        command,
         inputs=arguments.inputs,
         output=arguments.output,
         frequency=arguments.freq,
@@ -40,6 +46,15 @@ def run(arguments: argparse.Namespace) -> int:
     )
     if result.engine:
         note(f"recorded with the {result.engine} engine")
-    note(summary(result.profile, arguments.binary))
+    note(summary(result.profile, binary))
     note(f"wrote {result.path}")
     return 0
+
+
+def _split(arguments: argparse.Namespace) -> tuple[str, list[str]]:
+    """Reads any options that follow BINARY. argparse alone would drop a `--` from the command."""
+    words = arguments.words
+    end = words.index("--") if "--" in words else len(words)
+    if not end or arguments.parser.parse_args(words[1:end], arguments).words:
+        arguments.parser.error("give one BINARY, and the command to train on after --")
+    return words[0], words[end + 1 :]
