@@ -4,10 +4,10 @@
 from functools import cache
 
 import cython
+from cython.cimports.brstack.model.arrays import append
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
-from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint32_t, uint64_t
-from cython.cimports.libc.string import memcpy, memmove
+from cython.cimports.libc.string import memmove
 
 from brstack.model.branch import PRIVILEGE_SHIFT, TYPE_SHIFT, BranchType, Privilege
 from brstack.model.filters import BranchFilter, kinds_of
@@ -153,9 +153,9 @@ class Sampler:
         header.period = self._weight
         header.first = len(self._entries) // cython.sizeof(Entry)
         header.count = min(most, self._held)
-        _append(self._headers, cython.address(header), cython.sizeof(Header))
+        append(self._headers, cython.address(header), cython.sizeof(Header))
         newest = self._stack + (self._held - header.count)
-        _append(self._entries, newest, header.count * cython.sizeof(Entry))
+        append(self._entries, newest, header.count * cython.sizeof(Entry))
         self._fresh = 0
 
 
@@ -164,12 +164,6 @@ class Sampler:
 @cython.exceptval(check=False)
 def _type_of(entry: cython.pointer[Entry]) -> uint32_t:
     return entry[0].flags >> _TYPE_SHIFT & 15
-
-
-@cython.cfunc
-def _append(array: bytearray, data: cython.p_void, size: cython.Py_ssize_t) -> cython.void:
-    PyByteArray_Resize(array, len(array) + size)
-    memcpy(cython.cast(cython.p_char, array) + (len(array) - size), data, size)
 
 
 @cache

@@ -12,6 +12,7 @@ _FUTEX_WAIT = cython.declare(cython.int, 0)
 _FUTEX_WAKE = cython.declare(cython.int, 1)
 _HELD = cython.declare(uint32_t, layout.Reason.HELD)
 _ASLEEP = cython.declare(cython.int, (layout.Slot.ASLEEP - layout.Slot.REQUEST) // 4)
+_HALF_FULL = cython.declare(cython.int, (layout.Slot.HALF_FULL - layout.Slot.REQUEST) // 4)
 
 # A signal handler can reach only globals, and a process has only one supervisor.
 _bell = cython.declare(cython.p_uint, cython.NULL)
@@ -87,8 +88,8 @@ class Doorbell:
         found = []
         index: cython.Py_ssize_t
         for index in range(len(self._mailboxes) // 8):
-            request: uint32_t = cython.cast(cython.p_uint, slots[index])[0]
-            if request and request != _HELD:
+            request = cython.cast(cython.p_uint, slots[index])
+            if (request[0] and request[0] != _HELD) or request[_HALF_FULL]:
                 found.append(slots[index])
         return found
 

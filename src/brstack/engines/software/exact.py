@@ -11,7 +11,7 @@ from brstack.engines.software.ptrace import Registers
 from brstack.engines.software.task import Space, Task
 from brstack.engines.software.thread_log import NEVER, Sampling, ThreadLog
 
-_BLOCKS_AHEAD = 24
+_BLOCKS_AHEAD = 2
 
 
 class Exact:

@@ -13,10 +13,15 @@ from brstack.engines.software.obstacles import Unrecordable
 from brstack.engines.software.ptrace import Registers
 from brstack.engines.software.task import Mode, Release, Space, Task
 
+# Once all the caches together hold this much code, a large one is emptied instead of growing.
+_CODE_FOR_ALL = 80 << 20
+_CODE_FOR_EACH = 16 << 20
+
 
 class Housing:
     def __init__(self, control: Control, mode: Mode) -> None:
         self._control, self._mode = control, mode
+        self._arenas: set[Arena] = set()
 
     def prepare(
         self, task: Task, space: Space, registers: Registers
@@ -32,6 +37,7 @@ class Housing:
         if space.arena is None:
             space.padding = inject.find_padding(task.tid, space.code.memory)
             space.arena = Arena(task.tid, self._control.segment)
+            self._arenas.add(space.arena)
             space.arena.add_code()
             space.arena.add_threads()
         arena = space.arena
@@ -40,7 +46,7 @@ class Housing:
                 self._add_threads(arena)
             elif space.cache and task.area and space.cache.find_room():
                 return space.cache, task.area
-            elif not arena.add_code():
+            elif self._is_over_budget(arena) or not arena.add_code():
                 self._begin_flush(space)
                 return self.prepare(task, space, registers)
         self._inject(task, space, arena, registers)
@@ -119,6 +125,10 @@ class Housing:
             if not task.stop_wanted and _harm_of_stop(task) < 3:
                 task.interrupt()
 
+    def _is_over_budget(self, arena: Arena) -> bool:
+        total = sum(each.code_size for each in self._arenas)
+        return arena.code_size >= _CODE_FOR_EACH and total >= _CODE_FOR_ALL
+
     def _has_area(self, task: Task, space: Space, arena: Arena) -> bool:
         space.cache = space.cache or Cache(arena, space.code, space.code.memory)
         if task.area is None and (area := space.cache.take_area()):
@@ -156,7 +166,7 @@ class Housing:
             task.log.mark_gap()
             task.log.flush()
         if task.area and space.cache:
-            task.area[Slot.REQUEST] = 0
+            task.area[Slot.REQUEST] = task.area[Slot.HALF_FULL] = 0
             self._control.ignore(task.area.mailbox)
             space.cache.return_area(task.area)
         task.log = task.area = None
@@ -170,6 +180,7 @@ class Housing:
     def _forget_arena(self, space: Space) -> None:
         if space.arena:
             space.arena.close()
+            self._arenas.remove(space.arena)
         space.arena = space.cache = None
 
 

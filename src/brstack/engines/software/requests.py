@@ -15,17 +15,25 @@ def serve(task: Task, mode: Mode) -> None:
     space, area = task.space, task.area
     if space is None or space.cache is None or area is None:
         return
-    reason = area[Slot.REQUEST]
+    reason, log = area[Slot.REQUEST], task.log
+    must_drain = area[Slot.HALF_FULL] or (log and log.backlog > layout.OUTBOX_SIZE // 2)
+    area[Slot.HALF_FULL] = False
+    if log and must_drain:
+        log.drain()
+    if reason and reason != Reason.HELD:
+        _answer(task, space, space.cache, area, reason, mode)
+    if log and must_drain:
+        log.flush()
+
+
+def _answer(
+    task: Task, space: Space, cache: Cache, area: ThreadArea, reason: int, mode: Mode
+) -> None:
     area[Slot.REQUEST] = Reason.HELD
-    must_drain = task.log if task.log and task.log.backlog > layout.OUTBOX_SIZE // 2 else None
-    if must_drain:
-        must_drain.drain()
     if reason == Reason.SYSCALL:
         can_go_on = _is_harmless_call(task, space, area)
     else:
-        can_go_on = reason == Reason.DRAIN or _translate(
-            task, space, space.cache, area, reason, mode
-        )
+        can_go_on = reason == Reason.DRAIN or _translate(task, space, cache, area, reason, mode)
     if can_go_on:
         answer(area.mailbox)
     elif mode.is_continuous and space.release is Release.NO:
@@ -34,8 +42,6 @@ def serve(task: Task, mode: Mode) -> None:
     else:
         area[Slot.STOP] = True
         answer(area.mailbox)
-    if must_drain:
-        must_drain.flush()
 
 
 def translate(task: Task, space: Space, cache: Cache, pc: int, indirect: bool, ahead: int) -> int:
@@ -52,7 +58,7 @@ def _translate(
         return False
     if reason == Reason.STALE:
         if space.code.is_volatile(pc):
-            cache.translator.forget_block(pc)
+            cache.translator.blocks.forget_at(pc)
         else:
             space.code.forget_around(pc)
     try:

@@ -59,7 +59,7 @@ class Space:
         return any(span.start < addresses.stop and addresses.start < span.stop for span in spans)
 
     def _forget_blocks(self, start: int, end: int) -> bool:
-        return self.cache is not None and self.cache.translator.forget(start, end)
+        return self.cache is not None and self.cache.translator.blocks.forget(start, end)
 
     def _announce(self, areas: list[tuple[Area, bytes]]) -> None:
         logs = [task.log for task in self.tasks.values() if task.log]

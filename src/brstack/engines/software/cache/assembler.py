@@ -163,7 +163,9 @@ def _operand(text: str) -> _Operand:
 def _register_bits(name: str) -> int:
     if name[0] == "e" or name[-1] == "d":
         return 32
-    return 64 if name[0] == "r" else 8 if name[-1] == "l" else 16
+    if name[-1] == "l":
+        return 8
+    return 64 if name[0] == "r" and name[-1] != "w" else 16
 
 
 def _memory(terms: str, segment: Any, bits: int) -> _Operand:

@@ -135,14 +135,14 @@ class Cache:
             return _ROUTINES.state_at(offset), 0
         if offset < layout.LOOKUP:
             return _TEMPLATES["exit"].state_at(offset % layout.EXIT_SIZE), 0
-        return self.translator.writer.locate(offset, _TEMPLATES["stub"])
+        return self.translator.writer.locate(offset)
 
     def _program_counter(self, state: State, pc: int, area: ThreadArea, now: Registers) -> int:
         if state.pc is Pc.STUB:
             pc = self._memory.words(self.base + area[Slot.STUB] % 2**32, 1)[0]
             return area[Slot.PC] if pc == layout.PC_IN_SLOT else pc
         elsewhere: dict[Pc, int] = {
-            Pc.RAX: now.rax,
+            Pc.R10: now.r10,
             Pc.RCX: now.rcx,
             Pc.SLOT: area[Slot.PC],
             Pc.NEXT_SLOT: area[Slot.NEXT_PC],

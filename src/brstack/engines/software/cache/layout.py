@@ -27,7 +27,7 @@ MOST_CODE = 64 << 20
 
 # A log entry holds a site's number and, for an indirect branch, its target.
 ENTRY_SIZE = 16
-LOG_ENTRIES = 256
+LOG_ENTRIES = 512
 # The most entries that a thread can log between two checks for a full log.
 LOG_SLACK = 4
 
@@ -94,6 +94,7 @@ class Slot(IntEnum):
     REQUEST = 0x280
     ASLEEP = 0x288
     LEFT = 0x290
+    HALF_FULL = 0x298  # the outbox wants emptying, but the thread is not waiting for that
 
 
 class Reason(IntEnum):

@@ -110,19 +110,19 @@ def through_spare_registers(instruction: Instruction) -> Template:
 
 
 def load_target(instruction: Instruction) -> bytes:
-    """Code that puts an indirect branch's target in rax. It may also change rcx."""
+    """Code that puts an indirect branch's target in r10. It may also change rcx."""
     if instruction.op0_kind == OpKind.REGISTER:
         if instruction.op0_register == Register.R11:
-            return _load_r11(Register.RAX)
+            return _load_r11(Register.R10)
         register = instruction.op0_register
-        return _encode(Instruction.create_reg_reg(Code.MOV_R64_RM64, Register.RAX, register))
+        return _encode(Instruction.create_reg_reg(Code.MOV_R64_RM64, Register.R10, register))
     before = b""
     if instruction.is_ip_rel_memory_operand:
         address = instruction.ip_rel_memory_address
-        before = _encode(Instruction.create_reg_u64(Code.MOV_R64_IMM64, Register.RAX, address))
-        _set_operand(instruction, Register.RAX)
+        before = _encode(Instruction.create_reg_u64(Code.MOV_R64_IMM64, Register.R10, address))
+        _set_operand(instruction, Register.R10)
     elif uses_r11(instruction):
-        stand_in = Register.RAX if Register.RCX in _registers(instruction) else Register.RCX
+        stand_in = Register.R10 if Register.RCX in _registers(instruction) else Register.RCX
         before = _load_r11(stand_in)
         if instruction.memory_base == Register.R11:
             instruction.memory_base = stand_in
@@ -130,7 +130,7 @@ def load_target(instruction: Instruction) -> bytes:
             instruction.memory_index = stand_in
     segment = Register.FS if instruction.segment_prefix == Register.FS else Register.NONE
     operand = _operand(instruction, segment)
-    return before + _encode(Instruction.create_reg_mem(Code.MOV_R64_RM64, Register.RAX, operand))
+    return before + _encode(Instruction.create_reg_mem(Code.MOV_R64_RM64, Register.R10, operand))
 
 
 def _registers(instruction: Instruction) -> list[_Register]:

@@ -10,7 +10,9 @@ from brstack.engines.software.cache.assembler import Assembler, Template
 from brstack.engines.software.cache.layout import OUTBOX, Reason, saved_slot
 from brstack.engines.software.cache.state import Flags, Log, Mend, Pc
 
-SPILLED = frozenset({"r11", "rax", "rcx"})
+# An indirect branch's target travels in r10, which programs seldom wait for.
+SPILLED = frozenset({"r11", "r10", "rcx"})
+COMPARING = frozenset({"r11", "rax", "rcx", "rdx"})
 TRANSFER_SAVED = ("rdi", "rsi", "rdx", "r10")
 FRAME_RIP = 168
 
@@ -18,10 +20,11 @@ _FRAME_FLAGS = 176
 _FRAME_CS = 184
 _OWNER_DIED = 0x40000000
 _SCRATCH = ("rcx", "rdx", "rsi", "rdi", "r10")
+_FUTEX = f"mov eax, {syscalls.FUTEX}; syscall"
 _CONTROL = f"rip+origin+{layout.CONTROL}"
 
 # The table is aligned to its size, so writing cx forms an entry's address with no flags lost.
-LOOKUP = "movabs rcx, ?0; mov cx, ax; jmp [rcx*8]"
+LOOKUP = "movabs rcx, ?0; mov cx, r10w; jmp [rcx*8]"
 
 
 def assemble() -> Template:
@@ -58,8 +61,13 @@ def _service(asm: Assembler) -> None:
     asm(f"""
         cmp r10d, {Reason.DRAIN}; jae decide
         mov rax, gs:[HEAD]; sub rax, gs:[TAIL]
-        cmp rax, {layout.OUTBOX_SIZE - layout.LARGEST_CHUNK}; jbe decide
+        cmp rax, {layout.OUTBOX_SIZE // 2}; jbe decide
         mov r10d, {Reason.DRAIN}
+        cmp rax, {layout.OUTBOX_SIZE - layout.LARGEST_CHUNK}; ja decide
+        xor r10d, r10d
+        mov eax, gs:[PATIENT]; cmp gs:[HALF_FULL], eax; jae decide
+        mov gs:[HALF_FULL], eax
+        {_ring("nudged")}
     decide:
         cmp qword gs:[BUDGET], 0; jl leave
         cmp dword gs:[STOP], 0; jne leave
@@ -154,16 +162,20 @@ def _rewind(asm: Assembler) -> None:
     """).now(log=Log.SLOT)
 
 
+def _ring(after: str) -> str:
+    return f"""
+        lock inc dword [{_CONTROL}+{layout.DOORBELL}]
+        cmp dword [{_CONTROL}+{layout.SUPERVISOR_ASLEEP}], 0; je {after}
+        lea rdi, [{_CONTROL}+{layout.DOORBELL}]; mov esi, 1; mov edx, 1; {_FUTEX}
+    {after}:"""
+
+
 def _ask(asm: Assembler) -> None:
     """Rings the doorbell, spins briefly, then sleeps. An impatient thread just leaves a note."""
-    futex = f"mov eax, {syscalls.FUTEX}; syscall"
     asm(f"""
         mov gs:[REQUEST], r10d
         cmp dword gs:[PATIENT], 0; je leave
-        lock inc dword [{_CONTROL}+{layout.DOORBELL}]
-        cmp dword [{_CONTROL}+{layout.SUPERVISOR_ASLEEP}], 0; je rung
-        lea rdi, [{_CONTROL}+{layout.DOORBELL}]; mov esi, 1; mov edx, 1; {futex}
-    rung:
+        {_ring("rung")}
         mov ecx, [{_CONTROL}+{layout.SPINS}]
     spin:
         cmp dword gs:[REQUEST], 0; je answered
@@ -173,7 +185,7 @@ def _ask(asm: Assembler) -> None:
         mov edx, gs:[REQUEST]; test edx, edx; je answered
         test dword [{_CONTROL}+{layout.SUPERVISOR_LOCK}], {_OWNER_DIED}; jne leave
         mov rdi, gs:[SELF]; lea r10, [rdi+SECONDS]; lea rdi, [rdi+REQUEST]; xor esi, esi
-        {futex}; jmp sleep
+        {_FUTEX}; jmp sleep
     answered:
         mov dword gs:[ASLEEP], 0
         rdtsc; mov gs:[STAMP], eax; mov gs:[STAMP+4], edx
@@ -185,19 +197,20 @@ def _entrances(asm: Assembler) -> None:
     """Ways on to the address in the PC slot. A block's entry commits a branch, so step back."""
     asm.afresh(pc=Pc.SLOT)("enter:")
     _call_service(asm, "enter", "find", Reason.RETURNED)
-    asm("find:").save("rax", "rcx")("mov rax, gs:[PC]; lea r11, [r11-16]")
-    asm.now(pc=Pc.RAX, pending=True)("lookup:")(LOOKUP)
+    asm("find:").save("r10", "rcx")("mov r10, gs:[PC]; lea r11, [r11-16]")
+    asm.now(pc=Pc.R10, pending=True)("lookup:")(LOOKUP)
     asm.afresh(pc=Pc.SLOT)("to_block:; lea r11, [r11-16]").now(pending=True)("jmp gs:[BLOCK]")
 
 
 def _misses(asm: Assembler) -> None:
-    asm.afresh(pc=Pc.RAX, saved=SPILLED, pending=True, mend=Mend.RETURN_ADDRESS)
-    asm("unexpected_return:; mov [rsp-8], rax; jmp lookup").now(mend=Mend.NOTHING)
-    for name, reason in ("miss", Reason.INDIRECT_MISS), ("replaced", Reason.STALE):
-        asm.afresh(pc=Pc.RAX, saved=SPILLED, pending=True)(f"{name}:; mov gs:[PC], rax")
-        asm.now(pc=Pc.SLOT).restore("rax", "rcx")("lea r11, [r11+16]").now(pending=False)
+    asm.afresh(pc=Pc.R10, saved=SPILLED, pending=True, mend=Mend.RETURN_ADDRESS)
+    asm("unexpected_return:; mov [rsp-8], r10; jmp lookup").now(mend=Mend.NOTHING)
+    reasons = {"miss": Reason.INDIRECT_MISS, "replaced": Reason.STALE, "full": Reason.CHECK}
+    for name, reason in reasons.items():
+        asm.afresh(pc=Pc.R10, saved=SPILLED, pending=True)(f"{name}:; mov gs:[PC], r10")
+        asm.now(pc=Pc.SLOT).restore("r10", "rcx")("lea r11, [r11+16]").now(pending=False)
         _call_service(asm, name, "find", reason)
-    asm.afresh(pc=Pc.RCX, saved=SPILLED | {"rdx"}, flags=Flags.AX)
+    asm.afresh(pc=Pc.RCX, saved=COMPARING, flags=Flags.AX)
     asm("rewritten:; mov gs:[PC], rcx").now(pc=Pc.SLOT)("add al, 0x7f; sahf")
     asm.now(flags=Flags.LIVE).restore("rax", "rcx", "rdx")
     _call_service(asm, "rewritten", "find", Reason.STALE)
@@ -218,7 +231,7 @@ def _system_calls(asm: Assembler) -> None:
 
 def _transfer(asm: Assembler) -> None:
     """Finishes a read or write that a stop cut short, and returns the sum of both parts."""
-    saved = SPILLED | set(TRANSFER_SAVED)
+    saved = frozenset({"r11", "rax", "rcx", *TRANSFER_SAVED})
     asm.afresh(pc=Pc.SLOT, saved=saved, log=Log.SLOT, mend=Mend.TRANSFER_AHEAD)
     asm("transfer:; syscall").now(mend=Mend.TRANSFER_RETURNED)
     asm(f"""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 class Pc(Enum):
     PIECE = auto()  # the address that the translator noted for this piece of code
     COPIED = auto()  # the same, plus the distance into the piece
-    RAX = auto()
+    R10 = auto()
     RCX = auto()
     STUB = auto()
     SLOT = auto()

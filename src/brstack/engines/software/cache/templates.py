@@ -11,10 +11,14 @@ from functools import cache
 
 from brstack.engines.software.cache import layout, routines
 from brstack.engines.software.cache.assembler import Assembler, Template
-from brstack.engines.software.cache.routines import LOOKUP, SPILLED
+from brstack.engines.software.cache.routines import COMPARING, LOOKUP, SPILLED
 from brstack.engines.software.cache.state import Flags, Log, Mend, Pc
 
+JUMP_SIZE = 5
+
 _NOTHING: frozenset[str] = frozenset()
+# Tests the sign of rcx without touching the flags.
+_IF_FULL = "bswap rcx; movzx ecx, cl; jrcxz full"
 
 
 def swap_in(asm: Assembler) -> Assembler:
@@ -44,9 +48,10 @@ def _straight_code() -> dict[str, Assembler]:
 def _direct_branches() -> dict[str, Assembler]:
     stub = Assembler(pending=True)("lea r11, [r11+16]").now(pending=False)
     stub("mov dword gs:[STUB], ?0; jmp ?1").raw(bytes(3))(".quad ?2; .quad ?3")
-    slow_check = Assembler().save("rcx")("mov rcx, r11; bswap rcx; movzx ecx, cl; jrcxz full")
-    slow_check(f"mov rcx, gs:[{layout.saved_slot('rcx')}]; jmp done; full:")
-    slow_check.restore("rcx")("jmp ?0; done:")
+    # Stands before an entry, for blocks that set no flags and so cannot test r11.
+    slow_check = Assembler(pending=True).save("rcx")(f"lea rcx, [r11+16]; {_IF_FULL}")
+    slow_check(f"mov rcx, gs:[{layout.saved_slot('rcx')}]; jmp ?1; full:")
+    slow_check.restore("rcx")("jmp ?0")
     return {
         # The prefix makes room for a jump, should the block go stale.
         "entry": Assembler(pending=True)(".byte 0x2e; lea r11, [r11+16]"),
@@ -61,14 +66,21 @@ def _direct_branches() -> dict[str, Assembler]:
     }
 
 
+def _return(checks: bool) -> Assembler:
+    asm = Assembler().save("r10", "rcx")(f"mov rcx, r11; {_IF_FULL}" * checks)
+    asm.now(may_fault=True)("movzx ecx, byte [rsp]")
+    asm(f"mov ecx, gs:[rcx*4+{layout.RETURNS}]; lea r10, [rip+?0]; lea rcx, [rcx+r10]")
+    asm("mov r10, [rsp]").now(may_fault=False)("mov gs:[r11+8], r10; mov [rsp], rcx")
+    asm.now(pc=Pc.R10, pending=True, stack=8, mend=Mend.RETURN_ADDRESS)("retnq")
+    if checks:
+        asm.afresh(saved=SPILLED)("full:").restore("r10", "rcx")("jmp ?1")
+    return asm
+
+
 def _calls_and_returns() -> dict[str, Assembler]:
     call = "mov dword gs:[?0], ?1; call ?2"
-    ret = Assembler().save("rax", "rcx").now(may_fault=True)("movzx ecx, byte [rsp]")
-    ret(f"mov ecx, gs:[rcx*4+{layout.RETURNS}]; lea rax, [rip+?0]; lea rcx, [rcx+rax]")
-    ret("mov rax, [rsp]").now(may_fault=False)("mov gs:[r11+8], rax; mov [rsp], rcx")
-    ret.now(pc=Pc.RAX, pending=True, stack=8, mend=Mend.RETURN_ADDRESS)("retnq")
     far_address = Assembler(stack=8)("lea rsp, [rsp+8]").now(stack=0)("push qword [rip+?0]")
-    landing = Assembler(pc=Pc.RAX, saved=SPILLED, pending=True, mend=Mend.RETURN_ADDRESS)
+    landing = Assembler(pc=Pc.R10, saved=SPILLED, pending=True, mend=Mend.RETURN_ADDRESS)
     return {
         "call": Assembler(may_fault=True)(call),
         "call_spilled": Assembler(may_fault=True, saved=SPILLED)(call),
@@ -77,28 +89,30 @@ def _calls_and_returns() -> dict[str, Assembler]:
         "spilled_return_address": Assembler(stack=8, saved=SPILLED)(
             "movabs rcx, ?0; mov [rsp], rcx"
         ),
-        "return": ret,
-        "landing": landing("mov [rsp-8], rax"),
+        "return": _return(checks=False),
+        "checking_return": _return(checks=True),
+        "landing": landing("mov [rsp-8], r10"),
     }
 
 
 def _indirect_branches() -> dict[str, Assembler]:
     def arriving() -> Assembler:
-        return Assembler(pc=Pc.RAX, saved=SPILLED, pending=True)
+        return Assembler(pc=Pc.R10, saved=SPILLED, pending=True)
 
     # Compares without flags: ?0 is minus the address that this pad is for.
-    compare = "movabs rcx, ?0; lea rcx, [rcx+rax]; jrcxz same; jmp ?1; same:"
-    witness = Assembler(saved=SPILLED, pending=True)("movabs rax, ?2; mov rax, [rax]")
-    witness("movabs rcx, ?0; lea rcx, [rcx+rax]; jrcxz same; movabs rax, ?3; jmp ?1; same:")
+    compare = "movabs rcx, ?0; lea rcx, [rcx+r10]; jrcxz same; jmp ?1; same:"
+    witness = Assembler(saved=SPILLED, pending=True)("movabs r10, ?2; mov r10, [r10]")
+    witness("movabs rcx, ?0; lea rcx, [rcx+r10]; jrcxz same; movabs r10, ?3; jmp ?1; same:")
     return {
-        # What follows loads the target into rax.
-        "spill": Assembler().save("rax", "rcx").now(may_fault=True),
-        "note_target": Assembler(saved=SPILLED)("mov gs:[r11+8], rax"),
+        # What follows loads the target into r10.
+        "spill": Assembler().save("r10", "rcx").now(may_fault=True),
+        "note_target": Assembler(saved=SPILLED)("mov gs:[r11+8], r10"),
         "pop": Assembler(saved=SPILLED)("lea rsp, [rsp+?0]"),
         "lookup": arriving()(LOOKUP),
+        "checking_lookup": arriving()(f"lea rcx, [r11+16]; {_IF_FULL}; {LOOKUP}; full:; jmp ?1"),
         "pad": arriving()(compare),
         "witness": witness,
-        "arrive": Assembler(saved=SPILLED, pending=True).restore("rax", "rcx"),
+        "arrive": Assembler(saved=SPILLED, pending=True).restore("r10", "rcx"),
     }
 
 
@@ -106,7 +120,7 @@ def _byte_checks() -> dict[str, Assembler]:
     """Compare a block with the program's code, which may have been rewritten."""
 
     def checking() -> Assembler:
-        return Assembler(saved=SPILLED | {"rdx"}, flags=Flags.AX)
+        return Assembler(saved=COMPARING, flags=Flags.AX)
 
     begin = Assembler().save("rax", "rcx", "rdx")("lahf; seto al; movabs rcx, ?0")
     end = checking()("add al, 0x7f; sahf").now(flags=Flags.LIVE).restore("rax", "rcx", "rdx")

@@ -1,10 +1,18 @@
 cimport cython
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport int16_t, uint8_t, uint32_t, uint64_t
 
+# Where a template lies, and the program's address there.
 cdef struct Piece:
     uint64_t pc
     uint32_t offset
     uint32_t stamp
+    uint32_t steps_before
+
+# Most pieces are kept as their difference from the one before.
+cdef struct PieceStep:
+    int16_t pc
+    uint8_t offset
+    uint8_t stamp
 
 @cython.final
 cdef class Stamp:
@@ -21,7 +29,8 @@ cdef class CodeWriter:
     cdef list templates
     cdef list stub_areas
     cdef bytearray pieces
-    cdef readonly uint32_t piece_count
+    cdef bytearray steps
+    cdef Piece last
 
     cpdef Stamp register(self, object template)
     cdef void fill(self, Stamp stamp, uint32_t offset, uint64_t a, uint64_t b, uint64_t c, uint64_t d) noexcept
@@ -31,6 +40,6 @@ cdef class CodeWriter:
     cdef void align(self, uint32_t size) noexcept
     cdef void append(self, const uint8_t *code, uint32_t size) noexcept
     cdef void copy(self, Stamp stamp, uint64_t pc, const uint8_t *code, uint32_t size)
-    cdef uint32_t emit_stub(self, Stamp stamp, uint32_t service, uint64_t pc, uint32_t resume, uint64_t reason) noexcept
+    cdef uint32_t emit_stub(self, uint64_t pc, uint32_t resume, uint64_t reason) noexcept
     cdef void point(self, uint32_t end, uint32_t target) noexcept
     cdef void overwrite_with_jump(self, uint32_t offset, uint32_t target) noexcept

@@ -4,16 +4,19 @@
 from typing import TYPE_CHECKING
 
 import cython
+from cython.cimports.brstack.model.arrays import append
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
-from brstack.engines.software.cache import layout
+from brstack.engines.software.cache import layout, templates
 from brstack.engines.software.cache.assembler import Template
 from brstack.engines.software.cache.state import Pc, State
 
 if TYPE_CHECKING:  # the compiler has it from writer.pxd
-    from cython.cimports.brstack.engines.software.cache.writer import Piece
+    from cython.cimports.brstack.engines.software.cache.writer import Piece, PieceStep
 
+_STANDARD = templates.standard()
+_SERVICE = cython.declare(uint32_t, _STANDARD["routines"].labels["service"])
 _CACHE_LINE = cython.declare(uint32_t, 64)
 _STUB_SIZE = cython.declare(uint32_t, layout.STUB_SIZE)
 _STUB_DATA = cython.declare(uint32_t, layout.STUB_DATA)
@@ -31,16 +34,25 @@ class Stamp:
         self.number = number
 
 
+def standard_stamp(name: str) -> Stamp:
+    return Stamp(_STANDARD[name], list(_STANDARD).index(name))
+
+
+_STUB = cython.declare(Stamp, standard_stamp("stub"))
+
+
 class CodeWriter:
     """Blocks grow up to `top`, and stubs down to `bottom`. The caller keeps the two apart."""
 
-    def __init__(self, window: int, templates: list[Template]) -> None:
+    def __init__(self, window: int) -> None:
         self.window = cython.cast(cython.p_uchar, cython.cast(cython.size_t, window))
         self.top = self.bottom = 0
-        self.templates = templates
+        self.templates = list(_STANDARD.values())
         self.stub_areas: list[range] = []
-        self.pieces = bytearray(1 << 14)
-        self.piece_count = 0
+        self.pieces, self.steps = bytearray(), bytearray()
+        first = cython.declare(Piece)
+        first.pc = first.offset = first.stamp = first.steps_before = 0
+        self.last = first
 
     def use(self, start: int, end: int) -> None:
         """Moves on to a segment that lies above all the earlier ones."""
@@ -60,26 +72,36 @@ class CodeWriter:
         """For the code that lies below the blocks."""
         self.fill(Stamp(template, 0), offset, a % 2**64, b % 2**64, 0, 0)
 
-    def locate(self, offset: uint32_t, stub: Template) -> tuple[State, int]:
+    def locate(self, offset: uint32_t) -> tuple[State, int]:
         """The state at an offset in a block or a stub, and the program's address there."""
         pc: uint64_t = 0
         for area in (*self.stub_areas, range(self.bottom, self._last_end())):
             if offset in area:
                 within: uint32_t = (offset - area.start) % _STUB_SIZE
                 memcpy(cython.address(pc), self.window + (offset - within + _STUB_DATA), 8)
-                return stub.state_at(within), pc
+                return _STANDARD["stub"].state_at(within), pc
         pieces = cython.cast(cython.pointer[Piece], cython.cast(cython.p_char, self.pieces))
+        steps = cython.cast(cython.pointer[PieceStep], cython.cast(cython.p_char, self.steps))
+        count: uint32_t = len(self.pieces) // cython.sizeof(Piece)
         low: uint32_t = 0
-        high: uint32_t = self.piece_count
+        high: uint32_t = count
         while high - low > 1:
             middle: uint32_t = (low + high) // 2
             if pieces[middle].offset <= offset:
                 low = middle
             else:
                 high = middle
-        within = offset - pieces[low].offset
-        state = self.templates[pieces[low].stamp].state_at(within)
-        return state, pieces[low].pc + (within if state.pc is Pc.COPIED else 0)
+        piece: Piece = pieces[low]
+        end: uint32_t = pieces[high].steps_before if high < count else self.last.steps_before
+        index: uint32_t
+        for index in range(piece.steps_before, end):
+            if piece.offset + steps[index].offset > offset:
+                break
+            piece.pc += steps[index].pc
+            piece.offset += steps[index].offset
+            piece.stamp = steps[index].stamp
+        state = self.templates[piece.stamp].state_at(offset - piece.offset)
+        return state, piece.pc + (offset - piece.offset if state.pc is Pc.COPIED else 0)
 
     def fill(
         self, stamp: Stamp, offset: uint32_t, a: uint64_t, b: uint64_t, c: uint64_t, d: uint64_t
@@ -97,13 +119,21 @@ class CodeWriter:
             memcpy(self.window + (offset + holes[index]), cython.address(value), holes[index + 1])
 
     def mark(self, stamp: Stamp, pc: uint64_t) -> None:
-        if (self.piece_count + 1) * cython.sizeof(Piece) > cython.cast(uint64_t, len(self.pieces)):
-            self.pieces.extend(bytes(len(self.pieces) // 4))
-        pieces = cython.cast(cython.pointer[Piece], cython.cast(cython.p_char, self.pieces))
-        pieces[self.piece_count].pc = pc
-        pieces[self.piece_count].offset = self.top
-        pieces[self.piece_count].stamp = stamp.number
-        self.piece_count += 1
+        step = cython.declare(PieceStep)
+        step.pc = pc - self.last.pc
+        step.offset = self.top - self.last.offset
+        step.stamp = stamp.number
+        fits: cython.bint = (
+            self.last.pc + step.pc == pc
+            and self.last.offset + step.offset == self.top
+            and step.stamp == stamp.number
+        )
+        self.last.pc, self.last.offset, self.last.stamp = pc, self.top, stamp.number
+        if fits:
+            append(self.steps, cython.address(step), cython.sizeof(PieceStep))
+            self.last.steps_before += 1
+        else:
+            append(self.pieces, cython.address(self.last), cython.sizeof(Piece))
 
     def emit(
         self,
@@ -139,17 +169,13 @@ class CodeWriter:
 
     def copy(self, stamp: Stamp, pc: uint64_t, code: cython.p_const_uchar, size: uint32_t) -> None:
         """Appends the program's own instruction, to the last piece if that leads up to it."""
-        pieces = cython.cast(cython.pointer[Piece], cython.cast(cython.p_char, self.pieces))
-        last: Piece = pieces[self.piece_count - 1]
-        if last.stamp != stamp.number or last.pc + (self.top - last.offset) != pc:
+        if self.last.stamp != stamp.number or self.last.pc + (self.top - self.last.offset) != pc:
             self.mark(stamp, pc)
         self.append(code, size)
 
-    def emit_stub(
-        self, stamp: Stamp, service: uint32_t, pc: uint64_t, resume: uint32_t, reason: uint64_t
-    ) -> uint32_t:
+    def emit_stub(self, pc: uint64_t, resume: uint32_t, reason: uint64_t) -> uint32_t:
         self.bottom -= _STUB_SIZE
-        self.fill(stamp, self.bottom, self.bottom + _STUB_DATA, service, pc, reason << 32 | resume)
+        self.fill(_STUB, self.bottom, self.bottom + _STUB_DATA, _SERVICE, pc, reason << 32 | resume)
         return self.bottom
 
     def point(self, end: uint32_t, target: uint32_t) -> None:

@@ -5,3 +5,9 @@ class Piece:
     pc: int
     offset: int
     stamp: int
+    steps_before: int
+
+class PieceStep:
+    pc: int
+    offset: int
+    stamp: int

@@ -1,0 +1,52 @@
+"""Real programs to record. At scale 1 each runs for two or three seconds."""
+
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+PROGRAMS = Path(__file__).with_name("programs")
+NAMES = ("gzip", "xz", "bzip2", "sqlite3", "lua", "python3", "perl")
+OTHERS = ("cc1", "node")
+
+
+def text(folder, megabytes):
+    """Python's standard library, repeated as need be."""
+    path = folder / f"text-{megabytes:g}"
+    if not path.exists():
+        sources = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-r]*/**/*.py"))
+        sources += sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        once = b"".join(source.read_bytes() for source in sources)
+        size = int(megabytes * 1e6)
+        path.write_bytes((once * (size // len(once) + 1))[:size])
+    return str(path)
+
+
+def compiler_run(folder, scale):
+    """GCC's compiler proper, on C that the build generated."""
+    name = "stream/sample.c" if scale <= 1 else "engines/software/cache/translator.c"
+    source = Path(__file__).parents[1] / "build/cython/src/brstack" / name
+    expanded = folder / f"{source.stem}.i"
+    if not expanded.exists():
+        include = sysconfig.get_path("include")
+        subprocess.run(["gcc", "-E", "-I", include, source, "-o", expanded], check=True)
+    cc1 = subprocess.check_output(["gcc", "-print-prog-name=cc1"], text=True).strip()
+    return [cc1, "-quiet", "-O2", "-g", str(expanded), "-o", "/dev/null"]
+
+
+def command(name, folder, scale=1.0):
+    """Makes the inputs in `folder`. The program's path is absolute, as QEMU needs."""
+    rows = f".parameter set @rows {int(600_000 * scale)}"
+    make = {
+        "gzip": lambda: ["gzip", "-c", text(folder, 85 * scale)],
+        "xz": lambda: ["xz", "-T1", "-c", text(folder, 6 * scale)],
+        "bzip2": lambda: ["bzip2", "-c", text(folder, 45 * scale)],
+        "sqlite3": lambda: ["sqlite3", ":memory:", rows, f".read {PROGRAMS / 'mix.sql'}"],
+        "lua": lambda: ["lua5.4", str(PROGRAMS / "mix.lua"), f"{scale:g}"],
+        "python3": lambda: ["/usr/bin/python3", str(PROGRAMS / "mix.py"), f"{scale:g}"],
+        "perl": lambda: ["perl", str(PROGRAMS / "mix.pl"), f"{scale:g}", text(folder, 7)],
+        "node": lambda: ["node", str(PROGRAMS / "mix.js"), f"{scale:g}"],
+        "cc1": lambda: compiler_run(folder, scale),
+    }
+    program, *arguments = make[name]()
+    return [shutil.which(program), *arguments]
