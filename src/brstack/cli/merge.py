@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.files_from:
         source = sys.stdin.fileno() if arguments.files_from == "-" else arguments.files_from
         with open(source, encoding="utf-8-sig", errors="surrogateescape") as listing:
-            paths += [line for line in listing.read().split("\n") if line.strip()]
+            paths += filter(None, map(str.strip, listing))
     result = merge(paths, arguments.output, jobs=arguments.jobs, scheduler=arguments.scheduler)
     for path, reason in result.repeats:
         note(f"skipped {path}: {reason}")
