@@ -44,7 +44,7 @@ class Recording:
         self._spaces: AddressSpaces | None = None
         self.name = self._source.name
         try:
-            self._reader = reader_for(self._source)
+            self.reader = reader_for(self._source)
         except BaseException:
             self.close()
             raise
@@ -52,7 +52,7 @@ class Recording:
     @property
     def description(self) -> Description:
         """The events, the machine, the command line and the build ids."""
-        return self._reader.description
+        return self.reader.description
 
     @property
     def damage(self) -> list[str]:
@@ -67,9 +67,9 @@ class Recording:
         `spaces`, from `address_spaces`, is kept up to date with the events given so far.
         """
         if branch_filter is None and spaces is None:
-            return self._reader.events()
+            return self.reader.events()
         spaces = spaces or self.address_spaces()
-        events = _followed(self._reader.events(), spaces)
+        events = _followed(self.reader.events(), spaces)
         if branch_filter is None:
             return events
         from brstack.stream.filter import RunFilter

@@ -73,6 +73,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 1
         except KeyboardInterrupt:
             return _INTERRUPTED
+        finally:
+            # At exit, the interpreter would search all that was imported for garbage.
+            gc.freeze()
 
 
 def _dispatch(argv: Sequence[str]) -> int:

@@ -3,13 +3,16 @@
 import argparse
 import contextlib
 import fcntl
+import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import BinaryIO
 
 from brstack.api.open import Recording
 from brstack.cli.input_option import add_input_option, input_path
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
+from brstack.formats.perf_data.reader import PerfDataReader
 from brstack.model.errors import FormatError
 from brstack.model.events import Comm, Exit, Fork, Lost, Mapping
 from brstack.model.filters import BranchFilter, keeps_every_branch
@@ -19,6 +22,8 @@ from brstack.outputs.script.script import Script, needs_spaces
 
 _SHOWN = {"mmap": (Mapping,), "task": (Comm, Fork, Exit), "lost": (Lost,)}
 _PIPE_SIZE = 1 << 20
+_LARGE_FILE = 16 << 20
+_USUAL_WORKERS, _MOST_WORKERS = 3, 16
 _MOST_CPUS = 1 << 16
 
 
@@ -58,6 +63,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-stack", type=int, default=127, metavar="N", help="the most frames of a call chain")
     add("--inline", action=argparse.BooleanOptionalAction, help="add inlined frames to call chains")
     add("--full-source-path", action="store_true", help="print srcline with its folder")
+    add(
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="how many processes share a large file (default: up to 3)",
+    )
     add("--no-itrace", action="store_true", help=argparse.SUPPRESS)
     add = parser.add_argument_group("selection").add_argument
     add("--pid", type=number_list, default=(), metavar="LIST", help="only these processes")
@@ -76,16 +87,43 @@ def run(arguments: argparse.Namespace) -> int:
         if "brstackinsn" in fields.named:
             _require_contiguous(recording, arguments.branch_filter)
         options = _options(arguments, fields, recording)
-        spaces = (
-            recording.address_spaces() if needs_spaces(recording.description, options) else None
-        )
         with contextlib.suppress(OSError):
-            fcntl.fcntl(sys.stdout, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+            fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
         # Under PYTHONUNBUFFERED, sys.stdout.buffer may write only a part of what it is given.
-        with open(sys.stdout.fileno(), "wb", closefd=False) as output:
-            script = Script(lambda: recording.description, spaces, options, output.write)
-            script.print(recording.events(arguments.branch_filter, spaces))
+        with open(1, "wb", closefd=False) as output:
+            _print(recording, options, arguments, output)
     return 0
+
+
+def _print(
+    recording: Recording, options: ScriptOptions, arguments: argparse.Namespace, output: BinaryIO
+) -> None:
+    spaces = recording.address_spaces() if needs_spaces(recording.description, options) else None
+    script = partial(Script, lambda: recording.description, spaces, options)
+    reader, workers = recording.reader, _workers(recording, options, arguments)
+    if workers > 1 and isinstance(reader, PerfDataReader):
+        from brstack.outputs.script.turns import Turns
+
+        turns = Turns(workers, output)
+        reader.is_unwanted = turns.is_not_mine
+        turns.run(partial(script(turns.write).print, turns.taken(recording.events(None, spaces))))
+    else:
+        script(output.write).print(recording.events(arguments.branch_filter, spaces))
+
+
+def _workers(recording: Recording, options: ScriptOptions, arguments: argparse.Namespace) -> int:
+    reader, events = recording.reader, recording.description.events
+    size = reader.mapped_size if isinstance(reader, PerfDataReader) else 0
+    # A filter's totals, and the width of data_src, depend on all the samples before.
+    if (
+        not size
+        or arguments.branch_filter
+        or any("data_src" in options.fields.of(e) for e in events)
+    ):
+        return 1
+    usual = min(len(os.sched_getaffinity(0)), _USUAL_WORKERS) if size > _LARGE_FILE else 1
+    wanted: int = arguments.jobs or usual
+    return min(wanted, _MOST_WORKERS)
 
 
 def number_list(text: str) -> list[int]:

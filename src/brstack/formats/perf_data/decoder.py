@@ -2,7 +2,7 @@
 
 import struct
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.samples import RecordStore, Segment
@@ -26,6 +26,8 @@ class Decoder:
         self.store = RecordStore(byte_order == ">", DECODED_TYPES)
         self.order = TimeOrder()
         self.counts = self.store.counts
+        # Asked before each batch. An unwanted one comes out empty, at little cost.
+        self.is_unwanted: Callable[[], bool] = bool
         self._byte_order = byte_order
         self._side_bands: list[SideBandDecoder] = []
         self._skipped = 0
@@ -67,7 +69,7 @@ class Decoder:
     def ready(self) -> Iterator[Event]:
         """The events that have been released from the time order."""
         while self.order.ready:
-            taken = self.store.take(self.order.ready)
+            taken = self.store.take(self.order.ready, self.is_unwanted())
             event = self._decode(*taken) if isinstance(taken, tuple) else taken
             if event is not None:
                 yield event

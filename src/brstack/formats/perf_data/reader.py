@@ -3,7 +3,7 @@
 import mmap
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from brstack.formats.input_file import InputFile
@@ -24,6 +24,9 @@ class PerfDataReader:
         self._order = byte_order(source.start) or "<"
         self._is_pipe_mode = is_pipe_mode(source.start)
         self._map = source.map() if source.is_regular or not self._is_pipe_mode else None
+        # Forked processes can each read a mapped file, passing over one another's batches.
+        self.mapped_size = len(self._map) if self._map else 0
+        self.is_unwanted: Callable[[], bool] = bool
         self._build_ids: dict[str, bytes] = {}
         self._first_pass: tuple[Walk, Iterator[None]] | None = self._begin()
 
@@ -34,6 +37,7 @@ class PerfDataReader:
     def events(self) -> Iterator[Event]:
         walk, steps = self._first_pass or self._begin()
         self._first_pass = None
+        walk.decoder.is_unwanted = self.is_unwanted
         yield from walk.ready()
         for _ in steps:
             yield from walk.ready()
@@ -83,6 +87,7 @@ class PerfDataReader:
             if os.path.isfile(path) and os.path.getsize(path):
                 with open(path, "rb") as file:
                     mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.mapped_size += len(mapped)
                 lanes.append(self._mapped(walk, path, mapped, DataSection(0, len(mapped))))
         if self._header.is_directory and not names:
             warn(f"{self._source.name} is only the header of a recording: give its directory")

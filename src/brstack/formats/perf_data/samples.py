@@ -134,6 +134,7 @@ class RecordStore:
     _any_counters: cython.bint
     _any_accesses: cython.bint
     _layouts: list[_Layout]
+    _event_count: int64_t
     _by_id: dict[int, _Layout]
     _last_counts: dict[int, int]
     _recent_id: uint64_t
@@ -165,6 +166,7 @@ class RecordStore:
             self._id_word = attr.word_of(identifier)
             self._trailing_id_word = attr.trailing_word_of(identifier)
         self._layouts.append(layout)
+        self._event_count += 1
         self._any_counters |= layout.has_counters
         self._any_accesses |= layout.has_weight or layout.has_data_source
 
@@ -205,8 +207,8 @@ class RecordStore:
             if size < 8 or at + size > segment._size or kind >= _FIRST_TOOL_RECORD:
                 break
             # Samples are mostly of one size, so this is where a later header will be.
-            prefetch(record + 12 * size)
-            prefetch(record + 12 * size + 32)
+            prefetch(record + 24 * size)
+            prefetch(record + 24 * size + 24)
             if kind == _SAMPLE:
                 self.samples_seen += 1
             else:
@@ -215,7 +217,8 @@ class RecordStore:
                 if count * 16 == len(tickets):
                     tickets += bytes(len(tickets) + 256)
                 words = cython.cast(cython.pointer[uint64_t], bytearray_start(tickets))
-                words[2 * count] = self._time(record, kind, size // 8)
+                layout = self._layout_of(record, kind, size // 8)
+                words[2 * count] = self._time(layout, record, kind, size // 8)
                 words[2 * count + 1] = segment._slot << 32 | at
                 count += 1
             at += size
@@ -223,18 +226,29 @@ class RecordStore:
         del tickets[count * 16 :]
         return at, tickets
 
-    def take(self, tickets: bytearray) -> RunBatch | tuple[int, bytes] | None:
-        """Uses up the first tickets: some samples, or one other record with its event's index."""
+    def take(
+        self, tickets: bytearray, leave_empty: cython.bint
+    ) -> RunBatch | tuple[int, bytes] | None:
+        """Uses up the first tickets: some samples, or one other record with its event's index.
+
+        With `leave_empty`, samples are passed over, and their batch has no runs.
+        """
         words = cython.cast(cython.pointer[uint64_t], bytearray_start(tickets))
         available: int64_t = len(tickets) // 16
         used: int64_t = 0
         result: RunBatch | tuple[int, bytes] | None = None
         self._runs = self._entries = self._links = 0
+        if not available:
+            return None
+        segment = self._segment(words[1])
         while used < available:
-            segment = cython.cast(Segment, self._segments[words[2 * used + 1] >> 32])
+            if segment._slot != words[2 * used + 1] >> 32:
+                segment = self._segment(words[2 * used + 1])
             at: int64_t = words[2 * used + 1] & _HALF
             record = segment._start + at
             word = self._header(record)
+            prefetch(record + 12 * (word >> 48))
+            prefetch(record + 12 * (word >> 48) + 56)
             # A mapped file may have changed since it was scanned.
             size: int64_t = min(cython.cast(int64_t, word >> 48), segment._size - at)
             if word & _HALF != _SAMPLE:
@@ -248,15 +262,20 @@ class RecordStore:
             if self._runs >= _BATCH_RUNS or self._entries + self._links >= _BATCH_ENTRIES:
                 break
         if self._runs:
-            result = self._batch()
+            result = RunBatch(b"", b"") if leave_empty else self._batch()
         for at in range(used):
-            segment = cython.cast(Segment, self._segments[words[2 * at + 1] >> 32])
+            if segment._slot != words[2 * at + 1] >> 32:
+                segment = self._segment(words[2 * at + 1])
             if segment._users > 1:
                 segment._users -= 1
             else:
                 self.let_go(segment)
         del tickets[: used * 16]
         return result
+
+    @cython.cfunc
+    def _segment(self, reference: uint64_t) -> Segment:
+        return cython.cast(Segment, self._segments[reference >> 32])
 
     @cython.cfunc
     @cython.inline
@@ -283,11 +302,18 @@ class RecordStore:
         return word >> 32 | (word >> 16 & 0xFFFF) << 32 | word << 48 if self._big_endian else word
 
     @cython.cfunc
+    @cython.inline
     def _layout_of(
         self, record: cython.p_const_uchar, kind: uint64_t, words: int64_t
     ) -> _Layout | None:
-        if len(self._layouts) < 2:
+        if self._event_count < 2:
             return self._recent_layout
+        return self._layout_by_id(record, kind, words)
+
+    @cython.cfunc
+    def _layout_by_id(
+        self, record: cython.p_const_uchar, kind: uint64_t, words: int64_t
+    ) -> _Layout | None:
         at: int64_t = self._id_word if kind == _SAMPLE else words - self._trailing_id_word
         event_id: uint64_t = self._word(record, at) if 0 < at < words else 0
         if event_id != self._recent_id:
@@ -298,8 +324,11 @@ class RecordStore:
         return self._recent_layout
 
     @cython.cfunc
-    def _time(self, record: cython.p_const_uchar, kind: uint64_t, words: int64_t) -> uint64_t:
-        layout = self._layout_of(record, kind, words)
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _time(
+        self, layout: _Layout | None, record: cython.p_const_uchar, kind: uint64_t, words: int64_t
+    ) -> uint64_t:
         if layout is None or not self._is_timed:
             return 0
         at: int64_t = layout.time if kind == _SAMPLE else words - layout.trailing_time
@@ -307,6 +336,7 @@ class RecordStore:
         return 0 if time == _ABSENT else time
 
     @cython.cfunc
+    @cython.inline
     def _gather(self, record: cython.p_const_uchar, size: int64_t, mode: uint64_t) -> cython.bint:
         """Fills in the next run, all but its arrays. False if the sample makes no sense."""
         layout = self._layout_of(record, _SAMPLE, size // 8)
@@ -342,6 +372,7 @@ class RecordStore:
         return True
 
     @cython.cfunc
+    @cython.inline
     @cython.exceptval(check=False)
     def _find_arrays(self, layout: _Layout, at: cython.p_const_uchar, left: int64_t) -> cython.bint:
         run, notes = self._run(self._runs), self._notes_of(self._runs)
@@ -425,6 +456,7 @@ class RecordStore:
                 self._keep()
 
     @cython.cfunc
+    @cython.inline
     @cython.exceptval(check=False)
     def _keep(self) -> cython.void:
         run = self._run(self._runs)
@@ -434,11 +466,13 @@ class RecordStore:
         self._runs += 1
 
     @cython.cfunc
+    @cython.inline
     @cython.exceptval(check=False)
     def _run(self, index: int64_t) -> cython.pointer[Header]:
         return cython.cast(cython.pointer[Header], bytes_start(self._headers)) + index
 
     @cython.cfunc
+    @cython.inline
     @cython.exceptval(check=False)
     def _notes_of(self, index: int64_t) -> cython.pointer[uint64_t]:
         return _words(self._notes) + index * _NOTES
@@ -454,8 +488,10 @@ class RecordStore:
         for index in range(self._runs):
             run, notes = self._run(index), self._notes_of(index)
             count: int64_t = run[0].count
-            prefetch(_pointer(self._notes_of(min(index + 2, self._runs - 1))[0]) + 64)
-            self._copy_reversed(_words(entries) + 3 * run[0].first, _pointer(notes[0]), count)
+            later = _pointer(self._notes_of(min(index + 4, self._runs - 1))[0])
+            self._copy_reversed(
+                _words(entries) + 3 * run[0].first, _pointer(notes[0]), count, later
+            )
             for at in range(cython.cast(int64_t, run[0].chain_count)):
                 _words(chains)[run[0].chain_first + at] = self._word(_pointer(notes[1]), at)
             for at in range(count * self._any_counters):
@@ -467,12 +503,18 @@ class RecordStore:
         return RunBatch(headers, entries, chains, counters, accesses)
 
     @cython.cfunc
+    @cython.inline
     @cython.exceptval(check=False)
     def _copy_reversed(
-        self, out: cython.pointer[uint64_t], stack: cython.p_const_uchar, count: int64_t
+        self,
+        out: cython.pointer[uint64_t],
+        stack: cython.p_const_uchar,
+        count: int64_t,
+        later: cython.p_const_uchar,
     ) -> cython.void:
         index: int64_t
         for index in range(count):
+            prefetch(later + 24 * index)
             memcpy(out + 3 * (count - 1 - index), stack + 24 * index, 24)
         if self._swap:
             for index in range(3 * count):
@@ -492,12 +534,14 @@ def _from_big_endian_fields(word: uint64_t) -> uint64_t:
 
 
 @cython.cfunc
+@cython.inline
 @cython.exceptval(check=False)
 def _words(data: bytes) -> cython.pointer[uint64_t]:
     return cython.cast(cython.pointer[uint64_t], bytes_start(data))
 
 
 @cython.cfunc
+@cython.inline
 @cython.exceptval(check=False)
 def _pointer(address: cython.size_t) -> cython.p_const_uchar:
     return cython.cast(cython.p_const_uchar, address)

@@ -17,7 +17,7 @@ from brstack.outputs.script.stacks import StackWriter
 # StackWriter reads whole blocks, so the text has this much to spare.
 _SPARE = cython.declare(int64_t, 64)
 _PLAN_RUNS = cython.declare(int64_t, 1024)
-_FLUSH_SIZE = cython.declare(int64_t, 1 << 17)
+_FLUSH_SIZE = cython.declare(int64_t, 4 << 20)
 _MOST_TEXT = cython.declare(int64_t, 32 << 20)
 _MOST_ADDRESSES = cython.declare(int64_t, 1 << 19)
 _TASK_SLOTS = cython.declare(uint64_t, 1024)
@@ -215,7 +215,8 @@ class Printer:
                 continue
             layout = task.layout
             self._put(task.text)
-            self._put_moment(layout, run.cpu, run.time)
+            if layout.has_cpu or layout.has_time:
+                self._put_moment(layout, run.cpu, run.time)
             if layout.has_period:
                 self._put_number(run.period, 10, ord(" "), b" ")
             self._put(layout.name)
@@ -283,10 +284,15 @@ class Printer:
 
     @cython.cfunc
     @cython.inline
-    def _put(self, text: bytes) -> cython.void:
+    def _put(self, text: bytes) -> cython.int:
         if len(text):
-            memcpy(self._room(len(text)), bytes_start(text), len(text))
+            out = self._room(len(text))
+            if len(text) == 1:
+                out[0] = bytes_start(text)[0]
+            else:
+                memcpy(out, bytes_start(text), len(text))
             self._used += len(text)
+        return 0
 
     @cython.cfunc
     def _put_number(

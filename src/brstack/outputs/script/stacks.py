@@ -15,7 +15,8 @@ from brstack.outputs.script import spelling
 
 # Copies move whole blocks, so every buffer has this much to spare.
 _SPARE = cython.declare(int64_t, 256)
-_FLUSH_SIZE = cython.declare(int64_t, 1 << 17)
+_HALF = cython.declare(uint64_t, 0xFFFFFFFF)
+_MOST_HELD = cython.declare(int64_t, 8 << 20)
 _MOST_SPAN_BYTES = cython.declare(int64_t, 64 << 20)
 
 
@@ -54,7 +55,7 @@ class StackWriter:
         leading_space: bool,
     ) -> None:
         self._write, self._span_of, self._lead = write, span_of, leading_space
-        self._buffer, self._places = bytearray(2 * _FLUSH_SIZE), bytearray()
+        self._buffer, self._places = bytearray(), bytearray()
         self._digits = bytearray(4 << 16)
         digits, alphabet = bytearray_start(self._digits), bytes_start(b"0123456789abcdef")
         at: int64_t
@@ -82,24 +83,28 @@ class StackWriter:
                 self._put_spelt(first_entry + step[1], step[2], step[3], step[4])
             step += 5
         self._put(bytearray_start(text) + done, step[0] - done)
-        self._flush(0)
+        self._flush()
         if self._spans_used > _MOST_SPAN_BYTES:
             self._forget_spans()
 
     @cython.cfunc
-    def _flush(self, wanted: int64_t) -> cython.int:
+    def _make_room(self, size: int64_t) -> cython.int:
+        if self._used > _MOST_HELD:
+            self._flush()
+        if self._used + size + _SPARE > len(self._buffer):
+            self._buffer += bytes(size + _SPARE + self._used // 2)
+        return 0
+
+    def _flush(self) -> None:
         used, self._used = self._used, 0
         self._write(memoryview(self._buffer)[:used])
-        if wanted + _SPARE > len(self._buffer):
-            self._buffer = bytearray(2 * wanted)
-        return 0
 
     @cython.cfunc
     @cython.inline
     def _room(self, size: int64_t) -> cython.p_char:
         """The end of the text, with space for this much more."""
-        if self._used + size > _FLUSH_SIZE:
-            self._flush(size)
+        if self._used + size + _SPARE > len(self._buffer):
+            self._make_room(size)
         return bytearray_start(self._buffer) + self._used
 
     @cython.cfunc
@@ -147,7 +152,7 @@ class StackWriter:
                 places[at] = guesses[_guess_slot(key, address)] = self._find(pid, key, address)
                 spans = bytearray_start(self._spans)
             sizes: uint64_t = _words(spans + places[at])[3]
-            size += (sizes & 0xFFFFFFFF) + (sizes >> 32)
+            size += (sizes & _HALF) + (sizes >> 32)
             prefetch(spans + places[at] + 64)
         out = self._room(size)
         digits, tails = bytearray_start(self._digits), bytearray_start(self._tails)
@@ -171,7 +176,7 @@ class StackWriter:
             span = _words(bytearray_start(self._spans) + place)
             if _covers(span, key, address):
                 return place
-            place = span[4] & 0xFFFFFFFF
+            place = span[4] & _HALF
         assert self._span_of is not None
         before: bytes
         after: bytes
@@ -279,7 +284,7 @@ def _put_in_span(
     out: cython.p_char, address: uint64_t, span: cython.p_char, digits: cython.p_char
 ) -> cython.p_char:
     base, sizes, link = _words(span)[2], _words(span)[3], _words(span)[4]
-    before: int64_t = sizes & 0xFFFFFFFF
+    before: int64_t = sizes & _HALF
     out = _copy(out, span + 40, before)
     out += (_put_hex(out, address - base, digits) - out) * (link >> 32)
     return _copy(out, span + 40 + before, sizes >> 32) if sizes >> 32 else out
