@@ -32,7 +32,8 @@ VARIANTS = {
     "plain": "No profile",
     "instrumented": "BOLT, its own instrumentation",
     "brstack": "BOLT, `brstack record`",
-    "timer": "BOLT, timer samples",
+    "timer": "BOLT, timer samples at 4 kHz",
+    "fast_timer": "BOLT, timer samples at 25 kHz",
     "autofdo": "AutoFDO, `brstack record`",
     "gcc": "No profile, GCC",
     "gcc_autofdo": "GCC's AutoFDO, `brstack record`, against plain GCC",
@@ -61,11 +62,15 @@ class Builder:
         choices = "--bolt", "llvm-bolt-19", "-o", "brstack"
         self._run(BRSTACK, "optimize", *choices, "plain", "--", "./plain", "train")
 
-    def timer(self) -> None:
-        self._run("perf", "record", "-e", "cpu-clock:u", "-o", "timer.data", "./plain", "train")
+    def timer(self, name: str = "timer", frequency: int = 4000) -> None:
+        clock = "-e", "cpu-clock:u", f"-F{frequency}"
+        self._run("perf", "record", *clock, "-o", "timer.data", "./plain", "train")
         samples = "-aggregate-only", "-nl", "-p", "timer.data"
-        self._run("llvm-bolt-19", "plain", *samples, "-o", "timer.fdata")
-        self._bolt("timer")
+        self._run("llvm-bolt-19", "plain", *samples, "-o", f"{name}.fdata")
+        self._bolt(name)
+
+    def fast_timer(self) -> None:
+        self.timer("fast_timer", 25_000)
 
     def autofdo(self) -> None:
         self._run(BRSTACK, "record", "--", "./plain", "train")
@@ -144,7 +149,7 @@ def report(program: str, rounds: list[dict[str, float]]) -> None:
     for variant, title in VARIANTS.items():
         if variant in rounds[0] and variant not in ("plain", "gcc"):
             gain = difference(rounds, variant, "gcc" if variant == "gcc_autofdo" else "plain")
-            is_rival = variant in ("brstack", "timer")
+            is_rival = variant in ("brstack", "timer", "fast_timer")
             gap = difference(rounds, variant, "instrumented") if is_rival else ""
             print(f"| {title} | {gain} | {gap} |")
 

@@ -10,9 +10,9 @@ from brstack.symbols.files import has_code, has_section
 
 RELOCATIONS_CURE = "link it with -Wl,--emit-relocs"
 
-# On SQLite, BOLT's gain halves with a tenth of this many branches, and levels off here.
+# On SQLite, BOLT's gain is three quarters there at 7 branches an edge, and whole at 40.
 _FEWEST_BRANCHES = 80_000
-_FEWEST_PER_EDGE = 10
+_FEWEST_PER_EDGE = 30
 _HOT_RANGES = 200
 
 
