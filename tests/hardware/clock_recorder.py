@@ -37,6 +37,7 @@ writer = SlowWriter(sys.argv[1], Description((plan.description,)))
 try:
     sys.exit(session.run(Request(**fields), plan, writer, ring_size))
 except BrstackError as error:
+    writer.abandon()
     print(error, file=sys.stderr)
     sys.exit(error.exit_status)
 finally:

@@ -177,8 +177,10 @@ def test_kernel_samples_have_names_and_only_when_asked_for(output):
     ],
 )
 def test_bad_input(output, fields, status, message):
-    done = record(output, **fields)
+    output.write_text("earlier")
+    done = record(output, words="any", **fields)
     assert (done.returncode, done.stderr) == (status, message)
+    assert output.read_text() == "earlier"
 
 
 def test_a_process_that_has_exited(output):

@@ -1,5 +1,6 @@
 """One recording, from opening the events to the command's exit status."""
 
+import itertools
 import math
 import os
 import signal
@@ -18,7 +19,6 @@ from brstack.model.errors import BrstackError
 from brstack.model.events import Event
 
 _ROUND_SECONDS = 0.05
-_EXIT_POLL_SECONDS = 0.002
 
 
 def run(request: Request, plan: Plan, sink: Sink, ring_size: int = RING_SIZE) -> int:
@@ -58,6 +58,11 @@ def _already_there(request: Request, plan: Plan) -> Iterator[Event]:
         yield from existing.process_events(pid)
 
 
+def _growing_pauses() -> Iterator[float]:
+    """For awaiting an exit that is most likely moments away."""
+    return itertools.chain((0.001, 0.002, 0.005, 0.01, 0.02), itertools.repeat(_ROUND_SECONDS))
+
+
 class _Session:
     """A command is either what is recorded or, when attached, what sets the duration."""
 
@@ -76,12 +81,17 @@ class _Session:
         pipeline.write(earlier)
         self._start()
         deadline = time.monotonic() + self._duration
+        pauses = _growing_pauses()
+        has_begun = self._is_attached
         while True:
-            pause = _ROUND_SECONDS if counters.has_live_threads else _EXIT_POLL_SECONDS
+            pause = _ROUND_SECONDS if counters.has_live_threads else next(pauses)
             counters.wait(max(0, min(pause, deadline - time.monotonic())))
             if self._is_over(counters) or time.monotonic() >= deadline:
                 break
-            pipeline.round(counters.drain())
+            records = list(counters.drain())
+            # Until the command has surely started, an earlier recording must stay in place.
+            if has_begun := has_begun or bool(records):
+                pipeline.round(records)
         counters.set_enabled(False)
         pipeline.round(counters.drain())
         pipeline.finish(counters.lost_records())
@@ -93,9 +103,10 @@ class _Session:
             os.waitpid(self._command.pid, 0)
             return 0
         self._start()
+        pauses = _growing_pauses()
         while self._command and not self._has_exited():
             self._pass_signals_on()
-            time.sleep(_EXIT_POLL_SECONDS)
+            time.sleep(next(pauses))
         return self._status or 0
 
     def _start(self) -> None:
