@@ -1,4 +1,4 @@
-"""Compiles every module whose first line is a Cython directive."""
+"""Compiles every module whose first line is a Cython directive, and the plug-in for QEMU."""
 
 import os
 from pathlib import Path
@@ -21,12 +21,20 @@ extensions = [
     if is_compiled(path)
 ]
 
+plugin = Extension(
+    "brstack.engines.emulator.plugin",
+    ["src/brstack/engines/emulator/plugin.c"],
+    extra_compile_args=["-O2", "-g0", "-fvisibility=hidden"],
+)
+
+compiled = cythonize(
+    extensions,
+    build_dir="build/cython",
+    include_path=["src"],
+    compiler_directives={"language_level": 3, "cdivision": True, "wraparound": False},
+)
+
 setup(
-    ext_modules=cythonize(
-        extensions,
-        build_dir="build/cython",
-        include_path=["src"],
-        compiler_directives={"language_level": 3, "cdivision": True, "wraparound": False},
-    ),
+    ext_modules=[*compiled, plugin],
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

@@ -2,7 +2,7 @@
 import builtins
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar, overload
 
 _T = TypeVar("_T")
 
@@ -20,7 +20,10 @@ double: TypeAlias = builtins.float
 void: TypeAlias = None
 
 class pointer(Generic[_T]):
+    @overload
     def __getitem__(self, index: builtins.int) -> _T: ...
+    @overload
+    def __getitem__(self, index: slice) -> bytes: ...
     def __setitem__(self, index: builtins.int, value: _T) -> None: ...
     def __add__(self, count: builtins.int) -> Self: ...
     def __sub__(self, other: Self) -> builtins.int: ...

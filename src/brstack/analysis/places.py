@@ -20,6 +20,7 @@ _MACHINES = {
     (elf.EM_X86_64, "<"): "x86_64",
     (elf.EM_386, "<"): "i686",
     (elf.EM_AARCH64, "<"): "aarch64",
+    (elf.EM_RISCV, "<"): "riscv64",
     (elf.EM_PPC64, "<"): "ppc64le",
     (elf.EM_PPC64, ">"): "ppc64",
 }

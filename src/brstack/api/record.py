@@ -21,6 +21,10 @@ def record(
     event: str | None = None,
     duration: float | None = None,
     engine: str = "auto",
+    sysroot: Path | None = None,
+    kernel: Path | None = None,
+    copy: Iterable[Path] = (),
+    append: str = "",
     build_ids: bool = True,
     switch_output: str | None = None,
     switch_max_files: int | None = None,
@@ -40,6 +44,7 @@ def record(
     arguments = arguments_of(command)
     settings = period, frequency, depth, tuple(pids), all_cpus, event, duration
     request = Request(arguments, BranchFilter.parse(words), *settings)
+    request = request.emulated(sysroot, kernel, copy, append)
     path = absolute(output)
     job = Job(request, path, engine, build_ids, switch_output, switch_max_files, arguments)
     return run_apart(run_job, job, cwd, env, (stdin, stdout, stderr))

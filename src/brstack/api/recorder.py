@@ -3,9 +3,9 @@
 import os
 import signal
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
-from brstack.engines.choose import Engine, choose
+from brstack.engines.choose import Emulator, Engine, choose
 from brstack.engines.request import Notify, Request
 from brstack.formats.perf_data.rotation import RotatingWriter, SwitchRule
 from brstack.formats.perf_data.writer import Writer
@@ -61,7 +61,8 @@ def run_job(job: Job, notify: Notify) -> RecordResult:
 
 
 def describe(engine: Engine, request: Request, command_line: tuple[str, ...]) -> Description:
-    return Description((engine.describe(request),), engine.NAME, command_line)
+    machine = cast(Emulator, engine).machine(request) if engine.NAME == "emulator" else ""
+    return Description((engine.describe(request),), engine.NAME, command_line, arch=machine)
 
 
 def fill(writer: _Writer, output: str, record: Callable[[], int]) -> int:

@@ -16,6 +16,10 @@ def trace(
     pids: Iterable[int] = (),
     duration: float | None = None,
     engine: str = "auto",
+    sysroot: Path | None = None,
+    kernel: Path | None = None,
+    copy: Iterable[Path] = (),
+    append: str = "",
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
     stdin: Stream = None,
@@ -28,5 +32,6 @@ def trace(
     """
     arguments = arguments_of(command)
     request = Request(arguments, pids=tuple(pids), duration=duration)
+    request = request.emulated(sysroot, kernel, copy, append)
     job = TraceJob(request, absolute(output), engine, function, last, arguments)
     return run_apart(run_trace, job, cwd, env, (stdin, stdout, stderr))

@@ -20,4 +20,8 @@ def processor(machine: str) -> Processor | None:
         from brstack.arch.power import Power
 
         return Power("little" if machine == "ppc64le" else "big")
+    if machine == "riscv64":
+        from brstack.arch.riscv64 import RiscV64
+
+        return RiscV64()
     return None

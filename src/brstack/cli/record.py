@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from brstack.api.recorder import Job, run_job
+from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
 from brstack.cli.main import note
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.request import Request
@@ -36,6 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--switch-max-files", type=int, metavar="N", help="keep only the newest N files")
     add("-q", "--quiet", action="store_true", help="print only warnings and errors")
+    add_emulator_options(parser)
     add("command", nargs=argparse.REMAINDER, help="with -p or -a, it only sets the duration")
 
 
@@ -52,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
         duration=arguments.duration,
     )
     job = Job(
-        request,
+        with_emulator_options(request, arguments),
         arguments.output,
         arguments.engine,
         not arguments.no_buildid,

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from brstack.api.tracer import DEFAULT_TRACE, TraceJob, run_trace
+from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
 from brstack.cli.main import note
 from brstack.cli.record import command_of, process_ids
 from brstack.engines.choose import ENGINE_NAMES
@@ -21,11 +22,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--last", metavar="SIZE", help="keep only the end of the trace, such as 64M")
     add("--engine", choices=ENGINE_NAMES, default="auto", help="hardware is Intel PT, through perf")
     add("-q", "--quiet", action="store_true", help="print only warnings and errors")
+    add_emulator_options(parser)
     add("command", nargs=argparse.REMAINDER, help="with -p, it only sets the duration")
 
 
 def run(arguments: argparse.Namespace) -> int:
     request = Request(command_of(arguments), pids=arguments.pid, duration=arguments.duration)
+    request = with_emulator_options(request, arguments)
     choices = arguments.output, arguments.engine, arguments.function, arguments.last
     notify = (lambda text: None) if arguments.quiet else note
     result = run_trace(TraceJob(request, *choices, tuple(sys.argv)), notify)

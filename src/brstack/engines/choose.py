@@ -8,7 +8,7 @@ from brstack.model.description import SampledEvent
 from brstack.model.errors import UnsupportedError, UsageError
 
 ENGINE_NAMES = ("auto", "hardware", "software", "emulator")
-_IN_ORDER_OF_PREFERENCE = ("hardware", "software")
+_IN_ORDER_OF_PREFERENCE = ("hardware", "software", "emulator")
 
 
 class Engine(Protocol):
@@ -33,16 +33,27 @@ class Tracer(Engine, Protocol):
         """As `record`, but the runs are TRACED ones."""
 
 
+class Emulator(Tracer, Protocol):
+    def machine(self, request: Request) -> str:
+        """The recorded processor, as `uname -m` spells it."""
+
+
 def choose(request: Request, name: str, notify: Notify) -> Engine:
     """An engine whose `check` has passed. `auto` takes the first, and says which."""
     if name not in ENGINE_NAMES:
         raise UsageError(f"unknown engine {name!r}; the engines are {', '.join(ENGINE_NAMES)}")
     if name != "auto":
         return checked_engine(name, request)
+    if reason := _needs_emulator(request):
+        engine = checked_engine("emulator", request)
+        notify(f"using the emulator engine, because of {reason}")
+        return engine
     refusals = []
     for candidate in _IN_ORDER_OF_PREFERENCE:
         if request.complete and candidate == "hardware":
             continue  # Intel PT drops data when it overflows, so it has to be asked for
+        if candidate == "emulator" and _software_works_here():
+            break  # a request that it refused is better corrected than run ten times slower
         try:
             engine = checked_engine(candidate, request)
         except UnsupportedError as error:
@@ -55,8 +66,31 @@ def choose(request: Request, name: str, notify: Notify) -> Engine:
 
 
 def checked_engine(name: str, request: Request) -> Engine:
-    if name not in _IN_ORDER_OF_PREFERENCE:
-        raise UnsupportedError(f"this version has no {name} engine; use hardware or software")
+    if name != "emulator" and (reason := _needs_emulator(request)):
+        raise UnsupportedError(f"only the emulator engine can record this, because of {reason}")
     engine = cast(Engine, importlib.import_module(f"brstack.engines.{name}"))
     engine.check(request)
     return engine
+
+
+def _needs_emulator(request: Request) -> str:
+    """The reason, if there is one."""
+    options = request.kernel, request.sysroot, request.copies, request.kernel_arguments
+    for name, value in zip(("--kernel", "--sysroot", "--copy", "--append"), options, strict=True):
+        if value == "" and name != "--append":
+            raise UsageError(f"{name} was given an empty path")
+        if value:
+            return name
+    if not request.command or request.pids or request.all_cpus:
+        return ""
+    from brstack.engines.emulator.program import is_foreign
+
+    return "the program's processor" if is_foreign(request.command) else ""
+
+
+def _software_works_here() -> bool:
+    try:
+        checked_engine("software", Request())
+    except UnsupportedError:
+        return False
+    return True

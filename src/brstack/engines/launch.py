@@ -52,7 +52,7 @@ class Command:
         self.name = arguments[0]
         gate, self._gate = os.pipe()
         self._failure, failure = os.pipe()
-        environment = _original_environment()
+        environment = original_environment()
         self.pid = os.fork()
         if self.pid == 0:
             os.close(self._gate)
@@ -85,7 +85,7 @@ class Command:
         raise CommandError(f"cannot run {self.name}: {os.strerror(failure[0])}", 126)
 
 
-def _original_environment() -> dict[bytes, bytes]:
+def original_environment() -> dict[bytes, bytes]:
     # Not os.environ: Python adds LC_CTYPE to that when it starts in the C locale.
     with open("/proc/self/environ", "rb") as file:
         settings = (setting.partition(b"=") for setting in file.read().split(b"\0"))

@@ -52,16 +52,17 @@ def read(tid: int, name: str) -> str:
 
 
 def areas(tid: int, *, executable_only: bool = False) -> list[Area]:
-    found = []
-    for line in read(tid, "maps").split("\n")[:-1]:
-        span, permissions, rest = line.split(" ", 2)
-        if "x" in permissions or not executable_only:
-            offset, device, inode, *path = rest.split(None, 3)
-            start, end = (int(part, 16) for part in span.split("-"))
-            major, minor = (int(part, 16) for part in device.split(":"))
-            place = int(offset, 16), major, minor, int(inode)
-            found.append(Area(start, end, permissions, *place, "".join(path)))
-    return found
+    lines = read(tid, "maps").split("\n")[:-1]
+    return [
+        parse_area(line) for line in lines if not executable_only or "x" in line.split(" ", 2)[1]
+    ]
+
+
+def parse_area(line: str) -> Area:
+    span, permissions, offset, device, inode, *path = line.split(None, 5)
+    start, end = (int(part, 16) for part in span.split("-"))
+    major, minor = (int(part, 16) for part in device.split(":"))
+    return Area(start, end, permissions, int(offset, 16), major, minor, int(inode), "".join(path))
 
 
 def status(tid: int) -> dict[str, str]:

@@ -1,17 +1,21 @@
 """What an engine is asked to do, and where it sends the result."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from brstack.model.events import Event
 from brstack.model.filters import BranchFilter
+
+_Path = str | os.PathLike[str]
 
 
 class Request(NamedTuple):
     """With `pids` or `all_cpus`, the command is not recorded: it only sets the duration.
 
     With neither `period` nor `frequency`, the engine samples at its default frequency.
-    `complete` asks for a trace of every branch instead of samples.
+    `complete` asks for a trace of every branch instead of samples. The fields after it are the
+    emulator engine's.
     """
 
     command: tuple[str, ...] = ()
@@ -24,6 +28,20 @@ class Request(NamedTuple):
     event: str | None = None
     duration: float | None = None
     complete: bool = False
+    sysroot: str | None = None
+    kernel: str | None = None
+    copies: tuple[str, ...] = ()
+    kernel_arguments: str = ""
+
+    def emulated(
+        self, sysroot: _Path | None, kernel: _Path | None, copies: Iterable[_Path], append: str
+    ) -> "Request":
+        return self._replace(
+            sysroot=None if sysroot is None else os.fspath(sysroot),
+            kernel=None if kernel is None else os.fspath(kernel),
+            copies=tuple(os.fspath(path) for path in copies),
+            kernel_arguments=append,
+        )
 
 
 class Sink(Protocol):

@@ -22,6 +22,7 @@ class Mapping(NamedTuple):
 
     A brief one was stored in perf's older form, which does not identify the file. One with a
     `symbol` is a made-up place for that one function of the file, whose address is not known.
+    `contents` is for what a reader could find nowhere else: a guest kernel's symbols, or its vDSO.
     """
 
     time: int
@@ -40,6 +41,7 @@ class Mapping(NamedTuple):
     generation: int = 0
     is_brief: bool = False
     symbol: str = ""
+    contents: bytes = b""
     origin: Origin | None = None
 
 

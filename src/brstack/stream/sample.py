@@ -11,15 +11,22 @@ from cython.cimports.libc.string import memmove
 
 from brstack.model.branch import PRIVILEGE_SHIFT, TYPE_SHIFT, BranchType, Privilege
 from brstack.model.filters import BranchFilter, kinds_of
-from brstack.model.runs import CONTIGUOUS, RunBatch
+from brstack.model.runs import CONTIGUOUS, MODE_KERNEL, MODE_MASK, STARTS, STOPS, RunBatch
 
 # A flag of a run that is fed to a sampler: what the thread did next was not recorded.
 BEFORE_GAP = 1 << 32
+# An entry that is fed to a sampler may have its filter kinds here, if its type does not give them.
+KINDS_SHIFT = 40
 
-_BEFORE_GAP = cython.declare(uint64_t, BEFORE_GAP)
+_BEFORE_GAP = cython.declare(uint64_t, BEFORE_GAP | STOPS)
+_NOT_FOR_SAMPLES = cython.declare(uint64_t, BEFORE_GAP | STOPS | STARTS)
+_KINDS_SHIFT = cython.declare(cython.int, KINDS_SHIFT)
+_ENTRY_FLAGS = cython.declare(uint64_t, (1 << KINDS_SHIFT) - 1)
 _TYPE_SHIFT = cython.declare(cython.int, TYPE_SHIFT)
-_CALLS = cython.declare(uint32_t, 1 << BranchType.CALL | 1 << BranchType.IND_CALL)
-_RETURN = cython.declare(uint32_t, BranchType.RET)
+_CALLS = cython.declare(
+    uint32_t, 1 << BranchType.CALL | 1 << BranchType.IND_CALL | 1 << BranchType.COND_CALL
+)
+_RETURNS = cython.declare(uint32_t, 1 << BranchType.RET | 1 << BranchType.COND_RET)
 _LONGEST_CALL = cython.declare(uint64_t, 15)
 # Calls deeper than this have scrolled out of a call stack for good.
 _CALL_HISTORY = 4096
@@ -40,6 +47,7 @@ class Sampler:
     _depth: uint64_t
     _phase: uint64_t
     _types: uint32_t
+    _kinds: uint64_t
     _follows_calls: cython.bint
     _entry_flags: uint64_t
     _run_flags: uint64_t
@@ -61,6 +69,7 @@ class Sampler:
         self._weight = weight or period
         self._follows_calls = BranchFilter.STACK in branch_filter
         self._types = sum(1 << each for each in _selected_types(int(branch_filter)))
+        self._kinds = int(branch_filter)
         if BranchFilter.PRIV in branch_filter:
             self._entry_flags = Privilege.USER << PRIVILEGE_SHIFT
         self._run_flags = 0 if needs_every_branch(branch_filter) else CONTIGUOUS
@@ -69,6 +78,10 @@ class Sampler:
         self._stack = cython.cast(cython.pointer[Entry], cython.cast(cython.p_char, self._storage))
         self._headers, self._entries = bytearray(), bytearray()
 
+    @property
+    def is_full(self) -> bool:
+        return len(self._entries) >= 1 << 20
+
     def feed(self, runs: RunBatch, first: cython.Py_ssize_t = 0) -> int:
         """Takes runs from `first` on, until the samples are large. Returns where it stopped."""
         headers: Bytes = runs.headers
@@ -76,7 +89,7 @@ class Sampler:
         count: cython.Py_ssize_t = len(runs)
         header = cython.cast(cython.pointer[Header], cython.address(headers[0]))
         entry = cython.cast(cython.pointer[Entry], cython.address(entries[0]))
-        while first < count and len(self._entries) < 1 << 20:
+        while first < count and not self.is_full:
             self._feed_run(header + first, entry + header[first].first)
             first += 1
         return first
@@ -105,19 +118,45 @@ class Sampler:
         ip: uint64_t = self._latest.ip
         self._latest = run[0]
         self._latest.ip = ip
-        index: uint64_t
-        for index in range(run[0].count):
-            if self._follows_calls:
-                self._follow_call(entry + index)
-            elif self._types >> _type_of(entry + index) & 1:
-                self._push(entry + index)
-            self._latest.ip = entry[index].target
-            self._phase += 1
+        left: uint64_t = run[0].count
+        while left:
+            count: uint64_t = min(left, self._period - self._phase)
+            self._take(entry, count)
+            entry += count - 1
+            self._latest.ip = entry[0].target or entry[0].source
+            entry += 1
+            left -= count
+            self._phase += count
             if self._phase == self._period:
                 self._phase = 0
                 self._sample(self._depth)
         if run[0].flags & _BEFORE_GAP:
             self.mark_gap()
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _take(self, entry: cython.pointer[Entry], count: uint64_t) -> cython.void:
+        """Takes entries between which no sample falls, so that only the last few can matter."""
+        first: uint64_t = 0
+        if count > 2 * self._depth and not self._follows_calls:
+            first = count
+            wanted: uint64_t = self._depth
+            while first and wanted:
+                first -= 1
+                wanted -= self._selects(entry + first)
+        index: uint64_t
+        for index in range(first, count):
+            if self._follows_calls:
+                self._follow_call(entry + index)
+            elif self._selects(entry + index):
+                self._push(entry + index)
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _selects(self, entry: cython.pointer[Entry]) -> cython.bint:
+        kinds: uint64_t = entry[0].flags >> _KINDS_SHIFT
+        return (kinds & self._kinds if kinds else self._types >> _type_of(entry) & 1) != 0
 
     @cython.cfunc
     @cython.inline
@@ -127,7 +166,7 @@ class Sampler:
             self._held = self._history
             memmove(self._stack, self._stack + self._held, self._held * cython.sizeof(Entry))
         self._stack[self._held] = entry[0]
-        self._stack[self._held].flags |= self._entry_flags
+        self._stack[self._held].flags = entry[0].flags & _ENTRY_FLAGS | self._entry_flags
         self._held += 1
         self._fresh += 1
 
@@ -137,9 +176,9 @@ class Sampler:
         """A return ends its own call and any that a longjmp or an exception left open."""
         if _CALLS >> _type_of(entry) & 1:
             # A call to the next instruction only fetches its own address.
-            if entry[0].target - entry[0].source != 5:
+            if entry[0].target - entry[0].source not in (4, 5):
                 self._push(entry)
-        elif _type_of(entry) == _RETURN:
+        elif _RETURNS >> _type_of(entry) & 1:
             level: uint64_t = self._held
             while level and entry[0].target - self._stack[level - 1].source - 1 >= _LONGEST_CALL:
                 level -= 1
@@ -149,7 +188,9 @@ class Sampler:
     @cython.cfunc
     def _sample(self, most: uint64_t) -> cython.void:
         header: Header = self._latest
-        header.flags = header.flags & ~_BEFORE_GAP | self._run_flags
+        header.flags = header.flags & ~_NOT_FOR_SAMPLES | self._run_flags
+        if header.ip >> 63:
+            header.flags = header.flags & ~MODE_MASK | MODE_KERNEL
         header.period = self._weight
         header.first = len(self._entries) // cython.sizeof(Entry)
         header.count = min(most, self._held)

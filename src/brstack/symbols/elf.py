@@ -34,6 +34,9 @@ SHT_DYNSYM = 11
 SHF_ALLOC = 2
 SHF_EXECINSTR = 4
 
+PT_DYNAMIC = 2
+PT_INTERP = 3
+
 _PT_LOAD = 1
 _PT_NOTE = 4
 _NT_GNU_BUILD_ID = 3
@@ -174,6 +177,10 @@ class Elf:
     def segments(self) -> tuple[Segment, ...]:
         """The loadable segments."""
         return tuple(segment for segment in self._program_headers if segment.kind == _PT_LOAD)
+
+    def segment_contents(self, kind: int) -> bytes:
+        found = (self.read(s.offset, s.file_size) for s in self._program_headers if s.kind == kind)
+        return next(found, b"")
 
     @cached_property
     def sections(self) -> tuple[Section, ...]:

@@ -2,7 +2,7 @@
 
 import struct
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from brstack.model.rows import ALL_BITS, Rows
 from brstack.symbols import elf as abi
@@ -92,6 +92,7 @@ def _symbols_and_strings(elf: Elf, kind: int) -> tuple[Rows, bytes]:
         return Rows(3, table[: len(table) - len(table) % 24]), strings
     if elf.is_64_bit:
         fields = elf.rows("IBBHQQ", section.offset, section.size // 24)
+        fields = _past_descriptors(elf, fields) if elf.machine == abi.EM_PPC64 else fields
     else:
         narrow = elf.rows("IIIBBH", section.offset, section.size // 16)
         fields = ((name, *rest, value, size) for name, value, size, *rest in narrow)
@@ -100,3 +101,14 @@ def _symbols_and_strings(elf: Elf, kind: int) -> tuple[Rows, bytes]:
         for name, info, other, index, value, size in fields
     )
     return Rows(3, packed), strings
+
+
+def _past_descriptors(elf: Elf, symbols: Iterator[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
+    """On big-endian POWER, a function's symbol names a descriptor that holds its address."""
+    opd, text = elf.section(".opd"), elf.section(".text")
+    descriptors = elf.contents(opd) if opd else b""
+    text_index = elf.sections.index(text) if text else 0
+    for name, info, other, index, value, size in symbols:
+        if opd and 0 <= (at := value - opd.address) < len(descriptors):
+            index, value = text_index, int.from_bytes(descriptors[at : at + 8], "big")
+        yield name, info, other, index, value, size

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 
 from brstack.model.errors import FormatError, warn
+from brstack.symbols import carried
 from brstack.symbols.elf import SHF_EXECINSTR, SHT_NOBITS, Elf, Segment, string_at
 from brstack.symbols.options import SymbolOptions
 
@@ -22,8 +23,7 @@ def canonical_id(build_id: bytes) -> bytes:
 
 def cache_folder(build_id: bytes) -> str:
     """Where perf's build-id cache keeps a build's files."""
-    root = os.environ.get("PERF_BUILDID_DIR") or os.path.expanduser("~/.debug")
-    return f"{root}/{_by_id(build_id)}"
+    return f"{carried.cache_root()}/{_by_id(build_id)}"
 
 
 def _by_id(build_id: bytes) -> str:
@@ -95,7 +95,7 @@ class BuildFiles:
     @cached_property
     def _at_path(self) -> list[Elf]:
         if self._name == VDSO:
-            return _own_vdso()
+            return _carried_vdso(self._build_id) or _own_vdso()
         return [elf for path in self._paths if (elf := self._open(self._root + path))]
 
     def _first(self, wanted: Callable[[Elf], bool]) -> Elf | None:
@@ -179,6 +179,13 @@ def _original_layout(segments: tuple[Segment, ...]) -> Iterator[Segment]:
         offset = end + (segment.address - end) % max(segment.alignment, 1)
         yield segment._replace(offset=offset, file_size=segment.memory_size)
         end = offset + segment.memory_size
+
+
+def _carried_vdso(build_id: bytes) -> list[Elf]:
+    try:
+        return [Elf(carried.find(build_id), VDSO)]
+    except FormatError:
+        return []
 
 
 @cache

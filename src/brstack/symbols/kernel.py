@@ -7,6 +7,7 @@ from functools import cached_property
 
 from brstack.model.profile import Binary
 from brstack.model.rows import ALL_BITS, Rows
+from brstack.symbols import carried
 from brstack.symbols.elf import Elf, Section, find_build_id
 from brstack.symbols.elf_symbols import read_symbols, symbol_address
 from brstack.symbols.files import BuildFiles, cache_folder, canonical_id
@@ -80,7 +81,8 @@ class KernelImage(ElfImage):
     def kallsyms(self) -> bytes:
         if self.options.kallsyms:
             return self.read_text(self.options.kallsyms) + b"\n"
-        cached = self.read_text(f"{cache_folder(self.build_id)}/kallsyms")
+        cached = carried.find(self.build_id)
+        cached = cached or self.read_text(f"{cache_folder(self.build_id)}/kallsyms")
         return cached or (self.read_text("/proc/kallsyms") if self._is_running() else b"")
 
     def _is_running(self) -> bool:

@@ -9,6 +9,7 @@ from brstack.model.events import KERNEL_PID, Comm, Event, Exit, Fork, Mapping
 from brstack.model.profile import Binary
 from brstack.model.rows import ALL_BITS
 from brstack.model.runs import MODE_KERNEL, MODE_MASK, MODE_USER
+from brstack.symbols import carried
 from brstack.symbols.files import VDSO, canonical_id
 from brstack.symbols.image import Image
 from brstack.symbols.images import Images
@@ -64,6 +65,8 @@ class AddressSpaces:
 
     def apply(self, event: Event) -> None:
         if isinstance(event, Mapping):
+            if event.contents:
+                carried.keep(event.build_id, event.contents)
             if event.pid in _KERNEL_PIDS:
                 self._map_kernel(event)
             elif event.size:

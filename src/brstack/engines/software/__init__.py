@@ -31,8 +31,20 @@ def check(request: Request) -> None:
     if _F.K in request.branch_filter:
         raise UnsupportedError(
             "`k` needs a kernel to observe, and the software engine sees only user code; "
-            "drop `k`, or record on a machine with branch hardware"
+            "drop `k`, give --kernel IMAGE, or record on a machine with branch hardware"
         )
+    check_without_hardware(request, NAME)
+    if (request.frequency or 0) > HIGHEST_FREQUENCY:
+        raise UnsupportedError(
+            f"the software engine starts at most {HIGHEST_FREQUENCY} bursts a second; "
+            "lower -F, or use -c N"
+        )
+    if refusal := permission.yama_refusal(is_child=not request.pids):
+        raise UnsupportedError(refusal)
+
+
+def check_without_hardware(request: Request, engine: str) -> None:
+    """The refusals that the emulator engine shares."""
     if words := (request.branch_filter & _NEEDS_HARDWARE).words:
         raise UnsupportedError(
             f"only branch hardware can honour `{words}`; drop it from the filter"
@@ -41,17 +53,10 @@ def check(request: Request) -> None:
         raise UnsupportedError("only branch hardware can record every CPU; use -p PID or a command")
     if request.event and request.event.partition(":")[::2] not in _EVENTS:
         raise UnsupportedError(
-            f"the software engine counts taken branches, not `{request.event}`; drop -e"
+            f"the {engine} engine counts taken branches, not `{request.event}`; drop -e"
         )
     if (request.depth or 0) > _DEEPEST:
         raise UsageError(f"a perf.data sample holds at most {_DEEPEST} branches; lower --depth")
-    if (request.frequency or 0) > HIGHEST_FREQUENCY:
-        raise UnsupportedError(
-            f"the software engine starts at most {HIGHEST_FREQUENCY} bursts a second; "
-            "lower -F, or use -c N"
-        )
-    if refusal := permission.yama_refusal(is_child=not request.pids):
-        raise UnsupportedError(refusal)
 
 
 def describe(request: Request) -> SampledEvent:

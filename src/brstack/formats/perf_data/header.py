@@ -9,6 +9,7 @@ from typing import NamedTuple
 from brstack.formats.perf_data import abi
 from brstack.formats.perf_data.abi import Feature, Misc
 from brstack.formats.perf_data.attr import Attr
+from brstack.formats.perf_data.contents import UPDATE_CONTENTS, ContentsReader
 from brstack.formats.perf_data.event_names import default_name
 from brstack.formats.perf_data.side_band import c_string
 from brstack.model.description import Description
@@ -54,6 +55,7 @@ class Header:
         self.build_ids = build_ids
         self.is_directory = False
         self._form = form
+        self._contents = ContentsReader()
         self._names: dict[int, str] = {}
         self._strings: dict[str, str] = {}
         self._command_line: tuple[str, ...] = ()
@@ -98,7 +100,9 @@ class Header:
 
     def add_update(self, body: memoryview) -> None:
         kind, event_id = self._unpack("QQ", body)
-        if kind == abi.UPDATE_NAME:
+        if kind == UPDATE_CONTENTS:
+            self._contents.add(body)
+        elif kind == abi.UPDATE_NAME:
             for index, ids in enumerate(self.ids):
                 if event_id in ids or len(self.ids) == 1:
                     self._names[index] = c_string(bytes(body[16:]))

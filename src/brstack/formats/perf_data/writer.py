@@ -8,6 +8,7 @@ from brstack.formats.output_file import OutputFile, send
 from brstack.formats.perf_data import encode
 from brstack.formats.perf_data.abi import Feature, Record
 from brstack.formats.perf_data.attr import Attr
+from brstack.formats.perf_data.contents import contents_records
 from brstack.formats.perf_data.encode_samples import SampleEncoder
 from brstack.model.description import Description
 from brstack.model.errors import UnsupportedError
@@ -100,9 +101,12 @@ class Writer:
 
     def _list_build_id(self, mapping: Mapping) -> bool:
         """Adds to the table. False if that gives the path another id, as after a rebuild."""
-        if not self._wants_build_ids or not mapping.build_id:
+        is_new = mapping.path not in self._build_ids
+        if mapping.contents and is_new:
+            self._pending += contents_records(mapping.build_id, mapping.contents)
+        if not (self._wants_build_ids or mapping.contents) or not mapping.build_id:
             return True
-        if mapping.path not in self._build_ids:
+        if is_new:
             self._build_ids[mapping.path] = mapping.build_id
             in_kernel = mapping.pid == KERNEL_PID
             path = "[kernel.kallsyms]" if mapping.path.startswith("[kernel.") else mapping.path

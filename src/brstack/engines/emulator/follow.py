@@ -1,0 +1,329 @@
+# cython: boundscheck=False
+"""Turns the blocks that one thread executed into runs of taken branches.
+
+A block's last instruction was a taken branch if the next block is not its fall-through.
+"""
+
+from collections.abc import Callable
+
+import cython
+from cython.cimports.brstack.engines.emulator.block import Block
+from cython.cimports.brstack.engines.hardware.atomic import ACQUIRE, RELEASE, load, store
+from cython.cimports.brstack.model.layout import Entry, Header, WritableBytes
+from cython.cimports.libc.stdint import uint8_t, uint32_t, uint64_t
+
+from brstack.model.branch import PRIVILEGE_SHIFT, Privilege
+from brstack.model.filters import BranchFilter
+from brstack.model.runs import ENTRY, STARTS, STOPS, Run, RunBatch
+
+# Stands for a fall-through or a direct target that a block does not have.
+NOWHERE = 2**64 - 1
+# A block's level, which is 0 until the block has been decoded, is its filter bit.
+USER, KERNEL = int(BranchFilter.U), int(BranchFilter.K)
+
+_NOWHERE = cython.declare(uint64_t, NOWHERE)
+_USER = cython.declare(cython.int, USER)
+_KERNEL = cython.declare(cython.int, KERNEL)
+_CAPACITY = cython.declare(cython.Py_ssize_t, 4096)
+_PRIVILEGES = cython.declare(uint64_t, (Privilege.USER | Privilege.KERNEL) << PRIVILEGE_SHIFT)
+_DEEPEST_SIGNALS = 64
+
+
+def acquire(memory: WritableBytes, offset: cython.Py_ssize_t) -> int:
+    """Reads a word that another process writes."""
+    return load(cython.cast(cython.pointer[uint64_t], cython.address(memory[offset])), ACQUIRE)
+
+
+def release(memory: WritableBytes, offset: cython.Py_ssize_t, value: uint64_t) -> None:
+    store(cython.cast(cython.pointer[uint64_t], cython.address(memory[offset])), value, RELEASE)
+
+
+def skip_blocks(ring: WritableBytes, at: cython.Py_ssize_t, end: cython.Py_ssize_t) -> int:
+    """As `Follower.read`, for blocks that are nobody's."""
+    words = cython.cast(cython.pointer[uint32_t], cython.address(ring[0]))
+    while at < end and not words[at] >> 31:
+        at += 1
+    return at
+
+
+@cython.final
+@cython.cclass
+class Scene:
+    """What all threads' followers share. The heap holds 2^26 cells of 64 bytes.
+
+    `hides_user` is arm64's rule when only the kernel is recorded: a branch across the boundary
+    is kept in both directions, with 0 for its user end.
+    """
+
+    heap: WritableBytes
+    levels: cython.int
+    hides_user: cython.bint
+    storage: bytearray
+    # Each signal handler's address, and whether its signal comes from a fault.
+    handlers: dict[int, bool]
+    # Nonzero at the low 16 bits of each handler's address.
+    may_handle: bytearray
+
+    def __init__(self, heap: memoryview, levels: int, hides_user: bool) -> None:
+        self.heap, self.levels, self.hides_user = heap, levels, hides_user
+        self.storage = bytearray(_CAPACITY * ENTRY.size)
+        self.handlers, self.may_handle = {}, bytearray(1 << 16)
+
+    def add_handler(self, address: int, is_for_faults: bool) -> None:
+        self.handlers[address] = is_for_faults or self.handlers.get(address, False)
+        self.may_handle[address & 0xFFFF] = 1
+
+
+@cython.final
+@cython.cclass
+class Follower:
+    """Gives `deliver` one run at a time, flagged as in a trace, in memory that is then reused.
+
+    `decode` fills in a block, given its cell. Call `flush` before another follower's turn.
+    """
+
+    time = cython.declare(uint64_t, visibility="public")
+    _scene: Scene
+    _decode: Callable[[int], None]
+    _deliver: Callable[[RunBatch], None]
+    _header_bytes: bytearray
+    _header: cython.pointer[Header]
+    _run_flags: uint64_t
+    _entries: cython.pointer[Entry]
+    _count: cython.Py_ssize_t
+    # The block that the thread is in. Its level is 0 when the thread is in a gap.
+    _block: Block
+    # The user block that an unrecorded kernel, or a signal handler that has returned, resumes.
+    _left: Block
+    _left_by_fault: cython.bint
+    _interrupted: list[tuple[bytes, bool]]
+
+    def __init__(
+        self,
+        scene: Scene,
+        template: Run,
+        decode: Callable[[int], None],
+        deliver: Callable[[RunBatch], None],
+    ) -> None:
+        self._scene, self._decode, self._deliver = scene, decode, deliver
+        self._header_bytes = bytearray(RunBatch.from_runs([template]).headers)
+        self._header = cython.cast(
+            cython.pointer[Header], cython.cast(cython.p_char, self._header_bytes)
+        )
+        self._run_flags = template.flags
+        self._entries = cython.cast(
+            cython.pointer[Entry], cython.cast(cython.p_char, scene.storage)
+        )
+        self._interrupted = []
+
+    def read(self, ring: WritableBytes, at: cython.Py_ssize_t, end: cython.Py_ssize_t) -> int:
+        """Follows the ring's words from index `at`. Stops at `end`, or at a message."""
+        words = cython.cast(cython.pointer[uint32_t], cython.address(ring[0]))
+        while at < end and not words[at] >> 31:
+            if self._count > _CAPACITY // 2:
+                self.flush()
+            if self._block.level:
+                at = self._race(words, at, min(end, at + _CAPACITY // 2 - 2))
+            if at < end and not words[at] >> 31:
+                self._step(words[at])
+                at += 1
+        return at
+
+    def interrupt(self, address: uint64_t, flags: uint64_t, is_fault: cython.bint) -> None:
+        """The processor took an exception instead of executing the instruction at `address`."""
+        block: Block = self._block
+        if self._count > _CAPACITY // 2:
+            self.flush()
+        if not (is_fault and block.level and address - block.start < block.size):
+            self._go(address)
+        block.start = block.last = address
+        block.fall = block.target = _NOWHERE
+        block.size, block.flags, block.level = 0, flags, _level_of(address)
+        block.is_indirect = block.enters_kernel = True
+        block.is_counted = block.level & self._scene.levels != 0
+        self._block = block
+
+    def switch_out(self) -> None:
+        """The kernel has turned to another thread."""
+        if self._scene.levels & _KERNEL:
+            self.stop()
+
+    def return_from_signal(self) -> None:
+        self.stop()
+        if self._interrupted:
+            saved, self._left_by_fault = self._interrupted.pop()
+            self._left = cython.cast(cython.pointer[Block], cython.cast(cython.p_char, saved))[0]
+
+    def stop(self) -> None:
+        """A gap follows. Only a block that ends in a system call is known to have run whole."""
+        block: Block = self._block
+        if block.level & self._scene.levels:
+            self._end_run(block.start + block.size if block.enters_kernel else block.start)
+        elif block.level and self._left.level:
+            self._end_run(self._left.start + self._left.size)
+        self._block.level = self._left.level = 0
+
+    @cython.ccall
+    def flush(self) -> cython.void:
+        if self._count:
+            self._hand_over(self._entries[self._count - 1].target, 0)
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _race(
+        self, words: cython.pointer[uint32_t], at: cython.Py_ssize_t, end: cython.Py_ssize_t
+    ) -> cython.Py_ssize_t:
+        """Follows blocks up to the first that is new or unexpected, with no jump to mispredict."""
+        heap = cython.cast(cython.pointer[Block], cython.address(self._scene.heap[0]))
+        may_handle = cython.cast(
+            cython.pointer[uint8_t], cython.cast(cython.p_char, self._scene.may_handle)
+        )
+        entry: cython.pointer[Entry] = self._entries + self._count
+        block: cython.pointer[Block] = cython.address(self._block)
+        level: cython.int = block[0].level
+        while at < end and not words[at] >> 26:
+            following: cython.pointer[Block] = heap + words[at]
+            address: uint64_t = following[0].start
+            is_taken: uint64_t = address != block[0].fall
+            is_expected: uint64_t = (address == block[0].target) | (is_taken ^ 1)
+            is_expected |= block[0].is_indirect > may_handle[address & 0xFFFF]
+            if (following[0].level ^ level) | (is_expected ^ 1):
+                break
+            entry[0].source, entry[0].target = block[0].last, address
+            entry[0].flags = block[0].flags
+            entry += is_taken & block[0].is_counted
+            block = following
+            at += 1
+        self._count = entry - self._entries
+        self._block = block[0]
+        return at
+
+    @cython.cfunc
+    def _step(self, word: uint32_t) -> cython.void:
+        heap = cython.cast(cython.pointer[Block], cython.address(self._scene.heap[0]))
+        following: cython.pointer[Block] = heap + (word & 0x3FFFFFF)
+        address: uint64_t = following[0].start
+        if not word:  # the heap is full
+            self.stop()
+            return
+        if not following[0].level:
+            self._decode(word & 0x3FFFFFF)
+            address = following[0].start
+        if address in self._scene.handlers and not _leads_to(self._block, address):
+            self._enter_handler(address)
+        else:
+            self._go(address)
+        self._block = following[0]
+
+    @cython.cfunc
+    def _enter_handler(self, address: uint64_t) -> cython.void:
+        """The interrupted block counts as not begun, until the handler returns to it."""
+        block: Block = self._block if self._block.level else self._left
+        is_fault: bool = self._scene.handlers[address]
+        if block.enters_kernel:
+            block.level = 0
+        saved: bytes = cython.cast(cython.p_char, cython.address(block))[: cython.sizeof(Block)]
+        self._interrupted.append((saved, is_fault))
+        del self._interrupted[:-_DEEPEST_SIGNALS]
+        self.stop()
+        self._begin_run(address)
+
+    @cython.cfunc
+    def _go(self, address: uint64_t) -> cython.void:
+        """Leaves the present block for an address."""
+        block: Block = self._block
+        if not block.level:
+            self._resume(address)
+        elif block.level != _level_of(address):
+            self._cross(address)
+        elif address == block.fall or not block.level & self._scene.levels:
+            pass
+        elif (
+            address == block.target or block.is_indirect or (block.enters_kernel and address >> 63)
+        ):
+            if block.is_counted:
+                self._add(block.last, address, block.flags)
+        elif address - block.start >= block.size:
+            self.stop()
+            self._begin_run(address)
+        # Otherwise QEMU has begun an instruction again, in a block of its own.
+
+    @cython.cfunc
+    def _resume(self, address: uint64_t) -> cython.void:
+        block: Block = self._left
+        self._left.level = 0
+        if block.level and self._left_by_fault and address - block.start < block.size:
+            self._begin_run(block.start)
+        elif _leads_to(block, address) or (
+            block.level and block.is_indirect and not self._left_by_fault
+        ):
+            self._begin_run(block.start)
+            self._block = block
+            self._go(address)
+        elif _level_of(address) & self._scene.levels:
+            self._begin_run(address)
+
+    @cython.cfunc
+    def _cross(self, address: uint64_t) -> cython.void:
+        """Goes into the kernel, or out of it."""
+        block: Block = self._block
+        # The privilege of an entry is its target's.
+        flags: uint64_t = block.flags ^ _PRIVILEGES if block.flags & _PRIVILEGES else block.flags
+        if self._scene.levels == _USER | _KERNEL:
+            self._add(block.last, address, flags)
+        elif self._scene.levels == _KERNEL and block.level == _USER:
+            self._begin_run(block.last)
+            self._add(0 if self._scene.hides_user else block.last, address, flags)
+        elif self._scene.levels == _KERNEL:
+            if self._scene.hides_user:
+                self._add(block.last, 0, flags & ~_PRIVILEGES)
+            self._end_run(block.last)
+        elif block.level == _USER:
+            self._left = block
+        else:
+            # A system call may be restarted. Any other address means a signal or an exec.
+            if not self._left.level or address not in (self._left.fall, self._left.last):
+                self.stop()
+                self._begin_run(address)
+            self._left.level = 0
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _add(self, source: uint64_t, target: uint64_t, flags: uint64_t) -> cython.void:
+        entry: cython.pointer[Entry] = self._entries + self._count
+        entry[0].source, entry[0].target, entry[0].flags = source, target, flags
+        self._count += 1
+
+    @cython.cfunc
+    def _begin_run(self, address: uint64_t) -> cython.void:
+        self._header[0].addr = address
+        self._header[0].flags = self._run_flags | STARTS
+
+    @cython.cfunc
+    def _end_run(self, address: uint64_t) -> cython.void:
+        self._hand_over(address, STOPS)
+
+    @cython.cfunc
+    def _hand_over(self, end: uint64_t, flags: uint64_t) -> cython.void:
+        header: cython.pointer[Header] = self._header
+        header[0].time, header[0].ip = self.time, end
+        header[0].count = header[0].period = self._count
+        header[0].flags |= flags
+        entries = memoryview(self._scene.storage)[: self._count * cython.sizeof(Entry)]
+        self._count = 0
+        self._deliver(RunBatch(self._header_bytes, entries))
+        header[0].addr, header[0].flags = end, self._run_flags
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _level_of(address: uint64_t) -> cython.int:
+    return _KERNEL if address >> 63 else _USER
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _leads_to(block: Block, address: uint64_t) -> cython.bint:
+    return block.level != 0 and address in (block.fall, block.target)

@@ -1,0 +1,1 @@
+"""Records a command together with its kernel, under QEMU's system mode."""

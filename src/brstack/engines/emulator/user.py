@@ -1,0 +1,217 @@
+"""Records a program under QEMU's user mode, where its threads and processes are the host's."""
+
+import os
+import select
+import signal
+import struct
+import time
+from contextlib import suppress
+
+from brstack.engines.emulator.areas import CodeArea, code_area
+from brstack.engines.emulator.libraries import Libraries
+from brstack.engines.emulator.log import Log, Message, Ring, Role, Word
+from brstack.engines.emulator.program import Program
+from brstack.engines.emulator.targets import find_qemu
+from brstack.engines.emulator.threads import Recorder, Thread
+from brstack.engines.launch import Command, HeldSignals, sent_by_terminal
+from brstack.engines.request import Notify, Request, Sink
+from brstack.model.errors import UnsupportedError
+from brstack.model.events import Code, Comm, Exit, Fork
+
+_ROLES = {
+    Role.REPORTED: ("execve", "execveat", "prctl", "rt_sigreturn"),
+    Role.UNMAPS: ("munmap", "mremap"),
+    Role.MAPS: ("mmap",),
+    Role.SETS_HANDLER: ("rt_sigaction",),
+}
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
+_PR_SET_NAME = 15
+# QEMU's result for a system call that it will begin again after a signal.
+_RESTARTED = -512
+_LOADER_FAILED = 127
+# In seconds: the pauses between looks at the rings, and how long a signalled process may linger.
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _GRACE = 0.0002, 0.004, 2.0
+
+
+def qemu_for(program: Program) -> str:
+    return find_qemu(f"qemu-{program.target.machine}", "qemu-user")
+
+
+def record(request: Request, program: Program, sink: Sink, notify: Notify) -> int:
+    log, qemu = Log(), qemu_for(program)
+    for role, names in _ROLES.items():
+        for name in names:
+            log.set_role(program.target.system_call(name), role)
+    options = ["-plugin", log.plugin_option(), "-0", program.arguments[0]]
+    options += ["-L", program.sysroot] if program.sysroot else []
+    command = Command((qemu, *options, "--", program.files[-1], *program.arguments[1:]))
+    with HeldSignals() as signals:
+        command.start()
+        family = _Family(Recorder(request, program.target.machine, log, sink), program)
+        status = command.finish(_watch(command, family, signals, notify))
+    if not log[Word.RINGS_CLAIMED] and status < 128:
+        raise UnsupportedError(
+            f"{qemu} ran none of the program. It must be built with plug-ins, as Debian's "
+            "qemu-user is and qemu-user-static is not, and be of a version from 7.2 to 10"
+        )
+    if status == _LOADER_FAILED:
+        libraries = Libraries(program)
+        libraries.add(program.files[-1])
+        if libraries.missing:
+            family.recorder.output.warn(libraries.complaint)
+    return status
+
+
+def _watch(command: Command, family: "_Family", signals: HeldSignals, notify: Notify) -> int:
+    """Reads until the command and every emulated process have ended. Returns the wait status."""
+    pause, was_signalled = _SHORTEST_PAUSE, False
+    while not (ended := os.waitpid(command.pid, os.WNOHANG))[0]:
+        if info := signals.take():
+            was_signalled = True
+            if not sent_by_terminal(info):
+                command.send(info.si_signo)
+        pause = family.read(pause)
+    since, has_told = time.monotonic(), False
+    while not family.recorder.log.is_deserted:
+        is_late = time.monotonic() - since > _GRACE
+        if signals.take() or was_signalled:
+            was_signalled = True
+            family.send(signal.SIGKILL if is_late else signal.SIGTERM)
+        elif is_late and not has_told:
+            has_told = True
+            notify("the command has ended; waiting for the processes that it forked")
+        pause = family.read(pause)
+    family.finish()
+    return ended[1]
+
+
+class _Family:
+    """The emulated threads."""
+
+    def __init__(self, recorder: Recorder, program: Program) -> None:
+        self.recorder = recorder
+        self._program = program
+        self._threads: dict[Ring, Thread] = {}
+        # Each process's pidfd, by its pid.
+        self._processes: dict[int, int] = {}
+        self._deaths = select.epoll()
+        self._gone: set[int] = set()
+        self._in_exec: set[int] = set()
+        self._sent: set[tuple[int, int]] = set()
+        self._areas: dict[int, list[CodeArea]] = {}
+        self._announced: dict[int, set[tuple[int, int]]] = {}
+        self._calls = {program.target.system_call(name): name for name in _ROLES[Role.REPORTED]}
+
+    def read(self, pause: float) -> float:
+        """Waits a moment, and reads every ring. Returns how long to wait next time."""
+        if pause:
+            select.select([self._deaths], [], [], pause)
+        ready = {descriptor for descriptor, _ in self._deaths.poll(0)}
+        dead = {pid for pid, descriptor in self._processes.items() if descriptor in ready}
+        dead, self._gone = dead | self._gone, set()
+        # A parent's ring is read before its child's, so that the child inherits its mappings.
+        new = self.recorder.log.new_rings()
+        most = 0
+        for ring in [*self._threads, *new]:
+            if ring not in self._threads:
+                self._add(ring)
+            has_ended = ring.has_ended or ring.pid in dead
+            most = max(most, self._drain(ring))
+            if has_ended:
+                self._remove(ring)
+        for pid in dead:
+            self._announced.pop(pid, None)
+            if pid in self._processes:
+                os.close(self._processes.pop(pid))
+        if most:
+            return 0 if most > 1 << 16 else _SHORTEST_PAUSE
+        return min(2 * pause + _SHORTEST_PAUSE, _LONGEST_PAUSE)
+
+    def send(self, number: int) -> None:
+        """Signals each emulated process, once."""
+        for pid, descriptor in self._processes.items():
+            if pid not in self._in_exec and (pid, number) not in self._sent:
+                self._sent.add((pid, number))
+                with suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(descriptor, number)
+
+    def finish(self) -> None:
+        self.read(0)
+        for ring in list(self._threads):
+            self._remove(ring)
+        self.recorder.finish()
+
+    def _add(self, ring: Ring) -> None:
+        recorder = self.recorder
+        thread = self._threads[ring] = Thread(recorder, ring.pid, ring.tid, self._on_new_block)
+        if ring.pid not in self._processes:
+            try:
+                self._processes[ring.pid] = os.pidfd_open(ring.pid)
+                self._deaths.register(self._processes[ring.pid], select.EPOLLIN)
+            except ProcessLookupError:
+                self._gone.add(ring.pid)
+        if not ring.serial:
+            recorder.begin()
+            name = os.fsdecode(os.fsencode(os.path.basename(self._program.files[0]))[:15])
+            thread.write(Comm(recorder.now, ring.pid, ring.tid, name, is_exec=True))
+        elif not recorder.is_over:
+            thread.write(Fork(recorder.now, ring.pid, ring.tid, ring.parent_pid, ring.parent_tid))
+
+    def _remove(self, ring: Ring) -> None:
+        thread, recorder = self._threads.pop(ring), self.recorder
+        if not recorder.is_over:
+            thread.stop()
+            thread.write(Exit(recorder.now, ring.pid, ring.tid, ring.parent_pid, ring.parent_tid))
+        if ring.pid in self._in_exec:
+            recorder.output.warn(
+                "the program called exec, and QEMU's user mode does not follow that: what it "
+                "started ran unrecorded. Record that program itself, or use --kernel"
+            )
+        recorder.log.free(ring)
+
+    def _drain(self, ring: Ring) -> int:
+        head, thread, recorder = ring.head, self._threads[ring], self.recorder
+        count = head - ring.tail
+        if not count:
+            return 0
+        recorder.tick()
+        if recorder.is_over:
+            ring.advance(count)
+            return count
+        for number, words in recorder.log.new_handlers():
+            for address in struct.unpack(f"{self._program.target.order}2Q", words):
+                recorder.scene.add_handler(address, number in _FAULTS)
+        while thread.read(ring, head):
+            self._obey(thread, *ring.take_message())
+        thread.flush()
+        return count
+
+    def _obey(self, thread: Thread, kind: int, body: bytes) -> None:
+        number, value = struct.unpack_from("2q", body)
+        name = self._calls.get(number, "")
+        if name.startswith("exec"):
+            (self._in_exec.add if kind == Message.CALL else self._in_exec.discard)(thread.pid)
+        elif name == "rt_sigreturn" and kind == Message.RETURN and value != _RESTARTED:
+            thread.follower.return_from_signal()
+        elif name == "prctl" and kind == Message.CALL and value == _PR_SET_NAME:
+            given = os.fsdecode(body[16:31].partition(b"\0")[0])
+            thread.write(Comm(self.recorder.now, thread.pid, thread.tid, given))
+
+    def _on_new_block(self, thread: Thread, cell: int, start: int, size: int, area: int) -> None:
+        recorder = self.recorder
+        found = self._area(area, start) if area else None
+        announced = self._announced.setdefault(thread.pid, set())
+        if found and (area, found.mapping.start) not in announced:
+            announced.add((area, found.mapping.start))
+            thread.write(found.mapping._replace(time=recorder.now, pid=thread.pid, tid=thread.tid))
+        if recorder.is_trace and not (found and found.is_the_file):
+            thread.write(Code(recorder.now, thread.pid, start, recorder.blocks.code(cell, size)))
+
+    def _area(self, cell: int, address: int) -> CodeArea:
+        parts = self._areas.setdefault(cell, [])
+        for part in parts:
+            if 0 <= address - part.mapping.start < part.mapping.size:
+                return part
+        shift, line = self.recorder.blocks.area(cell)
+        parts.append(code_area(line, shift, address))
+        return parts[-1]

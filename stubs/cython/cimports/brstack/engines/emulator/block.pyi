@@ -1,0 +1,12 @@
+class Block:
+    start: int
+    last: int
+    size: int
+    area: int
+    fall: int
+    target: int
+    flags: int
+    level: int
+    is_indirect: int
+    is_counted: int
+    enters_kernel: int
