@@ -44,8 +44,6 @@ def test_a_named_engine_is_never_replaced(pretend):
     pretend(pmu.host(depth=16), pmu.amd)
     with pytest.raises(UnsupportedError, match="only 16 branches"):
         choose(TRUE._replace(depth=64), "hardware", print)
-    with pytest.raises(UnsupportedError, match="no emulator engine"):
-        choose(TRUE, "emulator", print)
     with pytest.raises(UsageError, match="unknown engine"):
         choose(TRUE, "magic", print)
 

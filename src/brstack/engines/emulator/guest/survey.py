@@ -41,7 +41,7 @@ _CLOSE_ON_EXEC = 8
 _LEAST_RING = 1 << 14
 _NAME_RECORD_SIZE = 40
 _DATA_HEAD = 1024
-_CODE_SYMBOL = re.compile(rb"(?m)^[0-9a-f]+ [TtWw] .*\n")
+_CODE_SYMBOL = re.compile(rb"(?m)^[0-9a-f]+ [TtWw] \S+\n")
 
 
 class Survey:
