@@ -3,6 +3,9 @@
 import csv
 import io
 import json
+import random
+from collections import Counter
+from itertools import pairwise
 
 import pytest
 from support.synthetic import BASE, addresses, compile_program, mapping, stack, write_recording
@@ -187,6 +190,21 @@ def test_paths_do_not_span_stacks(recording):
         "work+0x20 -> leaf+0x0 ... leaf+0x8 -> work+0x22",
     )
     assert sum(result.columns["count"]) == 3 * 15
+
+
+def test_many_random_paths_sum_as_a_plain_count_does(tmp_path):
+    chance = random.Random(3)
+    stacks = [
+        [(chance.randrange(50, 99), chance.randrange(1, 50)) for _ in range(20)]
+        for _ in range(2000)
+    ]
+    path = write_recording(tmp_path / "data", *(stack(*branches) for branches in stacks))
+    expected = Counter(
+        " ... ".join(f"{source:#x} -> {target:#x}" for source, target in pair)
+        for branches in stacks
+        for pair in pairwise(branches)
+    )
+    assert dict(pick(brstack.report(path, "paths", path_length=2), "path", "count")) == expected
 
 
 def test_formats_agree_and_keep_names_inert(program, tmp_path):

@@ -109,7 +109,7 @@ def _identify(path: str) -> Input:
         # A stream can be read only once.
         return Input(path, None, (os.urandom(16).hex(),))
     parts = [path] if os.path.isfile(path) else [f"{path}/data", f"{path}/data.0"]
-    digest = hashlib.blake2b(digest_size=16)
+    digest = hashlib.sha256()
     total = 0
     for part in parts:
         with open(part, "rb", buffering=0) as file:
@@ -120,4 +120,4 @@ def _identify(path: str) -> Input:
             for offset in (*range(0, size, step), max(size - _BLOCK, 0)):
                 digest.update(os.pread(file.fileno(), _BLOCK, offset))
         total += size
-    return Input(path, total, (digest.hexdigest(),))
+    return Input(path, total, (digest.hexdigest()[:32],))

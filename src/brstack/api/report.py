@@ -72,10 +72,10 @@ def report(
         "samples": profile.samples,
         "branches": profile.branches,
     }
-    return tabulate(drawn, facts, limit, percent_limit)
+    return _tabulate(drawn, facts, limit, percent_limit)
 
 
-def tabulate(view: View, facts: dict[str, Value], limit: int | None, percent: float) -> Report:
+def _tabulate(view: View, facts: dict[str, Value], limit: int | None, percent: float) -> Report:
     if (limit is not None and limit < 0) or not 0 <= percent <= 100:
         raise UsageError("a limit must be at least 0, and a percentage at most 100")
     rows = view.rows
