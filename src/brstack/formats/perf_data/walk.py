@@ -13,6 +13,7 @@ from brstack.model.events import Event
 from brstack.model.runs import Buffer
 
 _WINDOW = 4 << 20
+_POPULATE_READ = 22
 _LARGEST_PAGE = 2 << 20
 # What may wait for its turn in time: bytes in memory, and records.
 _MOST_BYTES = 96 << 20
@@ -59,6 +60,7 @@ class Walk:
         view, inflater = memoryview(file)[:end], _Inflater(self)
         while at < end:
             window = view[at : at + _WINDOW]
+            _bring_in(file, at, at + len(window))
             evict = partial(_evict, file, at, at + len(window))
             self._mapped_bytes += len(window)
             done = partial(self._unmap, len(window), evict)
@@ -195,6 +197,13 @@ class _Inflater:
             self._joiner.finish()
         except DamageError:
             raise DamageError(offset) from None
+
+
+def _bring_in(file: mmap.mmap, start: int, end: int) -> None:
+    """One call is cheaper than a fault for every few pages. Linux before 5.14 refuses it."""
+    start -= start % mmap.PAGESIZE
+    with contextlib.suppress(OSError):
+        file.madvise(_POPULATE_READ, start, end - start)
 
 
 def _evict(file: mmap.mmap, start: int, end: int) -> None:
