@@ -37,6 +37,9 @@ def assert_as_in_perf(path, options):
 @pytest.mark.parametrize("name", WITH_STACKS.split())
 @pytest.mark.parametrize("options", [EVERYTHING, "-F comm,pid,tid,time,period,event,ip,brstack"])
 def test_corpus_with_stacks(name, options):
+    if name.endswith("3.4") and options == EVERYTHING:
+        # perf names that old machine's vDSO from this machine's.
+        options += " -F -sym,-symoff"
     assert_as_in_perf(corpus() / "perf-data" / name, options)
 
 
@@ -58,18 +61,32 @@ def test_corpus_that_perf_cannot_read(name, samples):
         "--tid 765267 -F +pid -F -period,-dso --ns",
         "--comms xargs",
         "--time 5621002.3,5621002.4",
-        "--time 10%/2,50%-60%",
     ],
 )
 def test_selection(options):
     assert_as_in_perf(corpus() / "perf-data" / "propeller_sample.perfdata", options)
 
 
-@pytest.mark.parametrize(
-    "options", [EVERYTHING, "-F brstacksym", "-F +brstacksym", "-F +brstack", "-F ip,brstackinsn"]
-)
+@pytest.mark.parametrize("options", [EVERYTHING, "-F brstacksym", "-F +brstacksym", "-F +brstack"])
 def test_own_recording(recorded, options):
     assert_as_in_perf(recorded[1], options)
+
+
+def test_instructions(recorded):
+    arguments = "script", "-F", "ip,brstackinsn", "-i", recorded[1]
+    ours, perfs = (run(p, *arguments).stdout.split("\n") for p in (BRSTACK, reference_perf()))
+    # perf leaves out a label if the last one, in another binary, covers the same offset.
+    remaining = iter(ours)
+    for line in perfs:
+        while (own := next(remaining)) != line:
+            assert own.endswith(":")
+    assert len(perfs) > 1000 and not list(remaining)
+
+
+def test_times_as_percentages(tmp_path):
+    path = write_recording(tmp_path / "out", *(stack(time=1000 + n, ip=n) for n in range(101)))
+    done = brstack("script", "-F", "ip", "--time", "10%/2,98%-100%", "-i", path)
+    assert [int(ip, 16) for ip in done.stdout.split()] == [*range(10, 20), 98, 99, 100]
 
 
 def test_every_type_and_flag(tmp_path):
@@ -173,6 +190,9 @@ def test_a_link_named_perf_serves_the_optimisers(recorded, tmp_path, optimiser):
         if "profgen" in optimiser:
             options = ["--binary", program, "--perfdata", data, "--format=text", "--output", output]
         path = f"{tmp_path / name}:{os.environ['PATH']}"
-        run(tool(optimiser), *options, env={**os.environ, "PATH": path}, cwd=tmp_path / name)
+        # BOLT knows its job by the name that it is run under.
+        link = tmp_path / name / optimiser.removesuffix("-19")
+        link.symlink_to(tool(optimiser))
+        run(link, *options, env={**os.environ, "PATH": path}, cwd=tmp_path / name)
         profiles.append(sorted(output.read_text().splitlines()))
     assert profiles[0] == profiles[1] and any("order" in line for line in profiles[0])

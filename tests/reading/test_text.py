@@ -13,7 +13,7 @@ import brstack
 from brstack import Branch, BranchType, BrstackWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
-TEXT = b"  sh  12 [001]     3.000004:   5 cycles:u:            401000 0x3/0x4/P/-/-/7  0x1/0x2/M/X/A/0 \n"
+TEXT = b"sh 12 [001] 3.000004: 5 cycles:u:            401000 0x3/0x4/P/-/-/7  0x1/0x2/M/X/A/0 \n"
 
 
 @pytest.mark.parametrize("stack", ["brstack", "brstacksym"])

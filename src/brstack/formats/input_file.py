@@ -20,6 +20,8 @@ _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"(\
 class InputFile:
     """`start` holds the first bytes, after decompression. A pipe can be read only once."""
 
+    _descriptor = -1
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self.name = "standard input" if self.path == "-" else self.path
@@ -30,10 +32,10 @@ class InputFile:
             if not os.path.isfile(self.path):
                 raise FormatError(f"{self.name} is a directory, and not one that perf recorded")
         try:
-            self._file = io.FileIO(os.dup(0) if self.path == "-" else self.path)
+            self._descriptor = os.dup(0) if self.path == "-" else os.open(self.path, os.O_RDONLY)
         except OSError as error:
             raise BrstackError(f"cannot read {self.name}: {error.strerror}") from None
-        self._can_rewind = stat.S_ISREG(os.fstat(self._file.fileno()).st_mode)
+        self._can_rewind = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
         self.damage: list[str] = []
         self._compression = ""
         self._unread: Iterator[bytes] | None = self._read()
@@ -55,7 +57,7 @@ class InputFile:
     def map(self) -> mmap.mmap:
         """The whole contents. Unless they are a plain file, they go to a temporary one first."""
         if self.is_regular:
-            return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+            return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
         import tempfile
 
         with tempfile.TemporaryFile() as copy:
@@ -69,7 +71,11 @@ class InputFile:
             warn(message)
 
     def close(self) -> None:
-        self._file.close()
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = close
 
     def _read(self) -> Iterator[bytes]:
         pieces = self._pieces()
@@ -85,9 +91,9 @@ class InputFile:
     def _pieces(self) -> Iterator[bytes]:
         offset, size = 0, 4096
         while piece := (
-            os.pread(self._file.fileno(), size, offset)
+            os.pread(self._descriptor, size, offset)
             if self._can_rewind
-            else os.read(self._file.fileno(), size)
+            else os.read(self._descriptor, size)
         ):
             yield piece
             offset, size = offset + len(piece), _CHUNK

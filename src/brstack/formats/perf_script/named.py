@@ -18,6 +18,7 @@ _FIELDS_BEFORE = re.compile(
     rb"|(?= +\S).{16} )?"
 )
 _IP = re.compile(IP_COLUMN + rb"(?![^ ]*: )")
+_LAST_TID = re.compile(rb"\d/(-?\d{1,4})\Z")
 _PLACE_OF_IP = re.compile(
     rb"(?: [^/]{1,4096}?)?? \((?:/[^()]*(?:\(deleted\))?|\[[^\]]*\])\)(?!/)"
     rb"| \[unknown\]| [^/]{1,4096}?\+0x[0-9a-f]+(?=[^/]*(?:\+0x|\[unknown))"
@@ -86,8 +87,11 @@ def split_first_name(line: bytes) -> tuple[bytes, bytes]:
     first_name = _OFFSET_OR_UNKNOWN.search(line)
     limit = first_name.start() if first_name else 0
     if ip := _IP.search(line, 0, limit):
-        place = _PLACE_OF_IP.match(line, ip.end())
-        return line[: ip.end()], line[(place or ip).end() :].lstrip()
+        # The search began in the spaces that end the field before, and a tid is padded to five.
+        tid = _LAST_TID.search(line, 0, ip.start())
+        end = ip.end() + bool(ip.start()) + (5 - len(tid[1]) if tid else 0)
+        place = _PLACE_OF_IP.match(line, end)
+        return line[:end], line[place.end() if place else end :].lstrip()
     fields = _FIELDS_BEFORE.match(line, 0, limit)
     at = fields.end() if fields else 0
     return line[:at], line[at:].lstrip()
