@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from brstack.api.record import record as record
     from brstack.api.recorder import RecordResult as RecordResult
     from brstack.api.report import report as report
+    from brstack.api.selftest import selftest as selftest
     from brstack.api.trace import trace as trace
     from brstack.api.tracer import TraceResult as TraceResult
     from brstack.model.branch import Branch as Branch
@@ -57,6 +58,7 @@ _HOMES = {
     "optimize": "api.optimize",
     "report": "api.report",
     "record": "api.record",
+    "selftest": "api.selftest",
     "trace": "api.trace",
     "TraceResult": "api.tracer",
 }

@@ -27,6 +27,7 @@ COMMANDS = {
     "optimize": "record a training run, and lay a binary out anew with BOLT",
     "buildid-list": "list the build ids in a recording",
     "doctor": "show what this machine can record, and why",
+    "selftest": "check an engine against workloads whose branches are known",
 }
 
 _INTERRUPTED = 130

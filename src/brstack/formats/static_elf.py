@@ -1,4 +1,4 @@
-"""Writes a small static executable: one segment of code, and perhaps one of data."""
+"""Writes a small static executable: one segment of code, and one of data."""
 
 import hashlib
 import struct
@@ -18,9 +18,14 @@ _GLOBAL_FUNCTION = 0x12
 
 
 def static_elf(
-    machine: int, order: str, code: bytes, functions: Mapping[str, range], data: bytes = b""
+    machine: int,
+    order: str,
+    code: bytes,
+    functions: Mapping[str, range],
+    data: bytes,
+    entry: int = CODE_ADDRESS,
 ) -> bytes:
-    """It starts at the first byte of `code`. `order` is spelled as in `struct`."""
+    """`order` is spelled as in `struct`."""
 
     def pack(layout: str, *values: int) -> bytes:
         return struct.pack(order + layout, *values)
@@ -34,11 +39,12 @@ def static_elf(
 
     note = pack("3I", 4, 20, 3) + b"GNU\0" + hashlib.sha256(code + data).digest()[:20]
     body = (bytes(_NOTE_OFFSET) + note).ljust(CODE_ADDRESS - _BASE, b"\0") + code
-    segments = [segment(1, 5, 0, len(body), _ALIGNMENT)]
-    if data:
-        segments.append(segment(1, 6, DATA_ADDRESS - _BASE, len(data), _ALIGNMENT))
-        body = body.ljust(DATA_ADDRESS - _BASE, b"\0") + data
-    segments.append(segment(4, 4, _NOTE_OFFSET, len(note), 4))
+    segments = [
+        segment(1, 5, 0, len(body), _ALIGNMENT),
+        segment(1, 6, DATA_ADDRESS - _BASE, len(data), _ALIGNMENT),
+        segment(4, 4, _NOTE_OFFSET, len(note), 4),
+    ]
+    body = body.ljust(DATA_ADDRESS - _BASE, b"\0") + data
     body += bytes(-len(body) % 8)
 
     strings, symbols = _SECTION_NAMES, bytes(24)
@@ -56,8 +62,6 @@ def static_elf(
     body += symbols + strings
 
     header = (b"\x7fELF\2" + (b"\1" if order == "<" else b"\2") + b"\1").ljust(16, b"\0")
-    header += pack(
-        "HHI3QI", ET_EXEC, machine, 1, CODE_ADDRESS, 64, len(body), _FLAGS.get(machine, 0)
-    )
+    header += pack("HHI3QI", ET_EXEC, machine, 1, entry, 64, len(body), _FLAGS.get(machine, 0))
     header += pack("6H", 64, 56, len(segments), 64, len(sections), 4) + b"".join(segments)
     return header + body[len(header) :] + b"".join(sections)

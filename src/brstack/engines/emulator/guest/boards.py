@@ -38,7 +38,7 @@ BOARDS = {
 _PE_MACHINES = {b"\x64\xaa": "aarch64", b"\x64\x50": "riscv64"}
 
 
-def board_for(image: str, program: Program) -> Board:
+def kernel_machine(image: str) -> str:
     try:
         with open_regular(image) as file:
             machine = _machine_of(file.read(1 << 16))
@@ -50,6 +50,11 @@ def board_for(image: str, program: Program) -> Board:
         raise FormatError(
             f"{image} is not a 64-bit Linux kernel image; give a bzImage, Image or vmlinux"
         )
+    return machine
+
+
+def board_for(image: str, program: Program) -> Board:
+    machine = kernel_machine(image)
     if machine not in BOARDS:
         raise UnsupportedError(f"{image} is for {machine}, and --kernel boots {', '.join(BOARDS)}")
     if machine != program.target.machine:

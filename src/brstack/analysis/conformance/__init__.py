@@ -1,0 +1,1 @@
+"""Programs whose branches are known, and the checks of a recording of them."""
