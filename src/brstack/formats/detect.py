@@ -11,7 +11,7 @@ from brstack.model.errors import FormatError
 from brstack.model.events import Event
 
 _OTHER_KINDS = {
-    b"BRSTPROF": "a merged profile, which has no samples: `report`, `diff` and `export` take it",
+    b"BRSTPROF": "a merged profile, with no samples: give its path to `report`, `diff` or `export`",
     b"\x7fELF": "an ELF binary, not a recording",
     b"PAR1": "a Parquet table, not a recording",
     b"PK\3\4": "a zip archive: unpack the recording first",
