@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from brstack.api.selftest import selftest as selftest
     from brstack.api.trace import trace as trace
     from brstack.api.tracer import TraceResult as TraceResult
+    from brstack.api.traces import Trace as Trace
+    from brstack.api.traces import open_trace as open_trace
     from brstack.model.branch import Branch as Branch
     from brstack.model.branch import BranchType as BranchType
     from brstack.model.errors import BrstackError as BrstackError
@@ -60,6 +62,8 @@ _HOMES = {
     "record": "api.record",
     "selftest": "api.selftest",
     "trace": "api.trace",
+    "open_trace": "api.traces",
+    "Trace": "api.traces",
     "TraceResult": "api.tracer",
 }
 

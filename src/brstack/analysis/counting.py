@@ -10,8 +10,9 @@ fills up, its counts are added to those traces and it starts again.
 """
 
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 import cython
 from cython.cimports.brstack.model.bits import bytearray_words, prefetch
@@ -31,6 +32,7 @@ _WIDTH = cython.declare(cython.Py_ssize_t, profile.WIDTH)
 _NO_END = cython.declare(uint64_t, profile.NO_END)
 _CONTEXT_SHIFT = cython.declare(cython.int, profile.CONTEXT_SHIFT)
 _CONTIGUOUS = cython.declare(uint64_t, runs.CONTIGUOUS)
+_LOOKS_AHEAD = cython.declare(uint64_t, runs.LOOKS_AHEAD)
 _NOT_TAKEN = cython.declare(uint64_t, branch.NOT_TAKEN)
 _SPECULATION = cython.declare(uint64_t, 3 << branch.SPECULATION_SHIFT)
 _WRONG_PATH = cython.declare(
@@ -62,6 +64,7 @@ class TraceCounter:
     every_entry: cython.bint
     path_length: cython.Py_ssize_t
 
+    joiner: Any
     numbers: BinaryNumbers
     traces: Tally
     paths: Tally
@@ -122,7 +125,8 @@ class TraceCounter:
 
     def add(self, event: Event) -> None:
         if isinstance(event, RunBatch):
-            self.add_batch(event.headers, event.entries)
+            for batch in self.joined(event):
+                self.add_batch(batch.headers, batch.entries)
         else:
             self.spaces.apply(event)
             self.threads.clear()
@@ -134,6 +138,8 @@ class TraceCounter:
 
     def finish(self) -> Profile:
         """Hands over the traces. Counting may go on, and the totals and binaries carry over."""
+        for batch in self.joiner.flush() if self.joiner else ():
+            self.add_batch(batch.headers, batch.entries)
         self.drain()
         binaries = tuple(self.numbers.binaries)
         return Profile(binaries, self.traces.rows(), self.samples, self.branches, self.contiguous)
@@ -142,6 +148,16 @@ class TraceCounter:
         """Rows of `path_length` row numbers in the profile's traces, and a count."""
         self.drain()
         return self.paths.rows()
+
+    def joined(self, batch: RunBatch) -> Iterable[RunBatch]:
+        """A complete trace has ranges between its runs too."""
+        if not batch.is_traced:
+            return [batch]
+        if self.joiner is None:
+            from brstack.stream.stacks import Joiner
+
+            self.joiner = Joiner()
+        return list(self.joiner.join(batch))
 
     @cython.cfunc
     def add_batch(self, header_bytes: Bytes, entry_bytes: Bytes) -> cython.int:
@@ -165,7 +181,9 @@ class TraceCounter:
             straight: cython.bint = run[0].flags & _CONTIGUOUS != 0
             if count and not straight:
                 self.contiguous = False
-            self.add_run(entries + run[0].first, count, straight and not self.every_entry)
+            ahead: cython.bint = run[0].flags & _LOOKS_AHEAD != 0
+            self.branches -= ahead
+            self.add_run(entries + run[0].first, count, straight and not self.every_entry, ahead)
         return 0
 
     @cython.cfunc
@@ -188,7 +206,11 @@ class TraceCounter:
 
     @cython.cfunc
     def add_run(
-        self, entries: cython.pointer[Entry], count: cython.Py_ssize_t, straight: cython.bint
+        self,
+        entries: cython.pointer[Entry],
+        count: cython.Py_ssize_t,
+        straight: cython.bint,
+        ahead: cython.bint,
     ) -> cython.int:
         if len(self.scratch) < 40 * count:
             self.scratch = bytearray(40 * count)
@@ -218,6 +240,7 @@ class TraceCounter:
             places[index] = place
             prefetch(slots + 4 * place)
 
+        count -= ahead
         last: uint64_t = (cython.cast(uint64_t, 1) << self.table_bits) - 1
         for index in range(count):
             source, target, tag = entries[index].source, entries[index].target, tags[index]

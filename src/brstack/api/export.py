@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from brstack.analysis.binary import BinaryCounts, counts_in
+from brstack.api.export_trace import TRACE_FORMATS, TraceExport, TraceOptions, check_options
 from brstack.api.open import Recording
 from brstack.api.profile import as_names, load_profile
 from brstack.formats.whole_file import check_writable, whole_file, write_whole
@@ -55,7 +56,7 @@ def _parquet(recording: Recording, output: str, tid: int | None) -> None:
 
 # These turn one recording into another form. Each imports its writer only when it is called.
 _CONVERTERS: dict[str, Callable[[Recording, str, int | None], None]] = {"parquet": _parquet}
-FORMATS = (*_OPTIMISERS, *_CONVERTERS)
+FORMATS = (*_OPTIMISERS, *_CONVERTERS, *TRACE_FORMATS)
 
 
 def export(
@@ -65,24 +66,41 @@ def export(
     *,
     binary: Path | None = None,
     tid: int | None = None,
-) -> Export | None:
+    within: range | None = None,
+    layers: str | None = None,
+    max_events: int | None = None,
+    axis: Literal["time", "instructions"] | None = None,
+    period: int | None = None,
+    depth: int | None = None,
+    symfs: Path | None = None,
+) -> Export | TraceExport | None:
     """Does what `brstack export` does. `-` is standard output.
 
     `bolt`, `llvm` and `autofdo` need `binary`, and give the result of `export_counts`. The other
     formats take one recording, and `binary` is then a file that has moved since it was made.
+    The arguments after `tid` are for complete traces; `within` is `--range`, and `period` is `-c`.
     """
     if format not in FORMATS:
         raise UsageError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
     paths, output = as_names(inputs), os.fspath(output)
     binaries = (os.fspath(binary),) if binary else ()
-    check_output(output, [*paths, *binaries])
+    options = TraceOptions(within, layers, max_events, axis, period, depth)
+    check_options(format, options)
+    if format != "intel-pt":  # that is a folder
+        check_output(output, [*paths, *binaries])
     if format in _OPTIMISERS:
         if not binary:
             raise UsageError(f"export {format} needs --binary ELF: the file to optimise")
         return export_counts(format, paths, output, binary, tid)
     if len(paths) != 1:
         raise UsageError(f"export {format} takes one recording, not {len(paths)}")
-    with Recording(paths[0], SymbolOptions(binaries=binaries)) as recording:
+    symbols = SymbolOptions(os.fspath(symfs) if symfs else None, binaries=binaries)
+    if format in TRACE_FORMATS:
+        from brstack.api.traces import Trace
+
+        with Trace(paths[0], symbols) as trace:
+            return TRACE_FORMATS[format].write(trace, output, tid, options)
+    with Recording(paths[0], symbols) as recording:
         _CONVERTERS[format](recording, output, tid)
     return None
 

@@ -36,6 +36,8 @@ class Recording:
     Each way of iterating starts from the beginning. A pipe can be iterated only once.
     """
 
+    _WANTS_TRACE = False
+
     def __init__(
         self, path: str | os.PathLike[str], symbols: SymbolOptions = DEFAULT_OPTIONS
     ) -> None:
@@ -44,7 +46,7 @@ class Recording:
         self._spaces: AddressSpaces | None = None
         self.name = self._source.name
         try:
-            self.reader = reader_for(self._source)
+            self.reader = reader_for(self._source, symbols, self._WANTS_TRACE)
         except BaseException:
             self.close()
             raise
@@ -66,19 +68,18 @@ class Recording:
 
         `spaces`, from `address_spaces`, is kept up to date with the events given so far.
         """
-        if branch_filter is None and spaces is None:
-            return self.reader.events()
-        spaces = spaces or self.address_spaces()
-        events = _followed(self.reader.events(), spaces)
-        if branch_filter is None:
-            return events
-        from brstack.stream.filter import RunFilter
+        return self._refined(self.reader.events(), branch_filter, spaces)
 
-        self.require_branches()
-        if isinstance(branch_filter, str):
-            branch_filter = BranchFilter.parse(branch_filter)
-        machine = self.description.arch or os.uname().machine
-        return _filtered(events, RunFilter(branch_filter, spaces, machine))
+    def samples(
+        self, branch_filter: Filter = None, spaces: "AddressSpaces | None" = None
+    ) -> Iterator[Event]:
+        """As `events`, but a complete trace comes as consecutive stacks of 32 branches."""
+        events = self.reader.events()
+        if self.description.is_trace:
+            from brstack.stream.stacks import as_samples
+
+            events = as_samples(events)
+        return self._refined(events, branch_filter, spaces)
 
     def batches(self, branch_filter: Filter = None) -> Iterator[RunBatch]:
         """The samples, some thousands of branches at a time. A batch is the caller's to keep.
@@ -146,6 +147,23 @@ class Recording:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _refined(
+        self, events: Iterator[Event], branch_filter: Filter, spaces: "AddressSpaces | None"
+    ) -> Iterator[Event]:
+        if branch_filter is None and spaces is None:
+            return events
+        spaces = spaces or self.address_spaces()
+        events = _followed(events, spaces)
+        if branch_filter is None:
+            return events
+        from brstack.stream.filter import RunFilter
+
+        self.require_branches()
+        if isinstance(branch_filter, str):
+            branch_filter = BranchFilter.parse(branch_filter)
+        machine = self.description.arch or os.uname().machine
+        return _filtered(events, RunFilter(branch_filter, spaces, machine))
 
     def _latest_spaces(self) -> "AddressSpaces":
         if self._spaces is None:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from brstack.api.apart import Path, Stream, absolute, arguments_of, run_apart
-from brstack.api.tracer import DEFAULT_TRACE, TraceJob, TraceResult, run_trace
+from brstack.api.tracer import TraceJob, TraceResult, run_trace
 from brstack.engines.request import Request
+from brstack.formats.detect import DEFAULT_TRACE
 
 
 def trace(

@@ -5,11 +5,13 @@ from typing import NamedTuple, cast
 
 from brstack.api.recorder import describe, fill, validate
 from brstack.engines.choose import Tracer, choose
-from brstack.engines.request import Notify, Request
+from brstack.engines.request import Notify, Request, Sink
+from brstack.formats.detect import DEFAULT_TRACE
 from brstack.formats.trace.writer import TraceWriter
+from brstack.model.description import Description
 from brstack.model.errors import UsageError, warn
+from brstack.model.events import Event
 
-DEFAULT_TRACE = "brstack.trace"
 _LEAST_KEPT = 1024
 
 
@@ -32,14 +34,40 @@ class TraceResult(NamedTuple):
     engine: str
 
 
+class _Inside:
+    """A sink that passes on only what runs inside one function."""
+
+    def __init__(self, function: str, description: Description, sink: Sink) -> None:
+        from brstack.stream.inside import InsideFunction
+        from brstack.symbols.blocks import CodeBook
+        from brstack.symbols.options import SymbolOptions
+        from brstack.symbols.spaces import AddressSpaces
+
+        options = SymbolOptions(demangle=not function.startswith("_Z"), parameters="(" in function)
+        spaces = AddressSpaces({}, options, description.os_release)
+        self.filter = InsideFunction(function, CodeBook(spaces, description.arch))
+        self._sink = sink
+
+    def write(self, event: Event) -> None:
+        for kept in self.filter.apply(event):
+            self._sink.write(kept)
+
+    def end_round(self) -> None:
+        self._sink.end_round()
+
+
 def run_trace(job: TraceJob, notify: Notify) -> TraceResult:
     request = job.request._replace(complete=True)
     validate(request)
     last = None if job.last is None else _size(str(job.last))
     engine = cast(Tracer, choose(request, job.engine, notify))
-    writer = TraceWriter(job.output, describe(engine, request, job.command_line), last)
-    status = fill(writer, job.output, lambda: engine.trace(request, writer, notify))
-    if not writer.failure and not writer.branches:
+    description = describe(engine, request, job.command_line)
+    writer = TraceWriter(job.output, description, last)
+    inside = _Inside(job.function, description, writer) if job.function else None
+    status = fill(writer, job.output, lambda: engine.trace(request, inside or writer, notify))
+    if inside and not inside.filter.was_reached:
+        warn(f"no function named {job.function!r} ran: check the name, and that it is not inlined")
+    elif not writer.failure and not writer.branches and not inside:
         warn("the trace has no branches: the program did not run while it was traced")
     return TraceResult(status, job.output, writer.branches, writer.size, engine.NAME)
 

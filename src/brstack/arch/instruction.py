@@ -12,12 +12,14 @@ class Instruction(NamedTuple):
     """`type` is None unless this is a branch, and `target` unless it is a direct one.
 
     `kinds` holds every filter kind that selects it, which may be more than its type implies.
+    `is_far` marks x86's transfers to another segment, privilege level or virtual machine.
     """
 
     size: int
     type: BranchType | None = None
     kinds: BranchFilter = NO_KINDS
     target: int | None = None
+    is_far: bool = False
 
 
 class Processor(Protocol):

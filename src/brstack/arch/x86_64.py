@@ -1,7 +1,7 @@
 """x86's branches, typed as the kernel's LBR drivers type them."""
 
 import iced_x86
-from iced_x86 import FlowControl, Mnemonic
+from iced_x86 import Code, FlowControl, Mnemonic
 
 from brstack.arch.instruction import Instruction
 from brstack.model.branch import BranchType
@@ -33,6 +33,13 @@ _TYPE_OF_MNEMONIC = {
 }
 
 _DIRECT = (BranchType.COND, BranchType.UNCOND, BranchType.CALL)
+_NEAR = {*_DIRECT, BranchType.IND, BranchType.IND_CALL, BranchType.RET}
+_TRANSFERS = (FlowControl.CALL, FlowControl.RETURN)
+_FAR = {
+    *(Code.CALL_M1616, Code.CALL_M1632, Code.CALL_M1664, Code.CALL_PTR1616, Code.CALL_PTR1632),
+    *(Code.JMP_M1616, Code.JMP_M1632, Code.JMP_M1664, Code.JMP_PTR1616, Code.JMP_PTR1632),
+    *(Code.RETFW, Code.RETFD, Code.RETFQ, Code.RETFW_IMM16, Code.RETFD_IMM16, Code.RETFQ_IMM16),
+}
 
 
 def branch_type(instruction: iced_x86.Instruction) -> BranchType | None:
@@ -61,13 +68,22 @@ class X86:
             return None
         found = branch_type(instruction)
         if found is None:
-            return Instruction(instruction.len)
+            return Instruction(instruction.len, is_far=instruction.flow_control in _TRANSFERS)
         kinds = kinds_of(found)
         if instruction.flow_control == FlowControl.INTERRUPT:
             kinds |= BranchFilter.ANY_CALL
-        is_near = not (instruction.is_call_far or instruction.is_jmp_far)
+        is_near = found in _NEAR and instruction.code not in _FAR
         target = instruction.near_branch_target if found in _DIRECT and is_near else None
-        return Instruction(instruction.len, found, kinds, target)
+        return Instruction(instruction.len, found, kinds, target, not is_near)
+
+    def plain_sizes(self, code: bytes) -> bytearray:
+        """The sizes of the leading instructions that cannot branch: faster than `decode`."""
+        sizes, plain = bytearray(), FlowControl.NEXT
+        for instruction in iced_x86.Decoder(self._bits, code):
+            if instruction.flow_control != plain:
+                break
+            sizes.append(instruction.len)
+        return sizes
 
     def text(self, code: bytes, address: int) -> str:
         return self._formatter.format(self._first(code, address))

@@ -3,7 +3,10 @@
 import argparse
 
 from brstack.api.export import FORMATS, Export, export
+from brstack.api.export_trace import TRACE_FORMATS, TraceExport
 from brstack.cli.main import note
+from brstack.cli.trace_options import add_range_option
+from brstack.formats.detect import DEFAULT_TRACE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +15,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, help="the file to write, or -")
     parser.add_argument("--binary", metavar="ELF", help="the program or library to optimise")
     parser.add_argument("--tid", type=int, help="take only this thread's branches")
+    group = parser.add_argument_group("complete traces (the default input is brstack.trace)")
+    add_range_option(group)
+    add = group.add_argument
+    add("--layers", metavar="LIST", help="ctf: such as 1, 0,2 or 1- (default: all)")
+    add("--axis", choices=("time", "instructions"), help="perfetto (default: time, if it is known)")
+    add("--max-events", type=int, metavar="N", help="ctf (5,000,000) and perfetto (20,000,000)")
+    add("-c", "--count", type=int, metavar="N", help="perf: sample after every N-th taken branch")
+    add("--depth", type=int, metavar="N", help="perf: the most branches in a sample (32)")
+    add("--symfs", metavar="DIR", help="look for binaries under this root")
 
 
 def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:
@@ -21,11 +33,15 @@ def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    inputs = arguments.inputs or ["perf.data"]
-    result = export(
-        arguments.format, inputs, arguments.output, binary=arguments.binary, tid=arguments.tid
-    )
-    if result:
+    inputs = arguments.inputs or [
+        DEFAULT_TRACE if arguments.format in TRACE_FORMATS else "perf.data"
+    ]
+    names = "binary", "tid", "within", "layers", "max_events", "axis", "depth", "symfs"
+    options = {name: getattr(arguments, name) for name in names}
+    result = export(arguments.format, inputs, arguments.output, period=arguments.count, **options)
+    if isinstance(result, TraceExport):
+        note(f"wrote {result.number:,} {result.unit}")
+    elif result:
         note(summary(result, arguments.binary))
         if arguments.output != "-":
             note(f"next: {result.next_command}")

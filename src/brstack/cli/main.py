@@ -19,6 +19,8 @@ COMMANDS = {
     "record": "sample a program's branch stacks into perf.data",
     "trace": "keep every branch that a program takes",
     "script": "print a recording's samples as perf does",
+    "insns": "list the instructions that a trace executed",
+    "calls": "show a trace's call tree",
     "report": "show the hot branches, blocks, loops and calls",
     "info": "summarise a recording",
     "merge": "sum many recordings into one profile",

@@ -106,9 +106,9 @@ def _print(
 
         turns = Turns(workers, output)
         reader.is_unwanted = turns.is_not_mine
-        turns.run(partial(script(turns.write).print, turns.taken(recording.events(None, spaces))))
+        turns.run(partial(script(turns.write).print, turns.taken(recording.samples(None, spaces))))
     else:
-        script(output.write).print(recording.events(arguments.branch_filter, spaces))
+        script(output.write).print(recording.samples(arguments.branch_filter, spaces))
 
 
 def _workers(recording: Recording, options: ScriptOptions, arguments: argparse.Namespace) -> int:

@@ -3,12 +3,13 @@
 import argparse
 import sys
 
-from brstack.api.tracer import DEFAULT_TRACE, TraceJob, run_trace
+from brstack.api.tracer import TraceJob, run_trace
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
 from brstack.cli.main import note
 from brstack.cli.record import command_of, process_ids
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.request import Request
+from brstack.formats.detect import DEFAULT_TRACE
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,15 +1,18 @@
 """Knows a recording's format by its content."""
 
-from collections.abc import Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import Protocol, runtime_checkable
 
 from brstack.formats.input_file import InputFile
+from brstack.formats.perf_data.auxiliary import AuxFile
 from brstack.formats.perf_data.header import byte_order
 from brstack.formats.perf_data.reader import PerfDataReader
 from brstack.model.description import Description
 from brstack.model.errors import FormatError
 from brstack.model.events import Event
+from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 
+DEFAULT_TRACE = "brstack.trace"
 _OTHER_KINDS = {
     b"BRSTPROF": "a merged profile, with no samples: give its path to `report`, `diff` or `export`",
     b"\x7fELF": "an ELF binary, not a recording",
@@ -25,9 +28,35 @@ class Reader(Protocol):
     def events(self) -> Iterator[Event]: ...
 
 
-def reader_for(source: InputFile) -> Reader:
-    if byte_order(source.start):
+@runtime_checkable
+class ThreadReader(Protocol):
+    """Follows each instruction anyway, so it saves time by decoding only the threads taken."""
+
+    def events(self, takes: Callable[[int], bool] = ...) -> Iterator[Event]: ...
+
+    def count(
+        self, takes: Callable[[int], bool], note_error: Callable[[str], None]
+    ) -> dict[int, int]:
+        """The number of each thread's instructions."""
+
+
+def reader_for(
+    source: InputFile, symbols: SymbolOptions = DEFAULT_OPTIONS, wants_trace: bool = False
+) -> Reader:
+    """A perf.data with both samples and Intel PT gives its samples, unless a trace is wanted."""
+    if order := byte_order(source.start):
+        if order == "<" and (source.is_regular or wants_trace):
+            file = AuxFile(source.map())
+            if file.info and (wants_trace or not file.has_samples_too):
+                from brstack.formats.intel_pt.auxtrace import read_auxtrace
+
+                return read_auxtrace(source, file, symbols)
         return PerfDataReader(source)
+    # JSON may begin with a byte-order mark and white space.
+    if source.start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):
+        from brstack.formats.intel_pt.bundle import read_bundle
+
+        return read_bundle(source, symbols)
     if source.start.startswith(b"BRSTRACE"):
         from brstack.formats.trace.reader import TraceReader
 

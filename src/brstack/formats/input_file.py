@@ -5,6 +5,7 @@ import mmap
 import os
 import stat
 from collections.abc import Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from brstack.model.errors import BrstackError, FormatError, UsageError, warn
@@ -28,7 +29,8 @@ class InputFile:
         if self.path == "-" and os.isatty(0):
             raise UsageError("standard input is a terminal: pipe a recording in, or name a file")
         if self.path != "-" and os.path.isdir(self.path):
-            self.path = os.path.join(self.path, "data")
+            is_bundle = os.path.isfile(os.path.join(self.path, "trace.json"))
+            self.path = os.path.join(self.path, "trace.json" if is_bundle else "data")
             if not os.path.isfile(self.path):
                 raise FormatError(f"{self.name} is a directory, and not one that perf recorded")
         try:
@@ -58,6 +60,10 @@ class InputFile:
         """The whole contents. Unless they are a plain file, they go to a temporary one first."""
         if self.is_regular:
             return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        return self._copy
+
+    @cached_property
+    def _copy(self) -> mmap.mmap:
         import tempfile
 
         with tempfile.TemporaryFile() as copy:

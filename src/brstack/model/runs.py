@@ -22,6 +22,10 @@ TRACED = 1 << 9
 # What the thread did before this run, or after it, is not in the trace.
 STARTS = 1 << 10
 STOPS = 1 << 11
+# A 64-bit x86 processor ran it as 32-bit code.
+CODE_32 = 1 << 12
+# The last entry is there only to end a range, and is the first of its thread's next run.
+LOOKS_AHEAD = 1 << 13
 
 # Stands for a cpu or hw_index that was not recorded.
 ABSENT = 2**64 - 1
@@ -62,6 +66,7 @@ class RunHeader(NamedTuple):
 # Run's numbers, then the first index and count of its entries and of its call chain.
 HEADER_FIELDS = (*Run._fields[:-2], "first", "count", "chain_first", "chain_count")
 HEADER = struct.Struct(f"={len(HEADER_FIELDS)}Q")
+_FLAGS = HEADER_FIELDS.index("flags")
 _BRIEF_HEADER = struct.Struct("=2Q24xQ8xQ16x2Q")
 ENTRY = struct.Struct("=3Q")
 
@@ -109,6 +114,11 @@ class RunBatch:
     @property
     def entry_count(self) -> int:
         return len(self.entries) // ENTRY.size
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether these runs belong to a complete trace."""
+        return bool(self.headers and HEADER.unpack_from(self.headers)[_FLAGS] & TRACED)
 
     @property
     def branches(self) -> "NDArray[numpy.void]":

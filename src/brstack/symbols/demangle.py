@@ -35,7 +35,7 @@ def printable_bytes(text: bytes) -> bytes:
     return text
 
 
-def demangle(name: bytes) -> bytes:
+def demangle(name: bytes, parameters: bool = False) -> bytes:
     """A name that is not mangled, or is mangled wrongly, comes back as it is."""
     if name.startswith(b"_R"):
         return _rust(name) or name
@@ -47,7 +47,7 @@ def demangle(name: bytes) -> bytes:
     if not whole:
         return name
     # Virtual tables, thunks, guards and the like keep their whole description.
-    return whole if name.startswith((b"_ZT", b"_ZG")) else _bare_name(whole)
+    return whole if parameters or name.startswith((b"_ZT", b"_ZG")) else _bare_name(whole)
 
 
 @cache

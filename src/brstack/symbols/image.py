@@ -70,7 +70,8 @@ class Image:
         return []
 
     def spell(self, name: bytes) -> bytes:
-        return printable_bytes(demangle(name) if self.options.demangle else name)
+        options = self.options
+        return printable_bytes(demangle(name, options.parameters) if options.demangle else name)
 
     def read_text(self, path: str) -> bytes:
         try:

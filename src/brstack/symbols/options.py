@@ -7,6 +7,7 @@ class SymbolOptions(NamedTuple):
     """`symfs` is a folder that stands for the recorded machine's root.
 
     `binaries` are programs, libraries or debug files, under any name, to be matched by build id.
+    `parameters` keeps the parameter lists in demangled C++ names.
     """
 
     symfs: str | None = None
@@ -14,6 +15,7 @@ class SymbolOptions(NamedTuple):
     kallsyms: str | None = None
     demangle: bool = True
     binaries: tuple[str, ...] = ()
+    parameters: bool = False
 
 
 DEFAULT_OPTIONS = SymbolOptions()

@@ -16,7 +16,11 @@ class Record:
     FORK = 7
     SAMPLE = 9
     MMAP2 = 10
+    AUX = 11
+    ITRACE_START = 12
     LOST_SAMPLES = 13
+    SWITCH = 14
+    SWITCH_CPU_WIDE = 15
     KSYMBOL = 17
     # The kernel's records end here, and the perf tool's begin.
     ATTR = 64
@@ -25,6 +29,7 @@ class Record:
     BUILD_ID = 67
     FINISHED_ROUND = 68
     ID_INDEX = 69
+    AUXTRACE_INFO = 70
     AUXTRACE = 71
     EVENT_UPDATE = 78
     FEATURE = 80
@@ -38,6 +43,7 @@ class Misc:
     GUEST_MODES = (4, 5)
     MODE_MASK = 7
     MMAP_DATA = 1 << 13
+    SWITCH_OUT = 1 << 13
     COMM_EXEC = 1 << 13
     FORK_EXEC = 1 << 13
     MMAP_BUILD_ID = 1 << 14
@@ -114,6 +120,7 @@ class Feature:
     ARCH = 6
     NR_CPUS = 7
     CPU_DESCRIPTION = 8
+    CPUID = 9
     COMMAND_LINE = 11
     EVENT_DESCRIPTION = 12
     BRANCH_STACK = 15

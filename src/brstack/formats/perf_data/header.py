@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from brstack.formats.perf_data import abi
-from brstack.formats.perf_data.abi import Feature, Misc
+from brstack.formats.perf_data.abi import Feature, Misc, Record
 from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.contents import UPDATE_CONTENTS, ContentsReader
 from brstack.formats.perf_data.event_names import default_name
@@ -25,6 +25,7 @@ _STRINGS = {
     Feature.VERSION: "version",
     Feature.ARCH: "arch",
     Feature.CPU_DESCRIPTION: "cpu",
+    Feature.CPUID: "cpuid",
 }
 
 
@@ -66,6 +67,10 @@ class Header:
         self._description = self._description or self._describe()
         return self._description
 
+    @property
+    def cpuid(self) -> str:
+        return self._strings.get("cpuid", "")
+
     def read_file(self, file: memoryview) -> DataSection:
         if len(file) < abi.FILE_HEADER_SIZE:
             raise FormatError(f"ends inside its header, at offset {len(file)}")
@@ -85,6 +90,21 @@ class Header:
         whole = size < abi.FILE_HEADER_SIZE or self._read_features(file, end)
         flaw = f"has every sample, but its trailer is cut short at offset {len(file)}"
         return DataSection(start, end, "" if whole else flaw)
+
+    def obey(self, kind: int, record: memoryview) -> int:
+        """Acts on one of the tool's records, and gives the size of the payload that follows it."""
+        body = record[8:]
+        if kind in (Record.AUXTRACE, Record.TRACING_DATA):
+            return self._unpack("Q" if kind == Record.AUXTRACE else "I", body)[0]
+        if kind == Record.ATTR:
+            self.add_attr_record(body)
+        elif kind == Record.FEATURE:
+            self.add_feature(self._unpack("Q", body)[0], body[8:])
+        elif kind == Record.EVENT_UPDATE:
+            self.add_update(body)
+        elif kind == Record.BUILD_ID:
+            self.add_build_id(record)
+        return 0
 
     def add_event(self, attr: memoryview, ids: memoryview) -> None:
         if len(self.attrs) >= _MOST_EVENTS or len(ids) // 8 + sum(map(len, self.ids)) > _MOST_IDS:

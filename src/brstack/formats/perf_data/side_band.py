@@ -39,7 +39,7 @@ class SideBandDecoder:
         """Raises struct.error if the record is too short."""
         order = self._order
         kind, misc = struct.unpack_from(order + "IH", record)
-        time, origin = self._trailer(record)
+        time, origin = self.trailer(record)
         if kind in (Record.LOST, Record.LOST_SAMPLES):
             # perf ends a recording with undated totals of what LOST records have already told.
             if kind == Record.LOST_SAMPLES and self._time > 0 and not time:
@@ -73,7 +73,7 @@ class SideBandDecoder:
             return Mapping(*where, *what, build_id=build_id, origin=origin)
         return Mapping(*where, *what, major, minor, inode, generation=generation, origin=origin)
 
-    def _trailer(self, record: bytes) -> tuple[int, Origin | None]:
+    def trailer(self, record: bytes) -> tuple[int, Origin | None]:
         if not self._trailer_size:
             return 0, None
         order, pid, tid, time, cpu = self._order, -1, -1, 0, -1

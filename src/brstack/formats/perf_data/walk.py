@@ -131,21 +131,10 @@ class Walk:
         return record[16 : 16 + size]
 
     def _obey(self, kind: int, record: memoryview) -> int:
-        """Acts on one of the tool's records, and gives the size of the payload that follows it."""
-        header, body = self._header, record[8:]
-        if kind in (Record.AUXTRACE, Record.TRACING_DATA):
-            layout = "Q" if kind == Record.AUXTRACE else "I"
-            return int(struct.unpack_from(header.order + layout, body)[0])
+        payload_size = self._header.obey(kind, record)
         if kind == Record.ATTR:
-            header.add_attr_record(body)
-            self.decoder.add_event(header.attrs[-1], header.ids[-1])
-        elif kind == Record.FEATURE:
-            header.add_feature(struct.unpack_from(f"{header.order}Q", body)[0], body[8:])
-        elif kind == Record.EVENT_UPDATE:
-            header.add_update(body)
-        elif kind == Record.BUILD_ID:
-            header.add_build_id(record)
-        return 0
+            self.decoder.add_event(self._header.attrs[-1], self._header.ids[-1])
+        return payload_size
 
 
 class _Joiner:

@@ -9,6 +9,7 @@ from cython.cimports.brstack.formats.trace.edges import (
     EDGE_NUMBERS,
     LONGEST_RUN,
     RUN_HAS_THREAD,
+    RUN_IS_32_BIT,
     RUN_STARTS,
     RUN_STOPS,
     context_of,
@@ -20,10 +21,11 @@ from cython.cimports.libc.stdint import uint16_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
 from brstack.model.errors import FormatError
-from brstack.model.runs import ABSENT, CONTIGUOUS, STARTS, STOPS, TRACED, RunBatch
+from brstack.model.runs import ABSENT, CODE_32, CONTIGUOUS, STARTS, STOPS, TRACED, RunBatch
 
 _STARTS = cython.declare(uint64_t, STARTS)
 _STOPS = cython.declare(uint64_t, STOPS)
+_CODE_32 = cython.declare(uint64_t, CODE_32)
 _ALWAYS = cython.declare(uint64_t, TRACED | CONTIGUOUS)
 # A batch of this size stays in the processor's second cache.
 _BATCH_ENTRIES = cython.declare(uint64_t, 1 << 14)
@@ -148,7 +150,7 @@ class ChunkDecoder:
         if run[0].count > LONGEST_RUN:
             raise FormatError("a run is too long")
         run[0].time += self._runs.get_signed()
-        run[0].flags = _ALWAYS | kind >> 3 & 7
+        run[0].flags = _ALWAYS | kind >> 3 & 7 | (_CODE_32 if kind & RUN_IS_32_BIT else 0)
         if kind & RUN_HAS_THREAD:
             run[0].pid = self._runs.get()
             run[0].tid = self._runs.get()

@@ -15,6 +15,7 @@ cdef enum:
     RUN_STARTS = 1
     RUN_STOPS = 2
     RUN_HAS_THREAD = 4
+    RUN_IS_32_BIT = 64
 
 
 cdef inline uint64_t context_of(uint64_t history) noexcept nogil:

@@ -9,6 +9,7 @@ from cython.cimports.brstack.formats.trace.edges import (
     EDGE_NUMBERS,
     LONGEST_RUN,
     RUN_HAS_THREAD,
+    RUN_IS_32_BIT,
     RUN_STARTS,
     RUN_STOPS,
     Slot,
@@ -20,11 +21,12 @@ from cython.cimports.brstack.model.layout import Bytes, Entry, Header
 from cython.cimports.libc.stdint import int64_t, uint16_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
-from brstack.model.runs import MODE_MASK, STARTS, STOPS, RunBatch
+from brstack.model.runs import CODE_32, MODE_MASK, STARTS, STOPS, RunBatch
 
 LARGEST_CHUNK = 1 << 21
 _STARTS = cython.declare(uint64_t, STARTS)
 _STOPS = cython.declare(uint64_t, STOPS)
+_CODE_32 = cython.declare(uint64_t, CODE_32)
 _MODE_MASK = cython.declare(uint64_t, MODE_MASK)
 # More than one run can add to any section.
 _SLACK = 32 * LONGEST_RUN
@@ -159,6 +161,8 @@ class ChunkEncoder:
             self._position = entry[0].source
         if run[0].flags & _STOPS and self._done + size == run[0].count:
             kind |= RUN_STOPS
+        if run[0].flags & _CODE_32:
+            kind |= RUN_IS_32_BIT
         out: _Section = self._runs
         out.put(kind | (run[0].flags & _MODE_MASK) << 3)
         out.put(size)

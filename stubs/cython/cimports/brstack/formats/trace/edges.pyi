@@ -10,6 +10,7 @@ LONGEST_RUN: int
 RUN_STARTS: int
 RUN_STOPS: int
 RUN_HAS_THREAD: int
+RUN_IS_32_BIT: int
 
 def context_of(history: int) -> int: ...
 def history_after(history: int, number: int) -> int: ...

@@ -1,0 +1,39 @@
+"""brstack insns"""
+
+import argparse
+import sys
+
+from brstack.analysis.execution import Choice
+from brstack.api.traces import Trace
+from brstack.cli.symbol_options import add_symbol_options, symbol_options
+from brstack.cli.trace_options import add_trace_options
+from brstack.model.errors import UsageError
+from brstack.outputs.traces.insns import print_addresses, print_listing
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_trace_options(parser)
+    parser.add_argument("--all", action="store_true", help="every thread; with --count, a table")
+    form = parser.add_mutually_exclusive_group().add_argument
+    form("--raw", action="store_true", help="one address a line, and nothing else")
+    form("--count", action="store_true", help="only the number of instructions")
+    form("--lines", action="store_true", help="add source files and lines")
+    add_symbol_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if arguments.all and arguments.tid is not None:
+        raise UsageError("give --tid or --all, not both")
+    with Trace(arguments.input, symbol_options(arguments)) as trace:
+        choice, write = Choice(trace.name, arguments.tid, arguments.all), sys.stdout.buffer.write
+        if arguments.count:
+            counts = trace.counts(choice, arguments.within)
+            if arguments.all:
+                sys.stdout.writelines(f"{tid} {count}\n" for tid, count in counts.items())
+            else:
+                print(sum(counts.values()))
+        elif arguments.raw:
+            print_addresses(trace.execution(choice, arguments.within), write)
+        else:
+            print_listing(trace.execution(choice, arguments.within), write, arguments.lines)
+    return 0

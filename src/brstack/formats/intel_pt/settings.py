@@ -1,0 +1,58 @@
+"""What a decoder must be told about the processor and the way that it was set up."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from brstack.symbols.space import Space
+
+# The models of family 6 whose errata change what packets mean. Tolerating the other errata
+# (BDM70, SKD010, APL11, APL12, SKL168) does no harm on any processor.
+_SKYLAKE = {0x4E, 0x5E, 0x8E, 0x9E, 0xA5, 0xA6}
+_BDM64 = {0x3D, 0x47, 0x4F, 0x56}
+_SKL014 = _SKYLAKE | {0x55, 0x66, 0x6A, 0x6C, 0x7D, 0x7E, 0x8C, 0x8D, 0xA7, 0xA8}
+
+
+class Clock(NamedTuple):
+    """perf's conversion from the time-stamp counter to nanoseconds."""
+
+    multiplier: int
+    shift: int
+    zero: int
+
+    def time_of(self, tsc: int) -> int:
+        return (self.zero + (tsc * self.multiplier >> self.shift)) % 2**64
+
+    @property
+    def tick(self) -> float:
+        return self.multiplier / (1 << self.shift)
+
+
+class Settings(NamedTuple):
+    """`model` is 0 unless it is one of Intel's family 6.
+
+    An MTC packet comes every 2**`mtc_shift` ticks of the crystal, each `crystal_ratio` TSC ticks.
+    With `resumes_early`, decoding goes on after an error at the next address, not the next PSB.
+    """
+
+    model: int = 0
+    clock: Clock | None = None
+    crystal_ratio: float = 0
+    mtc_shift: int = 0
+    base_ratio: int = 0
+    resumes_early: bool = False
+    is_filtered_out: Callable[[Space, int], bool] | None = None
+
+    @property
+    def garbles_branch_before_abort(self) -> bool:
+        """Erratum BDM64."""
+        return self.model in _BDM64
+
+    @property
+    def overflows_within_cyc(self) -> bool:
+        """Erratum SKD007."""
+        return self.model in _SKYLAKE
+
+    @property
+    def hides_filter_exit(self) -> bool:
+        """Erratum SKL014: a direct branch out of the address filter gives no target."""
+        return self.model in _SKL014

@@ -1,0 +1,1 @@
+"""The outputs that need a complete trace."""

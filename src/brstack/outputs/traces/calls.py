@@ -1,0 +1,24 @@
+"""Prints a thread's call tree, as LLDB's `thread trace dump function-calls` does."""
+
+from brstack.analysis.calls import CallStacks, Changes
+from brstack.analysis.execution import Execution
+from brstack.model.text import printable
+from brstack.outputs.traces.changes import TreeLines
+from brstack.outputs.traces.insns import Write, heading
+
+
+def print_calls(execution: Execution, write: Write, deepest: int = 2**63) -> None:
+    stacks = CallStacks(execution)
+    names: list[bytes] = []
+    lines, instruction, has_heading = TreeLines(names, deepest), 0, False
+    for item in stacks:
+        if not has_heading:
+            has_heading = True
+            write(heading(execution, item.tid))
+        if isinstance(item, Changes):
+            names += ("`".join(label).encode() for label in stacks.labels[len(names) :])
+            instruction = item.instruction
+            write(lines.spell(item.changes))
+        else:
+            write(lines.finish(instruction) + f"<error: {printable(item.message)}>\n".encode())
+    write(lines.finish(instruction))

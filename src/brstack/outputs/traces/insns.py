@@ -1,0 +1,89 @@
+"""Lists executed instructions."""
+
+from array import array
+from collections.abc import Callable, Iterator
+from functools import cache
+
+from brstack.analysis.execution import Execution, Steps
+from brstack.model.events import TraceError
+from brstack.model.runs import STOPS
+from brstack.model.text import printable
+from brstack.model.transducer import Transducer, counter_mark
+from brstack.symbols.blocks import BlockTable
+from brstack.symbols.space import Space
+
+Write = Callable[[bytes], object]
+_NUMBER = b"    " + counter_mark(1)
+
+
+def address_arrays(execution: Execution) -> Iterator["array[int]"]:
+    found: list[bytes] = []
+    spans = execution.spans
+    copier = Transducer(lambda _, item: (0, bytes(array("Q", spans[item].addresses))), found.append)
+    for steps in execution:
+        if isinstance(steps, Steps):
+            copier.feed(steps.numbers)
+            yield from (array("Q", data) for data in found)
+            found.clear()
+
+
+def print_addresses(execution: Execution, write: Write) -> None:
+    def lines(state: int, item: int) -> tuple[int, bytes]:
+        addresses = execution.spans[item].addresses
+        return 0, b"%#x\n" * len(addresses) % tuple(addresses)
+
+    printer = Transducer(lines, write)
+    for steps in execution:
+        if isinstance(steps, Steps):
+            printer.feed(steps.numbers)
+
+
+def heading(execution: Execution, tid: int) -> bytes:
+    return f"thread {tid} ({printable(execution.book.spaces.comm(tid))})\n".encode()
+
+
+def print_listing(execution: Execution, write: Write, source_lines: bool = False) -> None:
+    """Numbered instructions, under a line that says where each group of them is."""
+    groups: dict[object, int] = {}
+
+    @cache
+    def describe(table: BlockTable, space: Space, at: int, code: bytes) -> tuple[int, bytes, bytes]:
+        frames = space.frames(at) if source_lines else []
+        source = f" at {frames[0].file.rpartition('/')[2]}:{frames[0].line}" if frames else ""
+        binary = space.dso(at).rpartition(b"/")[2]
+        group = groups.setdefault((binary, space.symbol(at), source), len(groups) + 1)
+        place = b"  %b`%b%b\n" % (binary, space.symoff(at), printable(source).encode())
+        text = table.processor.text(code, at).encode()
+        return group, place, b"%b: %#018x    %b\n" % (_NUMBER, at, text)
+
+    def lines(group: int, item: int) -> tuple[int, bytes]:
+        span, parts = execution.spans[item], []
+        for at, size in zip(span.addresses, span.sizes, strict=True):
+            code = span.code[at - span.start : at - span.start + size]
+            own, place, line = describe(span.table, span.space, at, code)
+            parts += [line] if own == group else [place, line]
+            group = own
+        if span.error:
+            group, parts = 0, [*parts, _error(span.error)]
+        return group, b"".join(parts)
+
+    printer, tid = Transducer(lines, write, counts=True), None
+    for item in execution:
+        if not isinstance(item, Steps | TraceError):
+            continue
+        own = item.piece.tid if isinstance(item, Steps) else item.tid
+        if own != tid:
+            tid, printer.state = own, 0
+            write(heading(execution, own))
+        if isinstance(item, TraceError):
+            write(_error(item.message))
+            printer.state = 0
+            continue
+        printer.counter = item.first
+        printer.feed(item.numbers)
+        if item.piece.flags & STOPS:
+            write(b"    (tracing stopped)\n")
+
+
+def _error(message: str) -> bytes:
+    return f"    (error) {printable(message)}\n".encode()

@@ -1,0 +1,102 @@
+"""The modules of an exported bundle: copies of the files that ran, and of other code as ELF."""
+
+import os
+import struct
+from collections.abc import Callable, Iterator
+from itertools import groupby
+
+from brstack.stream.span import Span
+from brstack.symbols.blocks import PAGE_SHIFT, pages_of
+from brstack.symbols.elf import Elf
+from brstack.symbols.image import Image
+
+_PAGE = 1 << PAGE_SHIFT
+_HALT = b"\xf4"
+_NAMES = b"\0.text\0.shstrtab\0"
+Module = dict[str, object]
+
+
+class _Loaded:
+    """What ran of one image at one address. It `differs` if that is not what its file holds."""
+
+    def __init__(self, image: Image | None) -> None:
+        self.image = image
+        self.differs = not (image and image.elf and image.elf.segments and image.path[0] == "/")
+        self.bias = 0
+        self.pages: dict[int, bytearray] = {}
+
+
+class Memory:
+    """The code that one process ran."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[tuple[Image | None, int], _Loaded] = {}
+
+    def add(self, span: Span) -> None:
+        region = span.space.find(span.start)
+        key = (region.image, region.base) if region else (None, 0)
+        if key not in self._loaded:
+            self._loaded[key] = _Loaded(key[0])
+        loaded = self._loaded[key]
+        if region and not loaded.differs:
+            position = region.position(span.start)
+            loaded.bias = span.start - (region.image.address_of(position) or 0)
+            loaded.differs = region.image.code(position, len(span.code)) != span.code
+        for page in pages_of(span.start, span.end):
+            if page not in loaded.pages:
+                loaded.pages[page] = bytearray(_HALT * _PAGE)
+            skip = span.start - (page << PAGE_SHIFT)
+            code = span.code[max(-skip, 0) : _PAGE - skip]
+            loaded.pages[page][max(skip, 0) : max(skip, 0) + len(code)] = code
+
+    def modules(self, store: "ModuleStore") -> Iterator[Module]:
+        pages: dict[int, bytearray] = {}
+        for loaded in self._loaded.values():
+            if loaded.image and loaded.image.elf and not loaded.differs:
+                yield store.copy(loaded.image.elf, loaded.image.path, loaded.bias)
+            else:
+                pages |= loaded.pages
+        for _, row in groupby(enumerate(sorted(pages)), lambda pair: pair[1] - pair[0]):
+            numbers = [page for _, page in row]
+            yield store.wrap(numbers[0] << PAGE_SHIFT, b"".join(pages[page] for page in numbers))
+
+
+class ModuleStore:
+    """Writes each module once, under its own name in a numbered folder."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._files: dict[object, str] = {}
+
+    def copy(self, elf: Elf, path: str, bias: int) -> Module:
+        name = os.path.basename(path)
+        file = self._save(elf.build_id or path, name, lambda: elf.read(0, elf.size))
+        address = (bias + min(segment.address for segment in elf.segments)) % 2**64
+        module = {"systemPath": path, "file": file}
+        uuid = {"uuid": elf.build_id.hex().upper()} if elf.build_id else {}
+        return {**module, "loadAddress": f"{address:#x}", **uuid}
+
+    def wrap(self, address: int, code: bytes) -> Module:
+        name = f"code-{address:x}"
+        file = self._save((address, code), name, lambda: _elf_of(address, code))
+        return {"systemPath": file, "file": file, "loadAddress": f"{address:#x}"}
+
+    def _save(self, key: object, name: str, contents: Callable[[], bytes]) -> str:
+        if key not in self._files:
+            self._files[key] = file = f"modules/{len(self._files)}/{name}"
+            os.makedirs(os.path.dirname(f"{self._folder}/{file}"))
+            with open(f"{self._folder}/{file}", "xb") as copy:
+                copy.write(contents())
+        return self._files[key]
+
+
+def _elf_of(address: int, code: bytes) -> bytes:
+    """A shared object with one segment, which is its one section of code."""
+    names_at = _PAGE + len(code)
+    table_at = names_at + 32
+    header = struct.pack("<4s4B8xHHI", b"\x7fELF", 2, 1, 1, 0, 3, 62, 1)
+    header += struct.pack("<3QI6H", 0, 64, table_at, 0, 64, 56, 1, 64, 3, 2)
+    header += struct.pack("<II6Q", 1, 5, _PAGE, address, address, len(code), len(code), _PAGE)
+    text = struct.pack("<II4QII2Q", 1, 1, 6, address, _PAGE, len(code), 0, 0, 1, 0)
+    names = struct.pack("<II4QII2Q", 7, 3, 0, 0, names_at, len(_NAMES), 0, 0, 1, 0)
+    return header.ljust(_PAGE, b"\0") + code + _NAMES.ljust(32, b"\0") + bytes(64) + text + names

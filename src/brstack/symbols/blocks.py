@@ -1,0 +1,188 @@
+"""The block table: each process's code at each moment, decoded once, up to each branch."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import count
+from typing import NamedTuple
+
+from brstack.arch.processors import processor
+from brstack.model.branch import BranchType
+from brstack.model.errors import UnsupportedError
+from brstack.model.events import KERNEL_PID, Code, Event, Exit, Fork, Mapping
+from brstack.symbols.space import Space
+from brstack.symbols.spaces import AddressSpaces
+
+PAGE_SHIFT = 12
+_PAGE = 1 << PAGE_SHIFT
+_WINDOW = 128
+_keys = count(1)
+
+# A page's bytes, and a 1 for each that is known. Pages are replaced whole, so forks share them.
+_Pages = dict[int, tuple[bytes, bytes]]
+
+
+class Block(NamedTuple):
+    """Instructions up to `end`, of which only the last can branch. The rest describes that one."""
+
+    code: bytes
+    sizes: bytes
+    end: int
+    type: BranchType | None = None
+    target: int | None = None
+    is_far: bool = False
+
+
+def pages_of(start: int, end: int) -> range:
+    return range(start >> PAGE_SHIFT, (end + _PAGE - 1) >> PAGE_SHIFT)
+
+
+class BlockTable:
+    """One process's blocks. `changes` lists the ranges in which any were forgotten."""
+
+    def __init__(self, book: "CodeBook", pid: int, machine: str) -> None:
+        decoder = processor(machine)
+        if decoder is None:
+            raise UnsupportedError(f"cannot follow the instructions of a {machine!r} processor")
+        self.processor = decoder
+        self.key = next(_keys)
+        self.changes: list[tuple[int, int]] = []
+        self._book, self._pid = book, pid
+        self._plain_sizes = getattr(decoder, "plain_sizes", lambda code: bytearray())
+        self._blocks: dict[int, Block | None] = {}
+        self._by_page: defaultdict[int, list[int]] = defaultdict(list)
+
+    @property
+    def space(self) -> Space:
+        return self._book.spaces.of(self._pid)
+
+    def block(self, address: int) -> Block | None:
+        """None if there is no instruction at the address: `explain` says why."""
+        if address not in self._blocks:
+            self._blocks[address] = self._decode(address)
+            for page in pages_of(address, address + _WINDOW):
+                self._by_page[page].append(address)
+        return self._blocks[address]
+
+    def code(self, address: int, size: int) -> bytes:
+        return self._book.read(self._pid, address, size)
+
+    def explain(self, address: int) -> str:
+        region = self.space.find(address)
+        if region is None:
+            return f"no code at {address:#x}: nothing is mapped there"
+        image = region.image
+        if self.code(address, 1):
+            return f"no instruction at {address:#x}: {image.path} is not the code that ran"
+        if not image.binary.in_kernel and image.path.startswith(("/tmp/perf-", "//", "[")):
+            return f"no code at {address:#x}: the trace holds no copy of that memory"
+        if image.elf:
+            return f"no code at {address:#x}: that is beyond the end of {image.path}"
+        flaw = "is another build" if os.path.isfile(image.path) else "is missing"
+        option = "--vmlinux" if image.binary.in_kernel else "--binary"
+        return f"no code at {address:#x}: {image.path} {flaw}; give it with {option} or --symfs"
+
+    def forget(self, start: int, end: int) -> None:
+        pages = pages_in(self._by_page, pages_of(start, end))
+        for page in pages:
+            kept = []
+            for address in self._by_page[page]:
+                block = self._blocks.get(address)
+                if address < end and start < (block.end if block else address + _WINDOW):
+                    self._blocks.pop(address, None)
+                elif address in self._blocks:
+                    kept.append(address)
+            if len(kept) < len(self._by_page[page]) and self.changes[-1:] != [(start, end)]:
+                self.changes.append((start, end))
+            self._by_page[page] = kept
+
+    def _decode(self, start: int) -> Block | None:
+        code = self.code(start, _WINDOW)
+        sizes = self._plain_sizes(code)
+        at = sum(sizes)
+        while found := self.processor.decode(code[at:], start + at):
+            sizes.append(found.size)
+            at += found.size
+            if found.type is not None or found.is_far:
+                last = found.type, found.target, found.is_far
+                return Block(code[:at], bytes(sizes), start + at, *last)
+        return Block(code[:at], bytes(sizes), start + at) if at else None
+
+
+class CodeBook:
+    """Follows a trace's events, and passes them on to `spaces`."""
+
+    def __init__(self, spaces: AddressSpaces, machine: str) -> None:
+        self.spaces = spaces
+        self._machine = machine or os.uname().machine
+        self._pages: defaultdict[int, _Pages] = defaultdict(dict)
+        self._tables: defaultdict[int, dict[str, BlockTable]] = defaultdict(dict)
+
+    def table(self, pid: int, is_32_bit: bool = False) -> BlockTable:
+        machine, tables = "i686" if is_32_bit else self._machine, self._tables[pid]
+        if machine not in tables:
+            tables[machine] = BlockTable(self, pid, machine)
+        return tables[machine]
+
+    def apply(self, event: Event) -> None:
+        self.spaces.apply(event)
+        if isinstance(event, Code):
+            self._store(event)
+        elif isinstance(event, Mapping):
+            end, pages = event.start + event.size, self._pages[event.pid]
+            # Anonymous memory is announced again whenever its protection changes.
+            if event.path and not event.path.startswith("//"):
+                for page in pages_in(pages, pages_of(event.start, end)):
+                    del pages[page]
+            self._forget(event.pid, event.start, end)
+        elif isinstance(event, Fork) and event.pid != event.parent_pid and not event.is_synthetic:
+            self._pages[event.pid] = dict(self._pages[event.parent_pid])
+            self._tables.pop(event.pid, None)
+        elif isinstance(event, Exit) and event.pid == event.tid:
+            self._tables.pop(event.pid, None)
+
+    def read(self, pid: int, address: int, size: int) -> bytes:
+        """Up to `size` bytes: as many as are known."""
+        page, skip = divmod(address, _PAGE)
+        wanted = min(size, _PAGE - skip)
+        if stored := self._pages[pid].get(page) or self._pages[KERNEL_PID].get(page):
+            unknown = stored[1].find(0, skip, skip + wanted)
+            found = stored[0][skip : skip + wanted if unknown < 0 else unknown]
+        else:
+            found = self.spaces.of(pid).code(address, wanted) if address < 1 << 64 else b""
+        if wanted == len(found) < size:
+            return found + self.read(pid, address + wanted, size - wanted)
+        return found
+
+    def _store(self, code: Code) -> None:
+        pages = self._pages[code.pid]
+        for page in pages_of(code.address, code.address + len(code.data)):
+            base = page << PAGE_SHIFT
+            low = max(code.address - base, 0)
+            new = code.data[base + low - code.address : base + _PAGE - code.address]
+            if page not in pages:
+                filed = self.read(code.pid, base, _PAGE)
+                pages[page] = filed.ljust(_PAGE, b"\0"), (b"\1" * len(filed)).ljust(_PAGE, b"\0")
+            data, known = pages[page]
+            high, ones = low + len(new), b"\1" * len(new)
+            changed = _differences(data[low:high], new) | _differences(known[low:high], ones)
+            if changed:
+                pages[page] = data[:low] + new + data[high:], known[:low] + ones + known[high:]
+                first, last = (changed & -changed).bit_length() - 1, changed.bit_length() - 1
+                self._forget(code.pid, base + low + first // 8, base + low + last // 8 + 1)
+
+    def _forget(self, pid: int, start: int, end: int) -> None:
+        for tables in self._tables.values() if pid == KERNEL_PID else [self._tables[pid]]:
+            for table in tables.values():
+                table.forget(start, end)
+
+
+def _differences(one: bytes, other: bytes) -> int:
+    return int.from_bytes(one, "little") ^ int.from_bytes(other, "little")
+
+
+def pages_in(known: Iterable[int], pages: range) -> list[int]:
+    """The pages that are in a table, found without walking through a huge range."""
+    if pages.stop - pages.start < 64:
+        return [page for page in pages if page in known]
+    return [page for page in known if page in pages]

@@ -1,0 +1,18 @@
+from cython import pointer
+
+class Cell:
+    first: int
+    second: int
+    third: int
+    owner: int
+    values: pointer[int]
+
+class Memo:
+    used: int
+
+def release(memo: pointer[Memo]) -> None: ...
+def clear(memo: pointer[Memo]) -> int: ...
+def find(memo: pointer[Memo], first: int, second: int, third: int, owner: int) -> pointer[Cell]: ...
+def claim(
+    memo: pointer[Memo], first: int, second: int, third: int, owner: int
+) -> pointer[Cell]: ...

@@ -1,0 +1,32 @@
+class Place:
+    address: int
+    function: int
+    label: int
+    is_entry: int
+    is_named: int
+    is_wanted: int
+    serial: int
+    depth: int
+
+class Frame:
+    site: int
+    function: int
+    label: int
+    serial: int
+    is_interruption: int
+    is_wanted: int
+
+class Move:
+    instructions: int
+    action: int
+    site: int
+    place: int
+
+class Change:
+    kept: int
+    opened: int
+    label: int
+    instruction: int
+    time: int
+    entries: int
+    is_wanted: int
