@@ -10,6 +10,7 @@ from brstack.model.events import Comm, Exit, Fork, Lost, Mapping, SideBand
 IP_COLUMN = b" (?:%b)" % b"|".join(b"%b[0-9a-f]{%d}" % (b" " * n, 16 - n) for n in range(16))
 # A data address comes just before it, in 16.
 _IP = re.compile(rb"(?:%b(?![^ ])){1,2}" % IP_COLUMN)
+_LONGEST_START = 1024
 _SQUEEZED_IP = re.compile(rb"(?:^| )([0-9a-f]{1,16})\Z")
 _TASK = re.compile(rb"(-?\d{1,10})(?:/(-?\d{1,10}))?")
 _CPU = re.compile(rb"\[(-?\d{1,9})\]")
@@ -43,7 +44,7 @@ class Start(NamedTuple):
 
 def read_start(text: bytes, before_entries: bool = False) -> Start:
     ip = None
-    if match := _IP.search(text):
+    if match := _IP.search(text, 0, _LONGEST_START):
         ip, text = int(match[0][-16:], 16), text[: match.start()]
     elif before_entries and (match := _SQUEEZED_IP.search(text)):
         # Every other field ends with a space of its own.

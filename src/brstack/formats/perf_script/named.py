@@ -27,6 +27,7 @@ _PLACE_OF_IP = re.compile(
 _ROOM = 1 << 32
 _FIRST_ADDRESS = 1 << 62
 _UNKNOWN = b"[unknown]"
+_LONGEST_NAME = 1 << 16
 
 
 def has_named_entries(line: bytes) -> bool:
@@ -58,7 +59,7 @@ class NamedEntries:
     def _read_entry(
         self, ends: bytes, tail: bytes
     ) -> tuple[bytes, tuple[tuple[bytes, bytes], ...]] | None:
-        middle = _END_OF_SOURCE.search(ends)
+        middle = _END_OF_SOURCE.search(ends, 0, _LONGEST_NAME)
         if not middle:
             return None
         addresses, functions = [], []
@@ -84,7 +85,7 @@ class NamedEntries:
 
 def split_first_name(line: bytes) -> tuple[bytes, bytes]:
     """Parts a line's first fields from its entries, which perf joins on with no space."""
-    first_name = _OFFSET_OR_UNKNOWN.search(line)
+    first_name = _OFFSET_OR_UNKNOWN.search(line, 0, _LONGEST_NAME)
     limit = first_name.start() if first_name else 0
     if ip := _IP.search(line, 0, limit):
         # The search began in the spaces that end the field before, and a tid is padded to five.
