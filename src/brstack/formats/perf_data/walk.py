@@ -15,8 +15,9 @@ from brstack.model.runs import Buffer
 _WINDOW = 4 << 20
 _POPULATE_READ = 22
 _LARGEST_PAGE = 2 << 20
-# What may wait for its turn in time: bytes in memory, and records.
+# What may wait for its turn in time: bytes in memory, bytes of a mapped file, and records.
 _MOST_BYTES = 96 << 20
+_MOST_MAPPED_BYTES = 160 << 20
 _MOST_RECORDS = 3 << 20
 # zstd can expand its input 30,000 times, so it gets little at once.
 _COMPRESSED_STEP = 1024
@@ -62,10 +63,12 @@ class Walk:
             window = view[at : at + _WINDOW]
             _bring_in(file, at, at + len(window))
             evict = partial(_evict, file, at, at + len(window))
-            self._mapped_bytes += len(window)
-            done = partial(self._unmap, len(window), evict)
+            # A window that there is no room to keep is brought in again when its turn comes.
+            kept = len(window) if self._mapped_bytes < _MOST_MAPPED_BYTES else 0
+            self._mapped_bytes += kept
+            done = partial(self._unmap, kept, evict)
             used = yield from self._consume(window, at, done, inflater)
-            if self._mapped_bytes > _MOST_BYTES:
+            if not kept:
                 evict()
             if not used or at + used > end:
                 break
