@@ -53,7 +53,7 @@ def reader_for(
                 return read_auxtrace(source, file, symbols)
         return PerfDataReader(source)
     # JSON may begin with a byte-order mark and white space.
-    if source.start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):
+    if source.head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):
         from brstack.formats.intel_pt.bundle import read_bundle
 
         return read_bundle(source, symbols)

@@ -19,7 +19,10 @@ _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"(\
 
 
 class InputFile:
-    """`start` holds the first bytes, after decompression. A pipe can be read only once."""
+    """`start` holds the first bytes, after decompression, and `head` some more.
+
+    A pipe can be read only once.
+    """
 
     _descriptor = -1
 
@@ -41,8 +44,8 @@ class InputFile:
         self.damage: list[str] = []
         self._compression = ""
         self._unread: Iterator[bytes] | None = self._read()
-        self._head = _gather(self._unread)
-        self.start = self._head[:_START_SIZE]
+        self.head = _gather(self._unread)
+        self.start = self.head[:_START_SIZE]
         self.is_regular = self._can_rewind and not self._compression
 
     def chunks(self, offset: int = 0) -> Iterator[bytes]:
@@ -52,8 +55,8 @@ class InputFile:
             if not self._can_rewind:
                 raise UsageError(f"{self.name} is a stream, which can be read only once")
             rest = self._read()
-            self._head = _gather(rest)
-        yield self._head[offset:]
+            self.head = _gather(rest)
+        yield self.head[offset:]
         yield from rest
 
     def map(self) -> mmap.mmap:

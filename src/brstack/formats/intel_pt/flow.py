@@ -16,6 +16,7 @@ from brstack.symbols.blocks import CodeBook
 
 _PADDING = bytes(LONGEST)
 _KERNEL_START = 1 << 63
+_TMA_RESERVED = 0xFE00FF0000
 _MTC_BITS, _CRYSTAL_BITS = 8, 16
 
 
@@ -288,7 +289,8 @@ class Flow:
 
     def _on_disable(self, address: int | None) -> None:
         if self.walker.is_running and self._interrupted is not None:
-            straight.pass_vm_entry(self.walker, self._table)
+            if self._settings.interrupts_vm_entry:
+                straight.pass_vm_entry(self.walker, self._table)
         elif self.walker.is_running:
             straight.walk_out(self.walker, self._table, address, self._settings)
         self._leave(State.DISABLED)
@@ -312,7 +314,9 @@ class Flow:
     def _on_tma(self, payload: int) -> None:
         """Says how long before the TSC packet the latest MTC period began."""
         settings, walker = self._settings, self.walker
-        if settings.clock and settings.crystal_ratio:
+        if payload & _TMA_RESERVED:
+            walker.offset += 1  # erratum SKZ84: in a guest, it is garbled and a stray byte follows
+        elif settings.clock and settings.crystal_ratio:
             crystal, fast = payload & 0xFFFF, payload >> 24 & 0x1FF
             period, tick = 1 << settings.mtc_shift, settings.clock.tick
             walker.mtc_length = period * settings.crystal_ratio * tick

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from brstack.symbols.space import Space
 
 # The models of family 6 whose errata change what packets mean. Tolerating the other errata
-# (BDM70, SKD010, APL11, APL12, SKL168) does no harm on any processor.
+# (BDM70, SKD010, APL11, APL12, SKL168, SKZ84) does no harm on any processor.
 _SKYLAKE = {0x4E, 0x5E, 0x8E, 0x9E, 0xA5, 0xA6}
 _BDM64 = {0x3D, 0x47, 0x4F, 0x56}
 _SKL014 = _SKYLAKE | {0x55, 0x66, 0x6A, 0x6C, 0x7D, 0x7E, 0x8C, 0x8D, 0xA7, 0xA8}
+_SKD022 = _SKL014 | {0x8F, 0x97, 0x9A, 0xAA, 0xAC, 0xAD, 0xAE, 0xB5, 0xB7, 0xBA, 0xBD, 0xBF}
+_SKD022 |= {0xC5, 0xC6, 0xCC, 0xCF, 0xD5}
 
 
 class Clock(NamedTuple):
@@ -56,3 +58,8 @@ class Settings(NamedTuple):
     def hides_filter_exit(self) -> bool:
         """Erratum SKL014: a direct branch out of the address filter gives no target."""
         return self.model in _SKL014
+
+    @property
+    def interrupts_vm_entry(self) -> bool:
+        """Erratum SKD022."""
+        return self.model in _SKD022

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 from brstack.model.description import Description, SampledEvent
 from brstack.model.errors import FormatError, UnsupportedError
-from brstack.model.events import KERNEL_PID, SideBand, TraceOnly
+from brstack.model.events import SideBand, TraceOnly
 from brstack.model.filters import BranchFilter
 
 MAGIC = b"BRSTRACE"
@@ -86,7 +86,9 @@ def unpack_events(text: bytes) -> list[tuple[int, Stored]]:
 def _event(kind: Any, fields: dict[str, Any]) -> Stored:
     types = kind.__annotations__
     values = {
-        name: value if name == "pid" and value == KERNEL_PID else _checked(types[name], value)
+        name: value
+        if name.endswith(("pid", "tid")) and value == -1
+        else _checked(types[name], value)
         for name, value in fields.items()
         if name in types
     }

@@ -18,6 +18,8 @@ from brstack.symbols.blocks import Block
 
 _T = BranchType
 _MOST_VERSIONS = 1000
+# LLDB needs a real processor. This one has no erratum that changes what our packets mean.
+_MODEL = 0x7A
 # Above the highest id that Linux gives.
 _FIRST_MADE_UP_ID = 1 << 22
 _WRITE_SIZE = 1 << 18
@@ -95,7 +97,7 @@ class _Bundle:
             processes.append({**ids, "threads": threads, "modules": modules})
         description = {
             "type": "intel-pt",
-            "cpuInfo": {"vendor": "GenuineIntel", "family": 6, "model": 0, "stepping": 0},
+            "cpuInfo": {"vendor": "GenuineIntel", "family": 6, "model": _MODEL, "stepping": 0},
             "tscPerfZeroConversion": {"timeMult": 1, "timeShift": 0, "timeZero": str(self._zero)},
             "processes": processes,
         }

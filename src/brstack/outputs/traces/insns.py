@@ -81,7 +81,7 @@ def print_listing(execution: Execution, write: Write, source_lines: bool = False
             continue
         printer.counter = item.first
         printer.feed(item.numbers)
-        if item.piece.flags & STOPS:
+        if item.piece.flags & STOPS and item.numbers:
             write(b"    (tracing stopped)\n")
 
 
