@@ -56,7 +56,7 @@ class Blocks:
             # x86's `rep` instructions run as blocks that repeat themselves.
             findings = end, last, 0, level, not is_wanted, False, False
         else:
-            _, found, kinds, target = instruction
+            found, kinds, target = instruction.type, instruction.kinds, instruction.target
             enters_kernel = found in _ENTER_KERNEL
             findings = (
                 end if enters_kernel or found in _CONDITIONAL else NOWHERE,
