@@ -8,6 +8,8 @@ from typing import NamedTuple
 from brstack.api.record import record
 from brstack.engines import hardware
 from brstack.engines.choose import checked_engine
+from brstack.engines.emulator.guest.boards import BOARDS
+from brstack.engines.emulator.targets import TARGETS, find_qemu
 from brstack.engines.request import Request
 from brstack.engines.software.permission import attach_obstacle
 from brstack.model.errors import BrstackError, UnsupportedError
@@ -34,7 +36,7 @@ class Finding(NamedTuple):
 
 def doctor() -> list[Finding]:
     """Asks each engine and the kernel. No file is written."""
-    return [*_hardware(), *_software(), *_tools()]
+    return [*_hardware(), *_software(), *_emulator(), *_tools()]
 
 
 def _hardware() -> Iterator[Finding]:
@@ -61,6 +63,16 @@ def _software() -> Iterator[Finding]:
         obstacle = attach_obstacle()
         yield Finding("software", "a running process (-p)", obstacle is None, obstacle or "")
         yield _try("software", "kernel code (-j k)", _KERNEL)
+
+
+def _emulator() -> Iterator[Finding]:
+    wanted = [(f"{name} programs", f"qemu-{name}", "qemu-user") for name in TARGETS]
+    wanted += [(f"{name} --kernel", board.qemu, board.package) for name, board in BOARDS.items()]
+    for subject, qemu, package in wanted:
+        try:
+            yield Finding("emulator", subject, True, find_qemu(qemu, package))
+        except UnsupportedError as error:
+            yield Finding("emulator", subject, False, str(error))
 
 
 def _record_nothing(finding: Finding) -> Finding:

@@ -59,6 +59,8 @@ class KernelImage(ElfImage):
         return Rows.of((0, ALL_BITS, base), 3)
 
     def code(self, position: int, size: int) -> bytes:
+        if code := carried.find_code(self.build_id, self.binary.base + position, size):
+            return code
         if self.elf is None or self._elf_base is None:
             return b""
         return self.elf.read_at((self._elf_base + position) & ALL_BITS, size)

@@ -116,6 +116,7 @@ class SharedFile:
     def __init__(self, name: str, size: int = 0) -> None:
         self.descriptor = os.memfd_create(name)
         self.path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
+        self.inode = os.fstat(self.descriptor).st_ino
         try:
             os.ftruncate(self.descriptor, size)
             self.memory = memoryview(mmap.mmap(self.descriptor, size) if size else b"")

@@ -70,7 +70,8 @@ struct ring {
     _Alignas(128) u64 tail;
 };
 
-/* A translated block, in the heap. The reader keeps its own findings in the spare words. */
+/* A translated block, in the heap. The reader keeps its own findings in the spare words.
+ * `area` is the cell of its area, or in system mode QEMU's pointer to its code. */
 struct block {
     u64 start, last, size, area, spare[4];
     char code[];
@@ -332,14 +333,16 @@ static void translated(u64 id, void *tb)
     if (cell) {
         struct block *block = (void *)shared->heap[cell];
         *block = (struct block){ start, qemu_plugin_insn_vaddr(last), size };
-        char *code = block->code, *host = is_system ? NULL : qemu_plugin_insn_haddr(first);
+        char *code = block->code, *host = qemu_plugin_insn_haddr(first);
         for (size_t index = 0; index < count; index++, code += size) {
             void *insn = qemu_plugin_tb_get_insn(tb, index);
             void *bytes = qemu_plugin_insn_data(insn, code, size = qemu_plugin_insn_size(insn));
             if (version < 3)
                 memcpy(code, bytes, size);
         }
-        if (host) {
+        if (is_system) {
+            block->area = (u64)host;
+        } else if (host) {
             guest_base = (u64)host - start;
             block->area = area_of(start);
         }

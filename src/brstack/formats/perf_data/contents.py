@@ -1,28 +1,46 @@
-"""Carries a mapping's contents in perf.data, in records that perf passes over without a word.
+"""Carries a guest's kallsyms, vDSO and kernel code in records that perf passes over silently.
 
 Each is an event update of a kind of our own, with a build id and a piece of one zstd frame. A
-piece that is not full is the last.
+piece that is not full is the last. Code is in stretches, each after its address and size.
 """
 
 import struct
+from collections.abc import Iterator
 
 from brstack.formats.perf_data import abi, encode
+from brstack.model.events import KERNEL_PID, Code, Mapping
 from brstack.symbols import carried
 
 # The last letter is the version.
-UPDATE_CONTENTS = int.from_bytes(b"brstack1", "little")
+_CONTENTS, _CODE = KINDS = tuple(int.from_bytes(k, "little") for k in (b"brs-map1", b"brs-txt1"))
 _PREFIX = struct.Struct("<2Q20sI")
+_STRETCH = struct.Struct("<QI")
 _PIECE = 60_000
 _LARGEST = 1 << 28
 
 
-def contents_records(build_id: bytes, contents: bytes) -> bytes:
-    import zstandard
+class ContentsWriter:
+    def __init__(self) -> None:
+        self._written: set[bytes] = set()
+        self._kernel = b""
+        self._code = bytearray()
 
-    frame = zstandard.compress(contents)
-    pieces = (frame[at : at + _PIECE] for at in range(0, len(frame) + 1, _PIECE))
-    bodies = (_PREFIX.pack(UPDATE_CONTENTS, 1, build_id, len(piece)) + piece for piece in pieces)
-    return b"".join(encode.record(abi.Record.EVENT_UPDATE, body) for body in bodies)
+    def add_mapping(self, mapping: Mapping) -> bytes:
+        if not mapping.contents or mapping.build_id in self._written:
+            return b""
+        self._written.add(mapping.build_id)
+        if mapping.pid == KERNEL_PID:
+            self._kernel = mapping.build_id
+        return _records(_CONTENTS, mapping.build_id, mapping.contents)
+
+    def add_code(self, code: Code) -> None:
+        if code.pid == KERNEL_PID and self._kernel:
+            self._code += _STRETCH.pack(code.address, len(code.data)) + code.data
+
+    def take_code(self) -> bytes:
+        """The records that must precede the next samples."""
+        code, self._code = self._code, bytearray()
+        return _records(_CODE, self._kernel, bytes(code)) if code else b""
 
 
 class ContentsReader:
@@ -34,13 +52,36 @@ class ContentsReader:
     def add(self, body: memoryview) -> None:
         import zstandard
 
-        _, _, build_id, size = _PREFIX.unpack_from(body)
+        kind, _, build_id, size = _PREFIX.unpack_from(body)
         self._frame += body[_PREFIX.size :][:size]
         if size == _PIECE and len(self._frame) < _LARGEST:
             return
         frame, self._frame = bytes(self._frame), bytearray()
         try:
-            if 0 <= zstandard.frame_content_size(frame) <= _LARGEST:
-                carried.keep(build_id, zstandard.decompress(frame))
+            is_sane = 0 <= zstandard.frame_content_size(frame) <= _LARGEST
+            contents = zstandard.decompress(frame) if is_sane else b""
         except zstandard.ZstdError:
             return
+        if kind == _CONTENTS:
+            carried.keep(build_id, contents)
+        else:
+            carried.keep_code(build_id, _stretches(contents))
+
+
+def _records(kind: int, build_id: bytes, contents: bytes) -> bytes:
+    import zstandard
+
+    frame = zstandard.compress(contents)
+    pieces = (frame[at : at + _PIECE] for at in range(0, len(frame) + 1, _PIECE))
+    bodies = (_PREFIX.pack(kind, 1, build_id, len(piece)) + piece for piece in pieces)
+    return b"".join(encode.record(abi.Record.EVENT_UPDATE, body) for body in bodies)
+
+
+def _stretches(contents: bytes) -> Iterator[tuple[int, bytes]]:
+    at = 0
+    while at + _STRETCH.size < len(contents):
+        address, size = _STRETCH.unpack_from(contents, at)
+        if not size:
+            return
+        at += _STRETCH.size + size
+        yield address, contents[at - size : at]

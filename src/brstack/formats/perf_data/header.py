@@ -6,10 +6,9 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from brstack.formats.perf_data import abi
+from brstack.formats.perf_data import abi, contents
 from brstack.formats.perf_data.abi import Feature, Misc, Record
 from brstack.formats.perf_data.attr import Attr
-from brstack.formats.perf_data.contents import UPDATE_CONTENTS, ContentsReader
 from brstack.formats.perf_data.event_names import default_name
 from brstack.formats.perf_data.side_band import c_string
 from brstack.model.description import Description
@@ -56,7 +55,7 @@ class Header:
         self.build_ids = build_ids
         self.is_directory = False
         self._form = form
-        self._contents = ContentsReader()
+        self._contents = contents.ContentsReader()
         self._names: dict[int, str] = {}
         self._strings: dict[str, str] = {}
         self._command_line: tuple[str, ...] = ()
@@ -120,7 +119,7 @@ class Header:
 
     def add_update(self, body: memoryview) -> None:
         kind, event_id = self._unpack("QQ", body)
-        if kind == UPDATE_CONTENTS:
+        if kind in contents.KINDS:
             self._contents.add(body)
         elif kind == abi.UPDATE_NAME:
             for index, ids in enumerate(self.ids):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from brstack.formats.perf_data.writer import Writer
 from brstack.model.description import Description
 from brstack.model.errors import BrstackError, UsageError
-from brstack.model.events import Comm, Event, Exit, Fork, Mapping
+from brstack.model.events import KERNEL_PID, Code, Comm, Event, Exit, Fork, Mapping
 
 _BYTES = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -153,6 +153,7 @@ class _LiveTasks:
     def __init__(self) -> None:
         self._names: dict[int, dict[int, str]] = {}
         self._mappings: dict[int, dict[tuple[int, int], Mapping]] = {}
+        self._code: list[Code] = []
 
     def follow(self, event: Event) -> None:
         match event:
@@ -160,6 +161,8 @@ class _LiveTasks:
                 mappings = self._mappings.setdefault(event.pid, {})
                 mappings.pop((event.start, event.size), None)
                 mappings[event.start, event.size] = event
+            case Code():
+                self._code += [event] if event.pid == KERNEL_PID else []
             case Comm():
                 if event.is_exec:
                     self._forget(event.pid)
@@ -181,6 +184,7 @@ class _LiveTasks:
             yield from (Comm(0, pid, tid, name) for tid, name in threads.items() if name)
         for pid, mappings in self._mappings.items():
             yield from (each._replace(time=0, pid=pid, tid=pid) for each in mappings.values())
+        yield from self._code
 
     def _forget(self, pid: int) -> None:
         self._names.pop(pid, None)

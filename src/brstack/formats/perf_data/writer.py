@@ -8,11 +8,11 @@ from brstack.formats.output_file import OutputFile, send
 from brstack.formats.perf_data import encode
 from brstack.formats.perf_data.abi import Feature, Record
 from brstack.formats.perf_data.attr import Attr
-from brstack.formats.perf_data.contents import contents_records
+from brstack.formats.perf_data.contents import ContentsWriter
 from brstack.formats.perf_data.encode_samples import SampleEncoder
 from brstack.model.description import Description
 from brstack.model.errors import UnsupportedError
-from brstack.model.events import KERNEL_PID, Event, Mapping, SideBand
+from brstack.model.events import KERNEL_PID, Code, Event, Mapping, SideBand
 from brstack.model.runs import Buffer, RunBatch
 
 _FLUSH_SIZE = 1 << 18
@@ -39,6 +39,7 @@ class Writer:
         self._sections = encode.features(description, self._attr)
         self._wants_build_ids = build_ids
         self._build_ids: dict[str, bytes] = {}
+        self._contents = ContentsWriter()
         self._pending = bytearray()
         self._written = 0
         self._round_is_empty = True
@@ -60,6 +61,7 @@ class Writer:
         self._round_is_empty = False
         if isinstance(event, RunBatch):
             self.samples += len(event)
+            self._pending += self._contents.take_code()
             records = self._encoder.encode(event)
             if len(records) >= _FLUSH_SIZE:
                 self._flush()
@@ -69,6 +71,8 @@ class Writer:
         elif isinstance(event, SideBand):
             inline = isinstance(event, Mapping) and not self._list_build_id(event)
             self._pending += encode.side_band(event, self._attr, inline)
+        elif isinstance(event, Code):
+            self._contents.add_code(event)
         if len(self._pending) >= _FLUSH_SIZE:
             self._flush()
 
@@ -101,12 +105,10 @@ class Writer:
 
     def _list_build_id(self, mapping: Mapping) -> bool:
         """Adds to the table. False if that gives the path another id, as after a rebuild."""
-        is_new = mapping.path not in self._build_ids
-        if mapping.contents and is_new:
-            self._pending += contents_records(mapping.build_id, mapping.contents)
+        self._pending += self._contents.add_mapping(mapping)
         if not (self._wants_build_ids or mapping.contents) or not mapping.build_id:
             return True
-        if is_new:
+        if mapping.path not in self._build_ids:
             self._build_ids[mapping.path] = mapping.build_id
             in_kernel = mapping.pid == KERNEL_PID
             path = "[kernel.kallsyms]" if mapping.path.startswith("[kernel.") else mapping.path

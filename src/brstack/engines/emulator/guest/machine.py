@@ -72,6 +72,10 @@ class Machine:
         self._silence, self._looked = -float(BOOT_PATIENCE - PATIENCE), time.monotonic()
 
     @property
+    def pid(self) -> int:
+        return self._qemu.pid
+
+    @property
     def is_ready(self) -> bool:
         return init.READY in self.console
 

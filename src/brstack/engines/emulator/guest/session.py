@@ -2,6 +2,7 @@
 
 from brstack.engines.emulator.guest.command import GuestCommand
 from brstack.engines.emulator.guest.files import GuestFiles
+from brstack.engines.emulator.guest.kernel_code import KernelCode
 from brstack.engines.emulator.guest.machine import GuestError, Machine
 from brstack.engines.emulator.guest.remote import Remote
 from brstack.engines.emulator.guest.survey import BUFFER_SIZE, Survey
@@ -65,7 +66,8 @@ class _Session:
         vdso = survey.vdso()
         for index, word in enumerate(survey.open_ring()):
             recorder.log[Word.GUEST_RING + 8 * index] = word
-        self._tasks = Tasks(recorder, program.target.machine, files.copied, vdso, kernel)
+        code = KernelCode(kernel, machine.memory, machine.pid) if kernel else None
+        self._tasks = Tasks(recorder, program.target.machine, files.copied, vdso, code)
         recorder.log[Word.ARMED] = True
         machine.note_answer()
         return GuestCommand(remote, program, buffer)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import cache
 
 from brstack.engines.emulator.guest import exceptions, survey
+from brstack.engines.emulator.guest.kernel_code import KernelCode
 from brstack.engines.emulator.log import Message, Ring
 from brstack.engines.emulator.threads import Recorder, Thread
 from brstack.formats.perf_data.side_band import DECODED_TYPES, SideBandDecoder
@@ -30,7 +31,7 @@ class Tasks:
         machine: str,
         copied: set[str],
         vdso: bytes,
-        kernel: Mapping | None,
+        kernel: KernelCode | None,
     ) -> None:
         self._kernel = kernel
         self._recorder, self._copied, self._vdso = recorder, copied, vdso
@@ -97,7 +98,7 @@ class Tasks:
             if not self.has_begun:
                 self._recorder.begin()
                 if self._kernel:
-                    self._recorder.output.write(self._kernel)
+                    self._recorder.output.write(self._kernel.mapping)
             self._files[event.pid] = []
             # A thread that calls exec takes over its process's id.
             if self._running is None or self._running.tid != event.tid:
@@ -139,6 +140,12 @@ class Tasks:
 
     def _on_new_block(self, thread: Thread, cell: int, start: int, size: int, area: int) -> None:
         recorder = self._recorder
+        if (
+            self._kernel
+            and not recorder.is_trace
+            and (function := self._kernel.new_function(start, area))
+        ):
+            recorder.output.write(function._replace(time=recorder.now))
         if recorder.is_trace and not any(start in span for span in self._files[thread.pid]):
             pid = KERNEL_PID if start >> 63 else thread.pid
             thread.write(Code(recorder.now, pid, start, recorder.blocks.code(cell, size)))
