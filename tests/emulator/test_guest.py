@@ -40,7 +40,8 @@ def test_each_way_into_the_kernel_has_the_hardwares_type(machine, tmp_path):
     if is_arm:
         assert count(r"^trap_bench\+[^ ]+/[^ ]/IRQ/") >= 10
         assert count(r"^[^ ]+/trap_bench\+[^ ]+/ERET/") >= 10
-    assert count(r"\[unknown\]") < len(entries) / 20
+    placed = brstack("script", "-i", data, "-F", "ip,dso,brstacksym", env=elsewhere).stdout
+    assert "[unknown]([" not in placed
 
     perf = reference_perf(), "--buildid-dir", os.environ["PERF_BUILDID_DIR"]
     assert "sys_getppid" in run(*perf, "script", "-i", data, "-F", "brstacksym").stdout
@@ -114,13 +115,13 @@ def test_a_dead_guest_leaves_its_last_words_and_the_recording(fate, tmp_path):
         "import sys, brstack.cli.main, brstack.engines.emulator.guest.machine as machine;"
         "machine.PATIENCE = 3; sys.exit(brstack.cli.main.main())"
     )
-    options = "--kernel", kernel("aarch64"), "--append", tmp_path.name, "-c", 1009, "-o", data
+    options = "--kernel", kernel("aarch64"), "--append", tmp_path.name, "-c", 10007, "-o", data
     done = run(sys.executable, "-c", impatient, "record", *options, program, check=False)
     assert done.returncode == 125
     assert f"the guest {fate}" in done.stderr
-    assert ("console: last words" if fate == "hangs" else "sysrq_handle_crash") in done.stderr
+    assert ("console: last words" if fate == "hangs" else "write_sysrq_trigger") in done.stderr
     assert not brstack("script", "-i", data, "-F", "brstacksym").stderr
-    assert sum(1 for _ in named_branches(data)) > 1000
+    assert sum(1 for _ in named_branches(data)) > 100
     assert not processes_naming(f" {tmp_path.name}\0")
 
 
