@@ -88,7 +88,9 @@ class Builder:
         self._run(BRSTACK, "export", "autofdo", "--binary", "gcc", "-o", "counts.txt")
         counts = "--profiler=text", "--profile=counts.txt"
         self._run("create_gcov", "--binary=gcc", *counts, "--gcov=gcc.afdo", "--gcov_version=1")
-        self._run(*GCC, "-fauto-profile=gcc.afdo", *self.sources, "-lm", "-o", "gcc_autofdo")
+        # A profile turns the vectoriser on, which then crashes GCC 11 on SQLite.
+        use = "-fauto-profile=gcc.afdo", "-fno-tree-vectorize"
+        self._run(*GCC, *use, *self.sources, "-lm", "-o", "gcc_autofdo")
 
     def _bolt(self, name: str) -> None:
         options = *BOLT_OPTIONS, *RELOCATION_OPTIONS

@@ -155,3 +155,10 @@ def test_depth_counts_after_filtering_and_the_rest_of_the_run_follows():
     assert last.time == 9
     assert not first.contiguous
     assert [run.contiguous for run in make_filter("any,u").apply(batch)] == [True] * 3
+
+
+@needs_x86_64
+def test_more_addresses_than_the_cache_holds(x86):
+    code, at = x86
+    branches = [(at["calls"], 1), *((n, 1) for n in range(1, 140_000)), (at["calls"], 1)]
+    assert kept("call", branches, code) == [(at["calls"], 1, 0)] * 2

@@ -4,7 +4,7 @@
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header, WritableBytes
 from cython.cimports.libc.stdint import uint64_t
-from cython.cimports.libc.string import memmove
+from cython.cimports.libc.string import memmove, memset
 
 from brstack.model import branch, runs
 from brstack.model.branch import BranchType, Privilege
@@ -39,7 +39,7 @@ _IRQ_FLAGS = cython.declare(uint64_t, BranchType.IRQ.flags)
 _SYSCALL_FLAGS = cython.declare(uint64_t, BranchType.SYSCALL.flags)
 _CONTIGUOUS = cython.declare(uint64_t, runs.CONTIGUOUS)
 
-_CACHE_BITS = cython.declare(uint64_t, 16)
+_CACHE_BITS = cython.declare(uint64_t, 17)
 _GOLDEN_RATIO = cython.declare(uint64_t, 0x9E3779B97F4A7C15)
 
 
@@ -68,6 +68,7 @@ class RunFilter:
     _space_key: uint64_t
     _saved_kinds_bytes: Bytes
     _cache_bytes: WritableBytes
+    _cached: uint64_t
 
     def __init__(
         self,
@@ -244,15 +245,23 @@ class RunFilter:
 
     @cython.cfunc
     def _instruction_at(self, address: uint64_t) -> uint64_t:
-        """The classifier's answer, through a direct-mapped cache of (space, address, answer)."""
+        """The classifier's answer, through an open-addressed table of (space, address, answer)."""
         if not self._space_key:
             self._space_key = self._spaces.of(self._pid).key
         cache = cython.cast(cython.pointer[uint64_t], cython.address(self._cache_bytes[0]))
-        slot = cache + 3 * ((address ^ self._space_key << 48) * _GOLDEN_RATIO >> 64 - _CACHE_BITS)
-        if slot[0] != self._space_key or slot[1] != address:
-            slot[2] = self._classifier.classify(self._pid, address)
-            slot[0], slot[1] = self._space_key, address
-        return slot[2]
+        slots: uint64_t = 1 << _CACHE_BITS
+        if 2 * self._cached > slots:
+            memset(cache, 0, 3 * 8 * slots)
+            self._cached = 0
+        at: uint64_t = (address ^ self._space_key << 48) * _GOLDEN_RATIO >> 64 - _CACHE_BITS
+        while cache[3 * at]:
+            if cache[3 * at] == self._space_key and cache[3 * at + 1] == address:
+                return cache[3 * at + 2]
+            at = (at + 1) & (slots - 1)
+        cache[3 * at + 2] = self._classifier.classify(self._pid, address)
+        cache[3 * at], cache[3 * at + 1] = self._space_key, address
+        self._cached += 1
+        return cache[3 * at + 2]
 
 
 def _erased_flags(wanted: BranchFilter) -> int:
