@@ -3,6 +3,7 @@ from libc.stdint cimport uint64_t
 
 cdef extern from "Python.h" nogil:
     int leading_zeros "__builtin_clzll"(uint64_t word)
+    int trailing_zeros "__builtin_ctzll"(uint64_t word)
     int count_ones "__builtin_popcountll"(uint64_t word)
     uint64_t swap_bytes "__builtin_bswap64"(uint64_t word)
     void prefetch "__builtin_prefetch"(const void *address)

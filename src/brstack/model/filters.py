@@ -1,6 +1,7 @@
 """perf's `--branch-filter` words, and the branches that they select."""
 
 from enum import IntFlag
+from functools import cache
 
 from brstack.model.branch import BranchType
 from brstack.model.errors import UsageError
@@ -69,6 +70,7 @@ _KINDS_OF_TYPE = {
 }
 
 
+@cache
 def kinds_of(branch_type: BranchType) -> BranchFilter:
     """Every filter kind that selects a branch of this type."""
     return _F.ANY | _KINDS_OF_TYPE.get(branch_type, 0)

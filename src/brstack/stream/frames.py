@@ -140,6 +140,7 @@ class CallStack:
             self._begin(place)
         elif not self._unwind(place):
             # A retpoline, a switch of coroutines, or the way back from a signal handler.
+            self._frames[self._depth - 1].is_wanted = False
             self._replace(place)
 
     @cython.cfunc

@@ -1,7 +1,7 @@
 """The block table: each process's code at each moment, decoded once, up to each branch."""
 
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from itertools import count
 from typing import NamedTuple
@@ -16,6 +16,8 @@ from brstack.symbols.spaces import AddressSpaces
 PAGE_SHIFT = 12
 _PAGE = 1 << PAGE_SHIFT
 _WINDOW = 128
+# A process's other threads may outlive its first.
+_KEPT_AFTER_EXIT = 8
 _keys = count(1)
 
 # A page's bytes, and a 1 for each that is known. Pages are replaced whole, so forks share them.
@@ -115,6 +117,7 @@ class CodeBook:
     def __init__(self, spaces: AddressSpaces, machine: str) -> None:
         self.spaces = spaces
         self._machine = machine or os.uname().machine
+        self._ended: deque[int] = deque()
         self._pages: defaultdict[int, _Pages] = defaultdict(dict)
         self._tables: defaultdict[int, dict[str, BlockTable]] = defaultdict(dict)
 
@@ -125,21 +128,18 @@ class CodeBook:
         return tables[machine]
 
     def apply(self, event: Event) -> None:
+        if isinstance(event, Mapping):
+            return self._map(event)
         self.spaces.apply(event)
         if isinstance(event, Code):
             self._store(event)
-        elif isinstance(event, Mapping):
-            end, pages = event.start + event.size, self._pages[event.pid]
-            # Anonymous memory is announced again whenever its protection changes.
-            if event.path and not event.path.startswith("//"):
-                for page in pages_in(pages, pages_of(event.start, end)):
-                    del pages[page]
-            self._forget(event.pid, event.start, end)
         elif isinstance(event, Fork) and event.pid != event.parent_pid and not event.is_synthetic:
             self._pages[event.pid] = dict(self._pages[event.parent_pid])
             self._tables.pop(event.pid, None)
         elif isinstance(event, Exit) and event.pid == event.tid:
-            self._tables.pop(event.pid, None)
+            self._ended.append(event.pid)
+            if len(self._ended) > _KEPT_AFTER_EXIT:
+                self._tables.pop(self._ended.popleft(), None)
 
     def read(self, pid: int, address: int, size: int) -> bytes:
         """Up to `size` bytes: as many as are known."""
@@ -153,6 +153,18 @@ class CodeBook:
         if wanted == len(found) < size:
             return found + self.read(pid, address + wanted, size - wanted)
         return found
+
+    def _map(self, mapping: Mapping) -> None:
+        """Memory is announced again whenever its protection changes, and then keeps its code."""
+        pid, start, end = mapping.pid, mapping.start, mapping.start + mapping.size
+        before = self.spaces.of(pid).peek(start)
+        self.spaces.apply(mapping)
+        pages, is_file = self._pages[pid], mapping.path and not mapping.path.startswith("//")
+        replaced = pages_in(pages, pages_of(start, end)) if is_file else []
+        for page in replaced:
+            del pages[page]
+        if replaced or before is None or self.spaces.of(pid).peek(start) is not before:
+            self._forget(pid, start, end)
 
     def _store(self, code: Code) -> None:
         pages = self._pages[code.pid]

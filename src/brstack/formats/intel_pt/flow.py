@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 from brstack.formats.intel_pt import packets, straight
@@ -33,7 +33,7 @@ class Part(NamedTuple):
     loss: str = ""
 
 
-class State(Enum):
+class State(IntEnum):
     # Looking for a PSB.
     ADRIFT = auto()
     DISABLED = auto()

@@ -1,13 +1,13 @@
 """Parses one packet. The walker parses the common ones itself, as they come."""
 
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 PSB = b"\x02\x82" * 8
 LONGEST = len(PSB)
 
 
-class Kind(Enum):
+class Kind(IntEnum):
     IGNORED = auto()
     # Taken/not-taken bits, a branch's target, tracing enabled and disabled, and a position.
     TNT = auto()

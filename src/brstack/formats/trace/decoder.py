@@ -176,7 +176,7 @@ class ChunkDecoder:
             group: uint64_t = size if size < 64 else 64
             misses: uint64_t = 0
             memcpy(cython.address(misses), self._misses.skip((group + 7) >> 3), 8)
-            misses <<= 64 - group
+            misses = misses << (64 - group) >> (64 - group)
             stored = cython.cast(
                 cython.pointer[uint16_t], self._numbers.skip(2 * count_ones(misses))
             )
@@ -184,12 +184,12 @@ class ChunkDecoder:
             for index in range(group):
                 context: uint64_t = context_of(history)
                 number: uint64_t
-                if misses >> 63:
+                if misses & 1:
                     guesses[context] = number = stored[0]
                     stored += 1
                 else:
                     number = guesses[context]
-                misses <<= 1
+                misses >>= 1
                 entry[index] = edges[number]
                 history = history_after(history, number)
             entry += group

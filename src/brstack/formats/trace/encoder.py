@@ -16,7 +16,7 @@ from cython.cimports.brstack.formats.trace.edges import (
     context_of,
     history_after,
 )
-from cython.cimports.brstack.model.bits import bytearray_start, leading_zeros
+from cython.cimports.brstack.model.bits import bytearray_start, leading_zeros, trailing_zeros
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
 from cython.cimports.libc.stdint import int64_t, uint16_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
@@ -194,34 +194,54 @@ class ChunkEncoder:
 
     @cython.cfunc
     def _add_entries(self, entry: cython.pointer[Entry], size: uint64_t) -> cython.void:
-        guesses = cython.cast(cython.pointer[uint16_t], bytearray_start(self._guess_storage))
-        numbers = cython.cast(cython.pointer[uint16_t], self._numbers.start)
-        stored: uint64_t = self._numbers.size >> 1
-        history: uint64_t = self._history
-        slots = self._slots
-        shift: uint64_t = self._shift
-        while size:
-            group: uint64_t = size if size < 64 else 64
-            misses: uint64_t = 0
-            index: uint64_t
-            for index in range(group):
-                slot = slots + (_hash(entry[index].source, entry[index].target) >> shift)
-                number: uint64_t = slot[0].number
-                if _differs(slot, entry + index) | (not number):
-                    number = self._number_of(entry + index)
-                    slots, shift = self._slots, self._shift
-                # A wrong guess is too common to be worth a branch.
-                context: uint64_t = context_of(history)
-                missed: uint64_t = guesses[context] != number
-                guesses[context] = numbers[stored] = number
-                stored += missed
-                misses = misses + misses + missed
-                history = history_after(history, number)
+        """Three short loops are faster than one, whose loads would wait for its stores."""
+        numbers = cython.cast(cython.pointer[uint16_t], self._numbers.start + self._numbers.size)
+        self._look_up(entry, size, numbers)
+        kept: uint64_t = 0
+        first: uint64_t
+        for first in range(0, size, 64):
+            group: uint64_t = size - first if size - first < 64 else 64
+            misses: uint64_t = self._guess(numbers + first, group)
             memcpy(self._misses.start + self._misses.size, cython.address(misses), 8)
             self._misses.size += (group + 7) >> 3
-            entry += group
-            size -= group
-        self._numbers.size, self._history = stored << 1, history
+            while misses:
+                numbers[kept] = numbers[first + trailing_zeros(misses)]
+                kept += 1
+                misses &= misses - 1
+        self._numbers.size += 2 * kept
+
+    @cython.cfunc
+    def _look_up(
+        self, entry: cython.pointer[Entry], size: uint64_t, numbers: cython.pointer[uint16_t]
+    ) -> cython.void:
+        slots = self._slots
+        shift: uint64_t = self._shift
+        index: uint64_t
+        for index in range(size):
+            slot = slots + (_hash(entry[index].source, entry[index].target) >> shift)
+            number: uint64_t = slot[0].number
+            if _differs(slot, entry + index) or not number:
+                number = self._number_of(entry + index)
+                slots, shift = self._slots, self._shift
+            numbers[index] = number
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _guess(self, numbers: cython.pointer[uint16_t], count: uint64_t) -> uint64_t:
+        """A bit for each number, the first lowest, which is set if the guess was wrong."""
+        guesses = cython.cast(cython.pointer[uint16_t], bytearray_start(self._guess_storage))
+        history: uint64_t = self._history
+        misses: uint64_t = 0
+        index: uint64_t
+        for index in range(count):
+            number: uint64_t = numbers[index]
+            guess = guesses + context_of(history)
+            misses |= cython.cast(uint64_t, guess[0] != number) << index
+            guess[0] = number
+            history = history_after(history, number)
+        self._history = history
+        return misses
 
     @cython.cfunc
     def _number_of(self, entry: cython.pointer[Entry]) -> uint64_t:
