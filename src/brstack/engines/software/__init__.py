@@ -72,6 +72,9 @@ def record(request: Request, sink: Sink, notify: Notify) -> int:
     return session.record(request, sink)
 
 
+trace = record
+
+
 def _check_machine() -> None:
     system = os.uname()
     if system.machine != "x86_64":

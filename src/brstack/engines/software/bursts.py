@@ -20,7 +20,7 @@ from brstack.engines.software.obstacles import Unrecordable
 from brstack.engines.software.output import Output
 from brstack.engines.software.ptrace import Registers
 from brstack.engines.software.task import Release, Space, Task
-from brstack.engines.software.thread_log import Sampling, ThreadLog
+from brstack.engines.software.thread_log import LogSource, SampledLog, Sampling
 
 _BURST_NS = int(os.environ.get("B_NS", 100_000))
 _ENTRIES_PER_BURST = 3200
@@ -98,7 +98,7 @@ class Bursts:
         sampling = self._sampling._replace(
             period=period, phase=burst.phase, weight=round(period / self._duty)
         )
-        task.log = ThreadLog(task.ids, cache, area, sampling, self._clock, self._output)
+        task.log = SampledLog(LogSource(task.ids, cache, area, self._clock, self._output), sampling)
         _, burst.began, tick_length = self._clock.reading()
         area[Slot.BUDGET] = int(burst.weight * self._duty / tick_length) - 1
         area[Slot.LONGEST] = int(_LONGEST_STEP_NS / tick_length)

@@ -1,9 +1,9 @@
 """Knows where a process's code lies, hands out copies of it, and notices when it changes."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Protocol
 
 from iced_x86 import Decoder
 
@@ -41,25 +41,28 @@ class Region:
     highest: int = 0
 
 
+class Listener(Protocol):
+    def announce(self, areas: list[tuple[Area, bytes]]) -> None:
+        """Takes newly seen areas, with their build ids."""
+
+    def forget_blocks(self, start: int, end: int) -> bool: ...
+
+    def keep_code(self, address: int, code: bytes) -> None: ...
+
+
 class CodeMap:
     """`watched` says that every change of mappings is passed to `forget` as it happens.
 
     Otherwise `check` looks for changes, and code is trusted only where that can see them.
     """
 
-    def __init__(
-        self,
-        tid: int,
-        watched: bool,
-        announce: Callable[[list[tuple[Area, bytes]]], None],
-        forget_blocks: Callable[[int, int], bool],
-    ) -> None:
+    def __init__(self, tid: int, watched: bool, is_trace: bool, listener: Listener) -> None:
         self.memory = Memory(tid)
         self.announced: set[Area] = set()
+        self.keep_code = listener.keep_code
         self._tid = tid
-        self._watched = watched
-        self._announce = announce
-        self._forget_blocks = forget_blocks
+        self._watched, self._is_trace = watched, is_trace
+        self._announce, self._forget_blocks = listener.announce, listener.forget_blocks
         self._regions: list[Region] = []
         self._sections: set[range] = set()
         self._new_sections: set[range] = set()
@@ -227,7 +230,13 @@ class CodeMap:
         if not code:
             return None
         end = min(end, start + len(code))
-        return Source(start, end, code, Decoder(64, code), region.volatile, region.witness)
+        is_unfiled = self._is_trace and (
+            region.volatile
+            or any(area.path.endswith(" (deleted)") for area in region.areas)
+            or self._is_patched(region, start, end)
+        )
+        decoder = Decoder(64, code)
+        return Source(start, end, code, decoder, region.volatile, region.witness, is_unfiled)
 
 
 def _adjoining(areas: list[Area]) -> list[tuple[Area, ...]]:

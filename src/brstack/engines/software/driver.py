@@ -54,7 +54,7 @@ class Driver:
             self._on_call_exit(task, space, registers)
         if departure := self._housing.take_out(task, space, registers):
             ptrace.set_registers(task.tid, registers)
-        self._notice_handler(task, registers)
+        self._note_position(task, registers)
         stepping, task.stepping = task.stepping, None
         task.is_suspended = report.event == ptrace.STOP and report.signal in STOP_SIGNALS
 
@@ -120,12 +120,14 @@ class Driver:
         if registers.rax != -errno.EINTR:
             task.wait = None
 
-    def _notice_handler(self, task: Task, registers: Registers) -> None:
+    def _note_position(self, task: Task, registers: Registers) -> None:
         if task.signalled_stack not in (None, registers.rsp):
             task.wait = None
             if task.log:
                 task.log.mark_gap()
         task.signalled_stack = None
+        if task.log:
+            task.log.pc = registers.rip
 
     def _on_signal(
         self,

@@ -9,7 +9,7 @@ from brstack.engines.software.clock import Clock
 from brstack.engines.software.output import Output
 from brstack.engines.software.ptrace import Registers
 from brstack.engines.software.task import Space, Task
-from brstack.engines.software.thread_log import NEVER, Sampling, ThreadLog
+from brstack.engines.software.thread_log import NEVER, CompleteLog, LogSource, SampledLog, Sampling
 
 _BLOCKS_AHEAD = 2
 
@@ -17,7 +17,8 @@ _BLOCKS_AHEAD = 2
 class Exact:
     is_continuous = True
 
-    def __init__(self, sampling: Sampling, clock: Clock, output: Output) -> None:
+    def __init__(self, sampling: Sampling | None, clock: Clock, output: Output) -> None:
+        """Without `sampling`, it keeps a complete trace."""
         self._sampling, self._clock, self._output = sampling, clock, output
 
     def add(self, task: Task) -> None:
@@ -31,7 +32,9 @@ class Exact:
 
     def begin(self, task: Task, cache: Cache, area: ThreadArea, registers: Registers) -> None:
         if task.log is None:
-            task.log = ThreadLog(task.ids, cache, area, self._sampling, self._clock, self._output)
+            source = LogSource(task.ids, cache, area, self._clock, self._output)
+            task.log = SampledLog(source, self._sampling) if self._sampling else CompleteLog(source)
+        task.log.resume_at(registers.rip - 2 * registers.restarting)
         area[Slot.BUDGET], area[Slot.LONGEST], area[Slot.PATIENT] = NEVER, 0, True
         area[Slot.STAMP] = 0
 

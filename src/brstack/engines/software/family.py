@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from brstack.engines import procfs
 from brstack.engines.software import obstacles, ptrace
+from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.housing import Housing
 from brstack.engines.software.output import Output
 from brstack.engines.software.ptrace import Report
@@ -76,6 +77,8 @@ class Family:
         if pid in self.tasks and self.tasks[pid] is not former:
             self.remove(self.tasks[pid])
         if former:
+            if former.inside and former.log and former.area:
+                former.log.pc = former.area[Slot.PC] + 2  # just past the system call
             self.remove(former)
         task = self.tasks[pid] = Task(
             pid, pid, former.parent_pid if former else 0, procfs.name(pid)

@@ -68,7 +68,9 @@ class Housing:
             if registers and space.cache.holds(registers.rip):
                 departure = space.cache.leave(task.area, registers)
                 task.log.collect(departure.log_end)
+                task.log.pc = registers.rip
             else:
+                task.log.pc = task.area[Slot.PC] if task.area[Slot.LEFT] else task.log.pc
                 task.log.drain()
                 task.log.mark_gap()
         if task.inside:

@@ -30,10 +30,12 @@ def _answer(
     task: Task, space: Space, cache: Cache, area: ThreadArea, reason: int, mode: Mode
 ) -> None:
     area[Slot.REQUEST] = Reason.HELD
+    if reason == Reason.SIGRETURN and task.log:
+        task.log.return_from_handler()
     if reason == Reason.SYSCALL:
         can_go_on = _is_harmless_call(task, space, area)
     else:
-        can_go_on = reason == Reason.DRAIN or _translate(task, space, cache, area, reason, mode)
+        can_go_on = reason < Reason.MISS or _translate(task, space, cache, area, reason, mode)
     if can_go_on:
         answer(area.mailbox)
     elif mode.is_continuous and space.release is Release.NO:

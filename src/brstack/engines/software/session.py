@@ -31,7 +31,7 @@ def record(request: Request, sink: Sink) -> int:
     command = Command(request.command) if request.command else None
     with HeldSignals(HELD_SIGNALS) as signals:
         try:
-            supervisor = _prepare(request, pids, command, signals, Output(sink))
+            supervisor = _prepare(request, pids, command, signals, Output(sink, request.complete))
         except BaseException:
             if command:
                 command.abandon()
@@ -68,8 +68,8 @@ def _prepare(
         request.branch_filter, request.depth or software.DEFAULT_DEPTH, request.period or 0
     )
     mode: Mode
-    if request.period:
-        mode = Exact(sampling, clock, output)
+    if request.period or request.complete:
+        mode = Exact(None if request.complete else sampling, clock, output)
     else:
         frequency = request.frequency or software.DEFAULT_FREQUENCY
         mode = Bursts(sampling, frequency, clock, output, control)

@@ -12,12 +12,13 @@ from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.arena import Arena
 from brstack.engines.software.cache.cache import Cache
 from brstack.engines.software.codemap import CodeMap
+from brstack.engines.software.images import VDSO
 from brstack.engines.software.inject import Injection
 from brstack.engines.software.output import Output
 from brstack.engines.software.ptrace import Registers
 from brstack.engines.software.thread_log import ThreadLog
 from brstack.model.branch import Branch
-from brstack.model.events import Comm
+from brstack.model.events import Code, Comm
 
 
 class Release(Enum):
@@ -33,7 +34,7 @@ class Space:
     def __init__(self, tid: int, pid: int, watched: bool, output: Output) -> None:
         self.pid = pid
         self.tasks: dict[int, Task] = {}
-        self.code = CodeMap(tid, watched, self._announce, self._forget_blocks)
+        self.code = CodeMap(tid, watched, output.is_trace, self)
         self.arena: Arena | None = None
         self.cache: Cache | None = None
         self.padding = 0
@@ -58,10 +59,25 @@ class Space:
         spans = self.arena.spans if self.arena else []
         return any(span.start < addresses.stop and addresses.start < span.stop for span in spans)
 
-    def _forget_blocks(self, start: int, end: int) -> bool:
+    def forget_blocks(self, start: int, end: int) -> bool:
         return self.cache is not None and self.cache.translator.blocks.forget(start, end)
 
-    def _announce(self, areas: list[tuple[Area, bytes]]) -> None:
+    def announce(self, areas: list[tuple[Area, bytes]]) -> None:
+        now = self._catch_up()
+        for pid in {task.pid for task in self.tasks.values()}:
+            for area, build_id in areas:
+                self._output.write(area.mapping(now, pid, build_id))
+        for area, _ in areas:
+            if area.path == VDSO and self._output.is_trace:
+                self.keep_code(area.start, self.code.memory.read(area.start, area.end - area.start))
+
+    def keep_code(self, address: int, code: bytes) -> None:
+        now = self._catch_up()
+        for pid in {task.pid for task in self.tasks.values()}:
+            self._output.write(Code(now, pid, address, code))
+
+    def _catch_up(self) -> int:
+        """Writes out the runs of the code as it was. Returns a time after them all."""
         logs = [task.log for task in self.tasks.values() if task.log]
         for log in logs:
             log.drain()
@@ -69,9 +85,7 @@ class Space:
         now = time.monotonic_ns()
         for log in logs:
             log.reader.not_before(now + 1)
-        for pid in {task.pid for task in self.tasks.values()}:
-            for area, build_id in areas:
-                self._output.write(area.mapping(now, pid, build_id))
+        return now
 
 
 class Wait(NamedTuple):

@@ -1,7 +1,8 @@
-"""Carries one thread's log, through a sampler, to the output."""
+"""Carries one thread's log to the output: through a sampler, or whole."""
 
 import struct
 import time
+from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from brstack.engines.software.cache import layout
@@ -13,7 +14,7 @@ from brstack.engines.software.clock import Clock
 from brstack.engines.software.output import Output
 from brstack.model.branch import Branch
 from brstack.model.filters import BranchFilter
-from brstack.model.runs import MODE_USER, Run, RunBatch
+from brstack.model.runs import CONTIGUOUS, MODE_USER, STARTS, STOPS, TRACED, Run, RunBatch
 from brstack.stream.sample import Sampler, needs_every_branch
 
 NEVER = 1 << 62
@@ -30,25 +31,23 @@ class Sampling(NamedTuple):
     weight: int = 0
 
 
-class ThreadLog:
-    def __init__(
-        self,
-        ids: tuple[int, int],
-        cache: Cache,
-        area: ThreadArea,
-        sampling: Sampling,
-        clock: Clock,
-        output: Output,
-    ) -> None:
-        self._cache, self._area, self._clock, self._output = cache, area, clock, output
-        header = RunBatch.from_runs([Run(time.monotonic_ns(), *ids, flags=MODE_USER)]).headers
-        self.reader = LogReader(bytes(header), sampling.phase)
-        self._sampler = Sampler(*sampling)
-        skip = sampling.period - sampling.depth
-        keeps_all = needs_every_branch(sampling.branch_filter) or skip < _WORTH_SKIPPING
-        area[Slot.PERIOD], area[Slot.SKIP] = (NEVER, 0) if keeps_all else (sampling.period, skip)
-        area[Slot.FIRST] = sampling.phase
-        cache.forget_calls(area)
+class LogSource(NamedTuple):
+    ids: tuple[int, int]
+    cache: Cache
+    area: ThreadArea
+    clock: Clock
+    output: Output
+
+
+class ThreadLog(ABC):
+    def __init__(self, source: LogSource, flags: int, first: int) -> None:
+        ids, self._cache, self._area, self._clock, self._output = source
+        self._model = Run(time.monotonic_ns(), *ids, flags=flags)
+        self.reader = LogReader(bytes(RunBatch.from_runs([self._model]).headers), first)
+        # The next instruction that the thread will run, while that is known.
+        self.pc: int | None = None
+        self._area[Slot.PERIOD], self._area[Slot.SKIP], self._area[Slot.FIRST] = NEVER, 0, first
+        self._cache.forget_calls(self._area)
 
     @property
     def backlog(self) -> int:
@@ -78,15 +77,23 @@ class ThreadLog:
         self._area.write(0, struct.pack("QQ", site, branch.target))
         self._read_log(0, self.reader.position, 1)
 
-    def mark_gap(self) -> None:
-        self._sampler.mark_gap()
+    def resume_at(self, pc: int) -> None:
+        """The thread is about to enter the cache."""
+        self.pc = None
+
+    def return_from_handler(self) -> None:
+        """The thread is waiting to call sigreturn."""
+        self.collect(-layout.GS_BASE)
+
+    @abstractmethod
+    def mark_gap(self) -> None: ...
 
     def flush(self) -> bool:
-        """Returns whether there were any samples to write."""
-        samples = self._sampler.take()
-        if len(samples):
-            self._output.write(samples)
-        return bool(len(samples))
+        """Writes out what is being held. Returns whether there was any."""
+        return False
+
+    @abstractmethod
+    def _feed(self, runs: RunBatch) -> None: ...
 
     def _read_log(self, offset: int, first: int, count: int) -> None:
         self.reader.not_before(time.monotonic_ns())
@@ -94,7 +101,79 @@ class ThreadLog:
         self._feed(self.reader.read_log(self._area.address + offset, first, count, sites))
         self._area[Slot.FIRST] = self.reader.position
 
+
+class SampledLog(ThreadLog):
+    def __init__(self, source: LogSource, sampling: Sampling) -> None:
+        super().__init__(source, MODE_USER, sampling.phase)
+        self._sampler = Sampler(*sampling)
+        skip = sampling.period - sampling.depth
+        if skip >= _WORTH_SKIPPING and not needs_every_branch(sampling.branch_filter):
+            self._area[Slot.PERIOD], self._area[Slot.SKIP] = sampling.period, skip
+
+    def return_from_handler(self) -> None:
+        super().return_from_handler()
+        self.mark_gap()
+
+    def mark_gap(self) -> None:
+        self._sampler.mark_gap()
+
+    def flush(self) -> bool:
+        samples = self._sampler.take()
+        if len(samples):
+            self._output.write(samples)
+        return bool(len(samples))
+
     def _feed(self, runs: RunBatch) -> None:
         fed = 0
         while (fed := self._sampler.feed(runs, fed)) < len(runs):
             self.flush()
+
+
+class CompleteLog(ThreadLog):
+    """Passes on every branch, with the addresses at which the thread starts and stops."""
+
+    def __init__(self, source: LogSource) -> None:
+        super().__init__(source, MODE_USER | CONTIGUOUS | TRACED, 0)
+        self._is_running = False
+        # A sigreturn's own address and its target, until we know that the thread got to make it.
+        self._returning: tuple[int, int] | None = None
+
+    def resume_at(self, pc: int) -> None:
+        self._settle_return()
+        self._start(pc)
+        super().resume_at(pc)
+
+    def return_from_handler(self) -> None:
+        super().return_from_handler()
+        self._settle_return()
+        self._returning = self._area[Slot.PC], self._area[Slot.NEXT_PC]
+
+    def mark_gap(self) -> None:
+        self._settle_return()
+        self._stop(self.pc)
+
+    def _feed(self, runs: RunBatch) -> None:
+        if runs.entry_count:
+            self._settle_return(has_branched=True)
+            self._output.write(runs)
+
+    def _settle_return(self, has_branched: bool = False) -> None:
+        returning, self._returning = self._returning, None
+        if returning and (has_branched or self.pc != returning[0]):
+            self._stop(returning[0] + 2)
+            self._start(returning[1])
+
+    def _start(self, pc: int) -> None:
+        if not self._is_running:
+            self._is_running = True
+            self._write_edge(STARTS, addr=pc)
+
+    def _stop(self, pc: int | None) -> None:
+        if self._is_running and pc is not None:
+            self._write_edge(STOPS, ip=pc)
+        self._is_running = False
+
+    def _write_edge(self, flag: int, addr: int = 0, ip: int = 0) -> None:
+        now, flags = self.reader.not_before(time.monotonic_ns()), self._model.flags | flag
+        edge = self._model._replace(time=now, flags=flags, addr=addr, ip=ip)
+        self._output.write(RunBatch.from_runs([edge]))

@@ -37,7 +37,7 @@ RETURNS = 0x400
 VECTORS = PAGE
 OUTBOX = 6 * PAGE
 
-# The outbox is a ring of chunks: first branch's number, TSC, count, reason, then the entries.
+# The outbox is a ring of chunks: first branch's number, TSC, count, a spare word, the entries.
 # A chunk that starts near the end runs on past it, and the next starts that far in.
 OUTBOX_SIZE = 1 << 18
 CHUNK_HEADER = 32
@@ -102,8 +102,8 @@ class Reason(IntEnum):
 
     CHECK = 0
     RETURNED = 1
-    SIGRETURN = 2
-    DRAIN = 3
+    DRAIN = 2
+    SIGRETURN = 3
     MISS = 4
     INDIRECT_MISS = 5
     STALE = 6

@@ -9,12 +9,9 @@ from cython.cimports.libc.string import memcpy
 from brstack.engines.software.cache import layout
 from brstack.model.branch import TYPE_SHIFT, BranchType
 from brstack.model.runs import RunBatch
-from brstack.stream.sample import BEFORE_GAP
 
 _OUTBOX_SIZE = cython.declare(uint64_t, layout.OUTBOX_SIZE)
 _MOST_ENTRIES = cython.declare(uint64_t, layout.LOG_ENTRIES + layout.LOG_SLACK)
-_SIGRETURN = cython.declare(uint64_t, layout.Reason.SIGRETURN)
-_BEFORE_GAP = cython.declare(uint64_t, BEFORE_GAP)
 _TYPE_SHIFT = cython.declare(cython.int, TYPE_SHIFT)
 _DIRECT_TYPES = cython.declare(
     uint32_t, 1 << BranchType.COND | 1 << BranchType.UNCOND | 1 << BranchType.CALL
@@ -63,7 +60,7 @@ class LogReader:
             count: uint64_t = min(chunk[2], _MOST_ENTRIES)
             age: cython.double = (ticks - min(chunk[1], ticks)) * scale
             self.not_before(time - cython.cast(uint64_t, min(age, time)))
-            self._add(chunk + 4, first, count, chunk[3] == _SIGRETURN, sites)
+            self._add(chunk + 4, first, count, sites)
             tail += 32 + 16 * count
         return self._batch()
 
@@ -72,7 +69,7 @@ class LogReader:
     ) -> RunBatch:
         """Reads the entries that a stopped thread has not published."""
         self._runs = self._count = 0
-        self._add(cython.cast(cython.p_ulong, log), first, min(count, _MOST_ENTRIES), False, sites)
+        self._add(cython.cast(cython.p_ulong, log), first, min(count, _MOST_ENTRIES), sites)
         return self._batch()
 
     @cython.ccall
@@ -88,7 +85,6 @@ class LogReader:
         words: cython.p_ulong,
         first: uint64_t,
         count: uint64_t,
-        gap: cython.bint,
         sites: bytearray,
     ) -> cython.void:
         seen: uint64_t = min(self.position - min(first, self.position), count)
@@ -108,7 +104,6 @@ class LogReader:
         header[0].first = self._count
         header[0].count = count - seen
         header[0].period = max(first + count, self.position) - self.position
-        header[0].flags |= _BEFORE_GAP if gap else 0
         self.position += header[0].period
         self._count += count - seen
         self._runs += 1

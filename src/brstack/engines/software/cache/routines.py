@@ -94,6 +94,7 @@ def _classify_system_call(asm: Assembler) -> None:
         cmp word [rsp+{_FRAME_CS}], 0x33; jne classified  # back to 32-bit code
         test dword [rsp+{_FRAME_FLAGS}], 0x100; jne classified  # back to single-stepping
         lea rax, [rip+sigreturn]; mov gs:[RESUME], rax
+        mov rax, [rsp+{FRAME_RIP}]; mov gs:[NEXT_PC], rax
         mov r10d, {Reason.SIGRETURN}; jmp classified
     not_sigreturn:
         cmp eax, {syscalls.MMAP}; jne not_mmap
@@ -128,13 +129,11 @@ def _publish(asm: Assembler) -> None:
     asm(f"""
         mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4
         mov rax, gs:[FIRST]; xor edx, edx; div qword gs:[PERIOD]; add rdx, rcx
-        cmp r10d, {Reason.SIGRETURN}; je publish
         test rcx, rcx; je published
         cmp rdx, gs:[SKIP]; jbe published
-    publish:
         mov rsi, gs:[HEAD]; and esi, {layout.OUTBOX_SIZE - 1}
         mov rax, gs:[FIRST]; mov gs:[rsi+{OUTBOX}], rax; mov gs:[rsi+{OUTBOX + 8}], rdi
-        mov gs:[rsi+{OUTBOX + 16}], rcx; mov gs:[rsi+{OUTBOX + 24}], r10
+        mov gs:[rsi+{OUTBOX + 16}], rcx
         mov rdi, gs:[START]; jmp copied
     copy:
         mov rax, gs:[rdi]; mov gs:[rsi+{OUTBOX + 32}], rax
@@ -223,7 +222,7 @@ def _system_calls(asm: Assembler) -> None:
     asm("mov r11, gs:[LOG]; jmp enter")
 
     asm.afresh(pc=Pc.SLOT)("sigreturn:; mov gs:[LOG], r11").now(log=Log.SLOT).save("rcx")
-    asm(f"mov rcx, [rsp+{FRAME_RIP}]; mov gs:[NEXT_PC], rcx").now(mend=Mend.SIGNAL_FRAME)
+    asm.now(mend=Mend.SIGNAL_FRAME)
     asm(f"lea rcx, [rip+resumed]; mov [rsp+{FRAME_RIP}], rcx; syscall; ud2")
     asm.afresh(pc=Pc.NEXT_SLOT, saved=frozenset(), log=Log.SLOT)("resumed:").save("r11")
     asm("mov r11, gs:[NEXT_PC]; mov gs:[PC], r11; mov r11, gs:[LOG]; jmp enter")

@@ -25,13 +25,17 @@ class Source(NamedTuple):
     # The code can change without notice, so its blocks compare it each time they run.
     volatile: bool
     witness: Witness | None
+    # A trace must carry this code, since no file holds it.
+    is_unfiled: bool
 
 
-NO_SOURCE = Source(0, 0, b"", Decoder(64, b""), False, None)
+NO_SOURCE = Source(0, 0, b"", Decoder(64, b""), False, None, False)
 
 
 class Program(Protocol):
     def source(self, address: int) -> Source | None: ...
+
+    def keep_code(self, address: int, code: bytes) -> None: ...
 
     def arms_critical_section(self, address: int, operand: int) -> bool:
         """Whether the instruction at `address` takes the address of an rseq descriptor."""

@@ -198,6 +198,10 @@ class Translator:
         block[0].entry = self.writer.emit_patchable(_ENTRY, block[0].address) - _JUMP_SIZE
         block[0].checks_early = self.swapped = self.checked = False
         self.new_blocks.append(block[0].address)
+        if source.is_unfiled:
+            size: uint64_t = after - block[0].address
+            copy = PyBytes_FromStringAndSize(cython.cast(cython.p_char, code), size)
+            self.program.keep_code(block[0].address, copy)
         if source.volatile:
             self._write_comparison(block[0].address, code, after - block[0].address)
 
