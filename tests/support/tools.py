@@ -48,3 +48,8 @@ def run(*command, check=True, timeout=120, **options):
 
 def brstack(*arguments, **options):
     return run(BRSTACK, *arguments, **options)
+
+
+def record(*arguments, **options):
+    """Records with the software engine, and says nothing but warnings."""
+    return brstack("record", "--engine", "software", "-q", *arguments, **options)

@@ -12,8 +12,8 @@ from brstack.model.filters import BranchFilter
 
 NAME = "software"
 DEFAULT_DEPTH = 32
-DEFAULT_FREQUENCY = 100
-HIGHEST_FREQUENCY = 5000
+DEFAULT_FREQUENCY = 30
+HIGHEST_FREQUENCY = 1000
 # A sample's size must fit in 16 bits.
 _DEEPEST = 2700
 _OLDEST_KERNEL = (5, 13)

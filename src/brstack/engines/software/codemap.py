@@ -61,7 +61,7 @@ class CodeMap:
         self.announced: set[Area] = set()
         self.keep_code = listener.keep_code
         self._tid = tid
-        self._watched, self._is_trace = watched, is_trace
+        self.is_watched, self._is_trace = watched, is_trace
         self._announce, self._forget_blocks = listener.announce, listener.forget_blocks
         self._regions: list[Region] = []
         self._sections: set[range] = set()
@@ -121,7 +121,7 @@ class CodeMap:
             source = self._copy(region, start, _CHUNK)
             if source is None:
                 return None
-            if not self._watched and self._is_patched(region, start, source.end):
+            if not self.is_watched and self._is_patched(region, start, source.end):
                 region.volatile = True
                 return self.source(address)
             region.chunks[start] = source
@@ -156,7 +156,7 @@ class CodeMap:
         dropped = [each for each in self._regions if each.start < end and start < each.end]
         for region in dropped:
             self._regions.remove(region)
-            if not self._watched and region.highest:
+            if not self.is_watched and region.highest:
                 self._forget_blocks(region.start, region.end)
         return bool(dropped)
 
@@ -181,10 +181,10 @@ class CodeMap:
                 continue
             sections = (rseq.section_at(self.memory, bias + each) for each in image.descriptors)
             self._sections.update(filter(None, sections))
-            if not self._watched and image.build_id_address and len(image.build_id) >= 8:
+            if not self.is_watched and image.build_id_address and len(image.build_id) >= 8:
                 value = int.from_bytes(image.build_id[:8], "little")
                 region.witness = Witness(bias + image.build_id_address, value)
-        if not self._watched:
+        if not self.is_watched:
             self._limit_trust(region)
         return region
 

@@ -253,8 +253,7 @@ class Driver:
             registers.restart_by_hand()
             ptrace.set_registers(task.tid, registers)
         if not (is_cut_short or registers.restarting):
-            ahead = self._mode.blocks_ahead(task)
-            if not requests.translate(task, space, cache, registers.rip, True, ahead):
+            if not requests.translate(task, space, cache, registers.rip, True):
                 self._run_untranslated(task, space, registers)
                 return
         remainder = self._remainder(task, space, registers) if is_cut_short else None

@@ -11,7 +11,6 @@ from brstack.engines.software.ptrace import Registers
 from brstack.engines.software.task import Space, Task
 from brstack.engines.software.thread_log import NEVER, CompleteLog, LogSource, SampledLog, Sampling
 
-_BLOCKS_AHEAD = 2
 
 
 class Exact:
@@ -35,14 +34,15 @@ class Exact:
             source = LogSource(task.ids, cache, area, self._clock, self._output)
             task.log = SampledLog(source, self._sampling) if self._sampling else CompleteLog(source)
         task.log.resume_at(registers.rip - 2 * registers.restarting)
-        area[Slot.BUDGET], area[Slot.LONGEST], area[Slot.PATIENT] = NEVER, 0, True
-        area[Slot.STAMP] = 0
+        area[Slot.BUDGET] = area[Slot.WARM_BUDGET] = NEVER
+        area[Slot.LONGEST] = area[Slot.STAMP] = 0
+        area[Slot.PATIENT] = True
 
     def end(self, task: Task) -> None:
         pass
 
-    def blocks_ahead(self, task: Task) -> int:
-        return _BLOCKS_AHEAD
+    def has_waited(self, task: Task, nanoseconds: int) -> None:
+        pass
 
     def waiting_since(self, task: Task) -> int:
         stamp = task.area[Slot.STAMP] if task.area and not task.detour else 0

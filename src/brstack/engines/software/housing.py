@@ -63,21 +63,22 @@ class Housing:
 
     def take_out(self, task: Task, space: Space, registers: Registers | None) -> Departure | None:
         """Collects a thread's log. If it was stopped in the cache, mends its registers."""
+        if not (task.inside and space.cache and task.area):
+            return None
         departure = None
-        if task.inside and space.cache and task.area and task.log:
-            if registers and space.cache.holds(registers.rip):
-                departure = space.cache.leave(task.area, registers)
-                task.log.collect(departure.log_end)
-                task.log.pc = registers.rip
-            else:
-                task.log.pc = task.area[Slot.PC] if task.area[Slot.LEFT] else task.log.pc
-                task.log.drain()
-                task.log.mark_gap()
-        if task.inside:
-            task.inside = False
-            self._mode.end(task)
-            if space.flushing and not space.is_occupied:
-                self._wake_parked(space)
+        if registers and space.cache.holds(registers.rip):
+            departure = space.cache.leave(task.area, registers)
+        if task.log and registers and departure:
+            task.log.collect(departure.log_end)
+            task.log.pc = registers.rip
+        elif task.log:
+            task.log.pc = task.area[Slot.PC] if task.area[Slot.LEFT] else task.log.pc
+            task.log.drain()
+            task.log.mark_gap()
+        task.inside = False
+        self._mode.end(task)
+        if space.flushing and not space.is_occupied:
+            self._wake_parked(space)
         return departure
 
     def remove(self, task: Task, space: Space) -> None:

@@ -50,9 +50,9 @@ class Meter:
         """The time that a burst now would stand for, or 0 if none is due."""
         self.accounted = max(self.accounted, self.runtime - _MOST_INTERVALS_OWED * interval)
         owed = self.runtime - self.accounted
-        if owed < min(interval - _LONGEST_TICK_NS, 0) - interval // 2:
+        if owed <= min(interval - _LONGEST_TICK_NS, 0):
             return 0
-        weight = min(max(owed - interval, interval), _MOST_INTERVALS_AT_ONCE * interval)
+        weight = min(max(owed, interval // 2), _MOST_INTERVALS_AT_ONCE * interval)
         self.accounted += weight
         return weight
 

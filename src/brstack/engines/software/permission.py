@@ -6,6 +6,7 @@ from contextlib import suppress
 from brstack.engines import procfs
 
 _YAMA = "kernel.yama.ptrace_scope"
+YAMA_FILE = "/proc/sys/kernel/yama/ptrace_scope"
 _CAP_SYS_PTRACE = 1 << 19
 _CAP_SYS_ADMIN = 1 << 21
 
@@ -21,7 +22,7 @@ def may_suspend_seccomp() -> bool:
 
 def yama_refusal(is_child: bool) -> str | None:
     scope = 0
-    with suppress(OSError), open("/proc/sys/" + _YAMA.replace(".", "/")) as file:
+    with suppress(OSError), open(YAMA_FILE) as file:
         scope = int(file.read())
     if scope >= 3:
         return f"{_YAMA} is 3, which forbids ptrace; set it lower in /etc/sysctl.d and reboot"

@@ -1,5 +1,7 @@
 """Answers a thread that has rung the doorbell from inside the cache."""
 
+import time
+
 from brstack.engines.software import obstacles, syscalls
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
@@ -8,6 +10,7 @@ from brstack.engines.software.cache.layout import Reason, Slot
 from brstack.engines.software.doorbell import answer
 from brstack.engines.software.task import Mode, Release, Space, Task
 
+_BLOCKS_AHEAD = 2
 _ARGUMENTS = ("rdi", "rsi", "rdx", "r10")
 
 
@@ -46,10 +49,10 @@ def _answer(
         answer(area.mailbox)
 
 
-def translate(task: Task, space: Space, cache: Cache, pc: int, indirect: bool, ahead: int) -> int:
+def translate(task: Task, space: Space, cache: Cache, pc: int, indirect: bool) -> int:
     """The offset of the block's entry, or 0 if there can be none."""
     space.code.learn(task.tid, pc)
-    return cache.translator.translate(pc, indirect, ahead)
+    return cache.translator.translate(pc, indirect, _BLOCKS_AHEAD)
 
 
 def _translate(
@@ -63,10 +66,12 @@ def _translate(
             cache.translator.blocks.forget_at(pc)
         else:
             space.code.forget_around(pc)
+    began = time.monotonic_ns()
     try:
-        entry = translate(task, space, cache, pc, reason != Reason.MISS, mode.blocks_ahead(task))
+        entry = translate(task, space, cache, pc, reason != Reason.MISS)
     except OSError:
         return False
+    mode.has_waited(task, time.monotonic_ns() - began)
     if entry and reason == Reason.MISS:
         area[Slot.BLOCK], area[Slot.RESUME] = cache.base + entry, cache.routine("to_block")
     return bool(entry)

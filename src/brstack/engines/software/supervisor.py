@@ -70,10 +70,10 @@ class Supervisor:
         if now >= self._next_round:
             self._next_round = now + _ROUND_NS
             self._end_round(now)
-        soonest = min(self._next_round, self._driver.tick(now), family.mode.tick(now))
         if not self._give_up_at and self._should_stop(now):
             self._stop(now)
         family.tick(now)
+        soonest = min(self._next_round, self._driver.tick(now), family.mode.tick(now))
         return min(soonest, now + _RELEASE_TICK_NS) if family.releasing else soonest
 
     def _should_stop(self, now: int) -> bool:

@@ -180,7 +180,8 @@ class Mode(Protocol):
     def end(self, task: Task) -> None:
         """The task has left the cache, or stayed out when it was wanted."""
 
-    def blocks_ahead(self, task: Task) -> int: ...
+    def has_waited(self, task: Task, nanoseconds: int) -> None:
+        """The task is about to be given a block that it asked for."""
 
     def waiting_since(self, task: Task) -> int:
         """A time by which the task had begun the system call that it was just stopped in."""

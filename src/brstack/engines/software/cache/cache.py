@@ -11,9 +11,12 @@ from brstack.engines.software.cache.state import Flags, Log, Mend, Pc, State
 from brstack.engines.software.cache.translator import Translator
 from brstack.engines.software.memory import Memory
 from brstack.engines.software.ptrace import Registers
+from brstack.model.branch import Branch, BranchType
+from brstack.model.runs import ENTRY
 
 _TEMPLATES = templates.standard()
 _ROUTINES = _TEMPLATES["routines"]
+_NOT_ADDRESSES = range(1 << 56, 2**64 - (1 << 56))
 _OVERFLOW_FLAG = 0x800
 _LAHF_FLAGS = 0xD5
 _TRANSFERS = (Mend.TRANSFER_AHEAD, Mend.TRANSFER_RETURNED, Mend.TRANSFER_SUMMED)
@@ -122,6 +125,9 @@ class Cache:
         registers.rsp += state.stack
         registers.gs_base = area[Slot.PROGRAM_GS]
         self._mend(state.mend, area, registers, result)
+        if pc in _NOT_ADDRESSES:
+            logged = self._memory.words(area.gs_base + log_end - layout.ENTRY_SIZE, 1)[0]
+            self._undo_branch(logged if state.pending else area[Slot.MISSED_SITE], registers)
         area[Slot.REQUEST] = area[Slot.ASLEEP] = 0
         return Departure(log_end, state.may_fault, offset == _ROUTINES.labels["resumed"])
 
@@ -148,6 +154,13 @@ class Cache:
             Pc.NEXT_SLOT: area[Slot.NEXT_PC],
         }
         return elsewhere.get(state.pc, pc)
+
+    def _undo_branch(self, site: int, registers: Registers) -> None:
+        """A branch to something that is no address faults at the branch, and not at its target."""
+        sites = self.translator.sites
+        branch = Branch(*ENTRY.unpack_from(sites, site % 2**32 * ENTRY.size % len(sites)))
+        registers.rip = branch.source
+        registers.rsp += {BranchType.IND_CALL: 8, BranchType.RET: -8}.get(branch.type, 0)
 
     def _mend(self, mend: Mend, area: ThreadArea, registers: Registers, result: int) -> None:
         if mend is Mend.SYSCALL:

@@ -44,7 +44,7 @@ CHUNK_HEADER = 32
 LARGEST_CHUNK = CHUNK_HEADER + (LOG_ENTRIES + LOG_SLACK) * ENTRY_SIZE
 
 GS_BASE = LOG_ENTRIES * ENTRY_SIZE
-THREAD_SIZE = GS_BASE + OUTBOX + OUTBOX_SIZE + 2 * PAGE
+THREAD_SIZE = GS_BASE + OUTBOX + OUTBOX_SIZE + (LARGEST_CHUNK + PAGE - 1 & -PAGE)
 THREADS = -MOST_THREADS * THREAD_SIZE
 CONTROL = THREADS - PAGE
 
@@ -90,6 +90,9 @@ class Slot(IntEnum):
     TRANSFER_CALL = 0x238
     TAIL = 0x240
     STOP = 0x248
+    WARM_BUDGET = 0x250  # nothing is published while the budget is above this
+    WARMED_UP_AT = 0x258  # how many branches that took
+    MISSED_SITE = 0x260  # the indirect branch whose target was last not found
     # The supervisor polls these, so they have a cache line of their own.
     REQUEST = 0x280
     ASLEEP = 0x288

@@ -129,6 +129,9 @@ def _publish(asm: Assembler) -> None:
     asm(f"""
         mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4
         mov rax, gs:[FIRST]; xor edx, edx; div qword gs:[PERIOD]; add rdx, rcx
+        mov rax, gs:[BUDGET]; cmp rax, gs:[WARM_BUDGET]; jle warm
+        mov rax, gs:[FIRST]; add rax, rcx; mov gs:[WARMED_UP_AT], rax; jmp published
+    warm:
         test rcx, rcx; je published
         cmp rdx, gs:[SKIP]; jbe published
         mov rsi, gs:[HEAD]; and esi, {layout.OUTBOX_SIZE - 1}
@@ -207,6 +210,7 @@ def _misses(asm: Assembler) -> None:
     reasons = {"miss": Reason.INDIRECT_MISS, "replaced": Reason.STALE, "full": Reason.CHECK}
     for name, reason in reasons.items():
         asm.afresh(pc=Pc.R10, saved=SPILLED, pending=True)(f"{name}:; mov gs:[PC], r10")
+        asm("mov ecx, gs:[r11]; mov gs:[MISSED_SITE], rcx")
         asm.now(pc=Pc.SLOT).restore("r10", "rcx")("lea r11, [r11+16]").now(pending=False)
         _call_service(asm, name, "find", reason)
     asm.afresh(pc=Pc.RCX, saved=COMPARING, flags=Flags.AX)

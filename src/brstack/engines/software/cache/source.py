@@ -33,6 +33,9 @@ NO_SOURCE = Source(0, 0, b"", Decoder(64, b""), False, None, False)
 
 
 class Program(Protocol):
+    # Its threads stay in the cache, as opposed to visiting it in bursts.
+    is_watched: bool
+
     def source(self, address: int) -> Source | None: ...
 
     def keep_code(self, address: int, code: bytes) -> None: ...

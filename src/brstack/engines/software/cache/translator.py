@@ -4,6 +4,8 @@
 Other threads run all the while, so nothing old is pointed at new code until it is complete.
 """
 
+from heapq import heappop, heappush
+
 import cython
 from cython.cimports.brstack.engines.software.cache import steps
 from cython.cimports.brstack.engines.software.cache.blocks import Block, BlockTable
@@ -69,7 +71,9 @@ _LOAD_RETURN_ADDRESS = b"\x4c\x8b\x14\x24"  # mov r10, [rsp]
 
 # Room for one more block, and for whatever finishing a link may take.
 _BLOCK_ROOM = cython.declare(int64_t, 16 << 10)
-_LINK_ROOM = cython.declare(int64_t, 160)
+_LINK_ROOM = cython.declare(int64_t, 240)
+import os
+_FURTHEST = cython.declare(cython.int, int(os.environ.get("B_FAR", 3)))
 ROOM_NEEDED = 64 << 10
 
 
@@ -82,6 +86,7 @@ class Translator:
     decoder: BlockDecoder
     steps: cython.pointer[Step]
     source: Source
+    serves_bursts: cython.bint
     # The work of one batch.
     links: list[tuple[int, int, bool]]
     calls: list[tuple[int, int, int, int | None, bool]]
@@ -92,6 +97,7 @@ class Translator:
     checked: cython.bint
 
     writer = cython.declare(CodeWriter, visibility="readonly")
+    frontier = cython.declare(list, visibility="readonly")
     blocks = cython.declare(BlockTable, visibility="readonly")
     # The branches that log entries refer to by number.
     sites = cython.declare(bytearray, visibility="readonly")
@@ -99,11 +105,13 @@ class Translator:
     def __init__(self, program: Program, base: int, window: int) -> None:
         """`base` is where the process sees the code window, and `window` where we do."""
         self.base = base
+        self.serves_bursts = not program.is_watched
         self.program, self.source = program, NO_SOURCE
         self.decoder = decoder = BlockDecoder(program)
         self.steps = cython.cast(cython.pointer[Step], cython.cast(cython.p_char, decoder.storage))
         self.writer = CodeWriter(window)
         self.blocks = BlockTable(self.writer)
+        self.frontier = []
         self.links, self.calls, self.new_blocks, self.new_pads = [], [], [], []
         self.sites = bytearray(cython.sizeof(Entry))
         table: cython.size_t = window + layout.LOOKUP
@@ -132,7 +140,32 @@ class Translator:
                 self._jump(address, True)
         if count:
             self._chain(block, count)
+        self._finish_batch(ahead)
+        return block[0].entry
+
+    def explore(self, most: cython.int) -> None:
+        """Translates blocks that earlier ones lead to, the nearest to what has run first."""
+        while self.frontier and len(self.new_blocks) < most and self._can_go_on():
+            distance, _, address = heappop(self.frontier)
+            block: cython.pointer[Block] = self.blocks.get(address)
+            count: cython.int = 0 if block[0].entry else self._decode(address)
+            if count:
+                first: cython.Py_ssize_t = len(self.links)
+                self._chain(block, count)
+                self._extend_frontier(first, distance + 1)
+        self._finish_batch(-1)
+
+    @cython.cfunc
+    def _extend_frontier(self, first_link: cython.Py_ssize_t, distance: cython.int) -> cython.void:
+        if self.serves_bursts and distance <= _FURTHEST:
+            for link in self.links[first_link:]:
+                if not self._is_translated(link[1]):
+                    heappush(self.frontier, (distance, -self.writer.top, link[1]))
+
+    @cython.cfunc
+    def _finish_batch(self, ahead: cython.int) -> cython.void:
         index: cython.Py_ssize_t = 0
+        count: cython.int
         while index < len(self.links):
             end, target, checked = self.links[index]
             index += 1
@@ -142,8 +175,9 @@ class Translator:
                 if count:
                     self._chain(other, count)
             self.blocks.link(end, other, checked)
+        if ahead >= 0:
+            self._extend_frontier(0, 1)
         self._publish()
-        return block[0].entry
 
     def add_site(self, source: uint64_t, target: uint64_t, flags: uint64_t) -> int:
         return self._site(source, target, flags)
@@ -186,6 +220,11 @@ class Translator:
         for end, pc, return_address, target, checked in self.calls:
             self.writer.point(end, self.writer.top)
             self._write_trampoline(pc, return_address, target, checked)
+        # A burst starts deep in calls that ran natively, and their returns go through lookups.
+        if self.serves_bursts:
+            for call in self.calls:
+                self._pad(self.blocks.get(call[2]))
+                self._jump(call[2], True)
         self.calls.clear()
 
     @cython.cfunc

@@ -1,0 +1,137 @@
+"""A recorded program gives the output and status that it gives alone, in every mode."""
+
+import functools
+import os
+import random
+import sys
+from pathlib import Path
+
+import pytest
+
+from brstack.engines.launch import shell_status
+from brstack.engines.software import HIGHEST_FREQUENCY
+from support.programs import HAZARDS, REPEATS, build, hazard
+from support.tools import BRSTACK, missing, record, run, tool
+
+MODES = {"exact": ("-c", 100_003), "bursts": (), "most bursts": ("-F", HIGHEST_FREQUENCY)}
+every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+ENVIRONMENT = {"PATH": os.environ["PATH"]}
+
+PYTHON = """
+import concurrent.futures, hashlib, signal, subprocess
+signal.signal(signal.SIGUSR1, lambda *_: print("signal"))
+signal.raise_signal(signal.SIGUSR1)
+with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    print(sum(pool.map(lambda n: hashlib.sha1(str(n**2000).encode()).digest()[0], range(100))))
+print(subprocess.check_output(["echo", "child"]))
+"""
+REAL = {
+    "gzip": ["gzip", "-cn", "text"],
+    "xz with threads": ["xz", "-1c", "-T3", "--block-size=200000", "text"],
+    "sqlite3": [
+        "sqlite3",
+        ":memory:",
+        "with recursive n(i) as (select 1 union all select i+1 from n where i<100000) "
+        "select i%97, sum(i), max(hex(i)) from n group by 1",
+    ],
+    "python3": [sys.executable, "-c", PYTHON],
+    "node": ["node", "-e", "let s=0;for(let i=0;i<3e6;i++)s=(s*31+`${i}`.length)%1e9;console.log(s)"],
+    "gcc": ["sh", "-c", "gcc -O2 -c a.c && cat a.o"],
+    "make": ["sh", "-c", "make -sB -j2 a.o b.o && cat a.o b.o"],
+    "pipeline": ["sh", "-c", "sort text | uniq -c | sort -rn | head -n 20; yes | head -n 1; exit 3"],
+}
+
+
+def outcome(done):
+    status = done.returncode
+    return done.stdout, status if status >= 0 else 128 - status
+
+
+def assert_harmless(command, mode, native):
+    for _ in range(REPEATS):
+        done = record(*mode, "--", *command, check=False, text=False, env=ENVIRONMENT)
+        assert outcome(done) == native, done.stderr
+        assert b"Traceback" not in done.stderr
+
+
+@functools.cache
+def alone(program):
+    return outcome(run(program, check=False, text=False, env=ENVIRONMENT))
+
+
+@every_mode
+@pytest.mark.parametrize("source", HAZARDS, ids=lambda source: source.stem)
+def test_programs_that_a_recorder_could_break(source, mode):
+    program = build(source)
+    assert_harmless([program], mode, alone(program))
+
+
+@every_mode
+@pytest.mark.parametrize("name", REAL)
+def test_real_programs(name, mode):
+    tool({"gcc": "gcc", "make": "make"}.get(name, REAL[name][0]))
+    words = random.Random(1).choices(dir(os), k=150_000)
+    Path("text").write_text("\n".join(words))
+    Path("a.c").write_text(HAZARDS[0].read_text())
+    Path("b.c").write_text(HAZARDS[1].read_text())
+    native = outcome(run(*REAL[name], check=False, text=False, env=ENVIRONMENT))
+    assert native[0]
+    assert_harmless(REAL[name], mode, native)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("debugger", "uses ptrace itself"),
+        ("sanitised", "uses ptrace itself"),
+        ("sandboxed", "seccomp filter"),
+        ("rseq_counter", "restartable sequence"),
+        ("takes_addresses", "took the addresses"),
+    ],
+)
+def test_what_runs_unrecorded_is_said_and_marked(name, reason):
+    assert reason in record("-c", 100_003, hazard(name)).stderr
+    assert "PERF_RECORD_LOST" in run(BRSTACK, "script", "-F", "pid", "--show-lost-events").stdout
+
+
+def bare_program(text, *flags):
+    Path("bare.S").write_text(f".globl _start\n_start: {text}\n")
+    run(tool("cc"), "-nostdlib", "-static", "bare.S", "-o", "bare", *flags)
+    return "./bare"
+
+
+@every_mode
+def test_a_32_bit_program_runs_unrecorded(mode):
+    program = bare_program("mov $1,%eax; mov $42,%ebx; int $0x80", "-m32")
+    done = record(*mode, program, check=False)
+    assert done.returncode == 42
+    assert "32-bit" in done.stderr
+
+
+def test_a_program_that_asks_for_a_shadow_stack_is_let_go_first():
+    enable = "mov $158,%eax; mov $0x5001,%edi; mov $1,%esi; syscall"
+    program = bare_program(f"{enable}; call 1f; mov $231,%eax; mov $42,%edi; syscall\n1: ret")
+    done = record("-c", 1, program, check=False)
+    assert done.returncode == 42
+    assert "shadow stack" in done.stderr
+
+
+@every_mode
+def test_a_setuid_program_keeps_its_privileges(mode):
+    if os.geteuid() != 0:
+        missing("only root can make a program that is setuid to another user")
+    program = bare_program("mov $107,%eax; syscall; mov %eax,%edi; mov $231,%eax; syscall")
+    os.chown(program, 42, 0)
+    os.chmod(program, 0o4755)
+    unprivileged = tool("setpriv"), "--bounding-set=-sys_ptrace,-setuid", "--inh-caps=-all"
+    recorder = *unprivileged, BRSTACK, "record", "--engine=software", *mode, "--"
+    child = run(*recorder, "sh", "-c", f"{program}; exit $?", check=False)
+    assert child.returncode == 42
+    assert "setuid" in child.stderr
+    refused = run(*recorder, program, check=False)
+    assert refused.returncode == 1
+    assert "run brstack as root" in refused.stderr
+
+
+def test_death_by_signal_is_reported_as_a_shell_reports_it():
+    assert record("sh", "-c", "kill -TERM $$", check=False).returncode == shell_status(15) == 143
