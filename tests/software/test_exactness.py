@@ -3,16 +3,18 @@
 import functools
 import itertools
 import tempfile
+import zlib
 from pathlib import Path
 
+import numpy
 import pytest
-
-import brstack
-from brstack import BranchType
 from support import random_x86
 from support.programs import build
 from support.stepping import GAP, same_addresses, single_step
 from support.tools import BRSTACK, record, run, tool
+
+import brstack
+from brstack import BranchType
 
 BARE = "-nostdlib", "-static"
 PROGRAMS = {
@@ -20,6 +22,10 @@ PROGRAMS = {
     "static and stripped": ("library_calls.c", "-static", "-s"),
     "PIE with dlopen": ("library_calls.c", "-fPIE", "-pie", "-DDYNAMIC"),
 }
+# A program's data can be addressed absolutely, lie near the cache, or lie far from it.
+LAYOUTS = [
+    ("-static", f"-Wl,-Ttext-segment={at:#x}") for at in (0x400000, 0x5555 << 32, 0x70 << 32)
+]
 CALLS = {BranchType.CALL, BranchType.IND_CALL}
 SELECTED = {
     "any_call": CALLS,
@@ -62,13 +68,6 @@ def model(branches, period, depth, types=frozenset(BranchType)):
 def is_subsequence(wanted, found):
     rest = iter(found)
     return all(item in rest for item in wanted)
-
-
-@pytest.fixture(autouse=True)
-def one_environment(monkeypatch):
-    """The C library's branches depend on it, and pytest puts each test's name there."""
-    monkeypatch.delenv("PYTEST_CURRENT_TEST", raising=False)
-    monkeypatch.setenv("PYTEST_CURRENT_TEST", "")
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -132,30 +131,36 @@ def assemble(text, *flags):
     return Path("random").absolute()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_programs_take_the_branches_that_stepping_finds(seed, tmp_path):
     text = random_x86.program(seed, rounds=20, writable=seed % 2)
-    program = assemble(text, "-static" if seed < 2 else "-static-pie")
+    program = assemble(text, *LAYOUTS[seed % 3])
     truth = single_step(program, tmp_path)
     assert [b for stack in stacks(program, "-c", 32) for b in stack] == truth.branches
 
 
 @pytest.mark.parametrize("seed", range(10, 16))
 def test_signals_at_any_instruction_change_no_state_and_lose_no_branch(seed):
-    """Linked far up, the program's data is out of the cache's reach."""
-    flags = ("-static", "-Wl,-Ttext-segment=0x7000000000") if seed % 3 else ("-static-pie",)
-    text = functools.partial(random_x86.program, seed, 1_000_000, writable=seed % 2)
+    text = functools.partial(random_x86.program, seed, 300_000, writable=seed % 2)
 
-    def outcome(program):
+    def traced(program):
         done = run(BRSTACK, "trace", "-q", "--engine=software", "-o", "t", "--", program)
+        symbols = run(tool("nm"), program).stdout.split()
+        handler = int(symbols[symbols.index("handler") - 2], 16)
+        checksum = signals = 0
         with brstack.open("t") as trace:
-            return done, sum(batch.entry_count for batch in trace.batches())
+            for batch in trace.batches():
+                entries = numpy.frombuffer(batch.entries, numpy.uint64).reshape(-1, 3)
+                is_handler = entries[:, 0] == handler
+                checksum = zlib.crc32(entries[~is_handler], checksum)
+                signals += is_handler.sum()
+        return done, checksum, signals
 
-    native = run(assemble(text(0), *flags)).stdout
-    calm, calm_count = outcome("./random")
-    stormy, stormy_count = outcome(assemble(text(700), *flags))
+    program = assemble(text(0), *LAYOUTS[seed % 3])
+    native = run(program).stdout
+    calm, calm_branches, _ = traced(program)
+    stormy, stormy_branches, signals = traced(assemble(text(1000), *LAYOUTS[seed % 3]))
     assert calm.stdout == stormy.stdout == native
-    if not stormy.stderr:
-        returns = run(BRSTACK, "script", "-i", "t", "-F", "brstacksym").stdout.count("handler+0x0/")
-        assert stormy_count - returns == calm_count
-        assert returns > 10
+    assert signals > 10
+    # On a busy machine the signals can outrun the recorder, which must then say so.
+    assert stormy_branches == calm_branches or "signals come faster" in stormy.stderr

@@ -24,8 +24,8 @@ class Stepped(NamedTuple):
 
 
 def same_addresses():
-    """A prefix for commands, so that two runs of a program have one layout."""
-    return tool("setarch"), "-R"
+    """A prefix for commands, so that two runs of a program have one layout and environment."""
+    return tool("env"), "-i", tool("setarch"), "-R"
 
 
 def single_step(program, folder):

@@ -36,7 +36,7 @@ def corpus():
     return Path(from_environment("BRSTACK_CORPUS", "a folder of real recordings"))
 
 
-def run(*command, check=True, timeout=120, **options):
+def run(*command, check=True, timeout=60, **options):
     """Runs a command to its end and captures its output, as text unless told otherwise."""
     options.setdefault("text", True)
     if "input" not in options:

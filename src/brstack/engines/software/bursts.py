@@ -6,7 +6,6 @@ the thread samples as in exact mode, at a period that keeps the output near a st
 """
 
 import math
-import os
 import random
 import time
 from contextlib import suppress
@@ -26,9 +25,10 @@ from brstack.engines.software.thread_log import LogSource, SampledLog, Sampling,
 
 # The processor's caches and predictors are cold at first, and some code suffers more from that
 # than other code does: so the first part of a burst is thrown away.
-_WARM_UP_NS = int(os.environ.get("B_WARM", 100_000))
-_BURST_NS = int(os.environ.get("B_NS", 200_000))
-_ENTRIES_PER_BURST = 10_800
+_WARM_UP_NS = 100_000
+_BURST_NS = 150_000
+_ENTRIES_PER_BURST = 8_000
+_CLUMP_ENTRIES = 256
 # How far the output so far may stray from that, before the period is forced to follow.
 _TOLERANCE = 0.17
 # A young recording starts bursts more often, so that a short program has some.
@@ -38,11 +38,11 @@ _LONGEST_STAY_NS = 50_000_000
 _GUESSED_BRANCHES_PER_NS = 0.2
 
 # A thread waits for a missing block only while the time that such waits have taken is small.
-_FIRST_WAITS_NS = int(os.environ.get("B_FIRST", 30_000_000))
-_WAITING_SHARE = float(os.environ.get("B_SHARE", 0.003))
+_FIRST_WAITS_NS = 60_000_000
+_WAITING_SHARE = 0.003
 _ROUND_TRIP_NS = 5_000
 # Meanwhile the supervisor translates ahead, while the program runs.
-_BLOCKS_PER_TICK = int(os.environ.get("B_TICK", 600))
+_BLOCKS_PER_TICK = 2000
 _BLOCKS_AT_ONCE = 50
 
 
@@ -173,8 +173,12 @@ class Bursts:
 
     def _plan(self, task: Task, cache: Cache, area: ThreadArea, burst: Burst) -> ThreadLog:
         burst.period = period = self._period()
+        clump = max(_CLUMP_ENTRIES // self._sampling.depth * burst.weight // self._interval, 1)
         sampling = self._sampling._replace(
-            period=period, phase=random.randrange(period), weight=round(period / self._duty)
+            period=period,
+            phase=random.randrange(period * clump),
+            weight=round(period / self._duty),
+            clump=clump,
         )
         log = SampledLog(LogSource(task.ids, cache, area, self._clock, self._output), sampling)
         tick_length = self._clock.reading()[2]

@@ -202,6 +202,8 @@ class Driver:
         try:
             if not departure and self._is_in_critical_section(task, space, registers):
                 self._detour(task, registers, obstacles.RSEQ)
+            elif departure and departure.doomed:
+                self._detour(task, registers, "it branches to something that is no address")
             elif space.release is Release.NO:
                 self._go_on(task, space, registers)
             else:

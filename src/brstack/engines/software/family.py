@@ -123,9 +123,9 @@ class Family:
             self._wake_waiting(space)
 
     def detach(self, task: Task) -> None:
-        self.remove(task)
         with suppress(ProcessLookupError):
             ptrace.detach(task.tid)
+        self.remove(task)
 
     def release(self, space: Space, how: Release) -> None:
         if space.release is not Release.DETACH:
@@ -143,9 +143,9 @@ class Family:
         if space.release is Release.NO:
             self._report_unrecorded(task, reason)
             self.release(space, Release.DETACH)
-            if reason != obstacles.TOOK_OUR_MEMORY:
-                return
-        if space.is_mapped and not space.is_occupied:
+            if reason == obstacles.TOOK_OUR_MEMORY:
+                self.housing.abandon(space)
+        elif space.is_mapped and not space.is_occupied:
             self.housing.abandon(space)
             self.output.warn(f"the code cache stays mapped in {task.name}, because {reason}")
 

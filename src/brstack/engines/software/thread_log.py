@@ -29,6 +29,8 @@ class Sampling(NamedTuple):
     phase: int = 0
     # How many branches a sample stands for, if not `period`.
     weight: int = 0
+    # So many samples may be taken back to back, with as many periods between: that costs less.
+    clump: int = 1
 
 
 class LogSource(NamedTuple):
@@ -105,10 +107,16 @@ class ThreadLog(ABC):
 class SampledLog(ThreadLog):
     def __init__(self, source: LogSource, sampling: Sampling) -> None:
         super().__init__(source, MODE_USER, sampling.phase)
-        self._sampler = Sampler(*sampling)
-        skip = sampling.period - sampling.depth
-        if skip >= _WORTH_SKIPPING and not needs_every_branch(sampling.branch_filter):
-            self._area[Slot.PERIOD], self._area[Slot.SKIP] = sampling.period, skip
+        branch_filter, depth, period, phase, weight, clump = sampling
+        if needs_every_branch(branch_filter) or period - depth < _WORTH_SKIPPING / clump:
+            self._sampler = Sampler(branch_filter, depth, period, phase % period, weight)
+            return
+        stride = period
+        if clump > 1:
+            stride, period = period * clump // depth * depth, depth
+        self._sampler = Sampler(branch_filter, depth, period, phase % period, weight)
+        self._area[Slot.PERIOD] = self.reader.period = stride
+        self._area[Slot.SKIP] = self.reader.skip = stride - depth * clump
 
     def return_from_handler(self) -> None:
         super().return_from_handler()

@@ -30,6 +30,8 @@ class Departure(NamedTuple):
     may_fault: bool
     # It had just come back from a signal handler, and had done nothing since.
     resuming: bool
+    # Its next instruction will fault, and must do so natively.
+    doomed: bool
 
 
 class Cache:
@@ -129,7 +131,8 @@ class Cache:
             logged = self._memory.words(area.gs_base + log_end - layout.ENTRY_SIZE, 1)[0]
             self._undo_branch(logged if state.pending else area[Slot.MISSED_SITE], registers)
         area[Slot.REQUEST] = area[Slot.ASLEEP] = 0
-        return Departure(log_end, state.may_fault, offset == _ROUTINES.labels["resumed"])
+        resuming = offset == _ROUTINES.labels["resumed"]
+        return Departure(log_end, state.may_fault, resuming, pc in _NOT_ADDRESSES)
 
     def _start_afresh(self) -> None:
         self.translator = Translator(self._program, self.base, self.arena.window)

@@ -36,10 +36,13 @@ class LogReader:
     _count: uint64_t
     # How many branches have been read or left out.
     position = cython.declare(uint64_t, visibility="readonly")
+    # So many branches at the start of each period are left out, even if the thread kept them.
+    skip = cython.declare(uint64_t, visibility="public")
+    period = cython.declare(uint64_t, visibility="public")
 
     def __init__(self, header: bytes, position: int) -> None:
         memcpy(cython.address(self._model), cython.cast(cython.p_char, header), len(header))
-        self.position = position
+        self.position, self.period = position, 1
 
     def read_outbox(
         self,
@@ -87,7 +90,8 @@ class LogReader:
         count: uint64_t,
         sites: bytearray,
     ) -> cython.void:
-        seen: uint64_t = min(self.position - min(first, self.position), count)
+        unwanted: uint64_t = self.skip - min(first % self.period, self.skip)
+        seen: uint64_t = min(max(self.position - min(first, self.position), unwanted), count)
         site = cython.cast(cython.pointer[Entry], cython.cast(cython.p_char, sites))
         site_count: uint64_t = len(sites) // cython.sizeof(Entry)
         entry = cython.cast(cython.pointer[Entry], cython.cast(cython.p_char, _entries))

@@ -72,8 +72,8 @@ _LOAD_RETURN_ADDRESS = b"\x4c\x8b\x14\x24"  # mov r10, [rsp]
 # Room for one more block, and for whatever finishing a link may take.
 _BLOCK_ROOM = cython.declare(int64_t, 16 << 10)
 _LINK_ROOM = cython.declare(int64_t, 240)
-import os
-_FURTHEST = cython.declare(cython.int, int(os.environ.get("B_FAR", 3)))
+# Exploring goes no more than so many blocks beyond those that have run.
+_FURTHEST = cython.declare(cython.int, 8)
 ROOM_NEEDED = 64 << 10
 
 
