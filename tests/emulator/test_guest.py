@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from support.foreign import cross_compile, disassembly, kernel, named_branches, processes_naming
@@ -70,12 +71,13 @@ def test_user_branches_alone_are_counted_exactly_through_interrupts(tmp_path):
     assert not re.search(r"\b(0x)?ffff\w{12}\b", text)
 
 
-def test_a_trace_follows_the_program_through_the_kernel(tmp_path):
-    program, data = cross_compile(tmp_path, "aarch64", "kernel_visits.c"), tmp_path / "data"
-    assert api.trace([program], data, kernel=kernel("aarch64")).status == 7
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_a_trace_follows_the_program_through_the_kernel(machine, tmp_path):
+    program, data = cross_compile(tmp_path, machine, "kernel_visits.c"), tmp_path / "data"
+    assert api.trace([program], data, kernel=kernel(machine)).status == 7
     done = brstack("insns", "-i", data)
     assert not done.stderr
-    assert len(re.findall(r"\bsvc\b", done.stdout)) == sum(
+    assert len(re.findall(r"\s(svc\s+#0|syscall)\n", done.stdout)) == sum(
         entry[4] == "SYSCALL" for entry in named_branches(data)
     )
     assert "sys_getppid" in brstack("calls", "-i", data).stdout
@@ -87,7 +89,7 @@ def test_the_guest_has_its_streams_and_copies_but_no_network_or_host_files(tmp_p
     (tmp_path / "folder" / "file").write_text("the host's\n")
     (tmp_path / "secret").touch()
     script = """cat folder/file; echo changed >folder/file; echo new >made; cat
-        echo "$WORD" * /sys/class/net/* >&2; exit 9"""
+        echo "$WORD" * /sys/class/net/* >/dev/stderr; exit 9"""
     options = "--kernel", kernel("x86_64"), "--copy", "folder", "--copy", shutil.which("cat")
     big = "".join(f"{n}\n" for n in range(200_000))
     env = os.environ | {"WORD": "a word"}
@@ -98,6 +100,8 @@ def test_the_guest_has_its_streams_and_copies_but_no_network_or_host_files(tmp_p
     assert done.stderr == "a word folder made /sys/class/net/lo\n"
     assert (tmp_path / "folder" / "file").read_text() == "the host's\n"
     assert not (tmp_path / "made").exists()
+    with api.open(tmp_path / "perf.data") as recording:
+        assert recording.description.os_release.encode() in Path(kernel("x86_64")).read_bytes()
     names = brstack("script", "-F", "comm", cwd=tmp_path).stdout.split()
     assert set(names) == {"sh", "cat"}
 

@@ -56,6 +56,10 @@ def test_the_branches_are_those_of_single_stepping(machine, tmp_path):
     stacks = (re.findall(r"0x(\w+)/0x(\w+)", line)[::-1] for line in text.splitlines())
     assert [(int(a, 16), int(b, 16)) for stack in stacks for a, b in stack] == ours
 
+    brstack("record", "--engine", "emulator", "-c", 211, "-o", data, program, check=False, env=env)
+    windows = (ours[end - 32 : end] for end in range(211, len(ours) + 211, 211))
+    assert [branch[:2] for branch in branches(data)] == [pair for w in windows for pair in w]
+
     trace = "trace", "--engine", "emulator", "-o", data, "--", program
     brstack(*trace, check=False, env=env)
     assert [int(at, 16) for at in brstack("insns", "--raw", "-i", data).stdout.split()] == steps

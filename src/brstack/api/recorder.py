@@ -61,8 +61,11 @@ def run_job(job: Job, notify: Notify) -> RecordResult:
 
 
 def describe(engine: Engine, request: Request, command_line: tuple[str, ...]) -> Description:
-    machine = cast(Emulator, engine).machine(request) if engine.NAME == "emulator" else ""
-    return Description((engine.describe(request),), engine.NAME, command_line, arch=machine)
+    description = Description((engine.describe(request),), engine.NAME, command_line)
+    if engine.NAME != "emulator":
+        return description
+    machine, release = cast(Emulator, engine).system(request)
+    return description._replace(arch=machine, os_release=release)
 
 
 def fill(writer: _Writer, output: str, record: Callable[[], int]) -> int:

@@ -34,8 +34,8 @@ class Tracer(Engine, Protocol):
 
 
 class Emulator(Tracer, Protocol):
-    def machine(self, request: Request) -> str:
-        """The recorded processor, as `uname -m` spells it."""
+    def system(self, request: Request) -> tuple[str, str]:
+        """What `uname -m` and `uname -r` give the command. The second is empty for the host's."""
 
 
 def choose(request: Request, name: str, notify: Notify) -> Engine:

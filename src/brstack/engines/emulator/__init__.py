@@ -45,9 +45,14 @@ def describe(request: Request) -> SampledEvent:
     return SampledEvent(name, request.branch_filter | levels | _F.SAVE_TYPE, _period(request))
 
 
-def machine(request: Request) -> str:
-    """The recorded processor, as `uname -m` spells it."""
-    return find_program(request.command, request.sysroot).target.machine
+def system(request: Request) -> tuple[str, str]:
+    """The recorded processor, and the guest's kernel release if there is a guest."""
+    machine = find_program(request.command, request.sysroot).target.machine
+    if not request.kernel:
+        return machine, ""
+    from brstack.engines.emulator.guest.boards import kernel_release
+
+    return machine, kernel_release(request.kernel)
 
 
 def record(request: Request, sink: Sink, notify: Notify) -> int:

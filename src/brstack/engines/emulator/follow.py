@@ -26,6 +26,7 @@ _USER = cython.declare(cython.int, USER)
 _KERNEL = cython.declare(cython.int, KERNEL)
 _CAPACITY = cython.declare(cython.Py_ssize_t, 4096)
 _PRIVILEGES = cython.declare(uint64_t, (Privilege.USER | Privilege.KERNEL) << PRIVILEGE_SHIFT)
+_LEAST_SKIP = cython.declare(uint64_t, 64)
 _DEEPEST_SIGNALS = 64
 
 
@@ -52,19 +53,25 @@ class Scene:
     """What all threads' followers share. The heap holds 2^26 cells of 64 bytes.
 
     `hides_user` is arm64's rule when only the kernel is recorded: a branch across the boundary
-    is kept in both directions, with 0 for its user end.
+    is kept in both directions, with 0 for its user end. Of every `period` branches, the first
+    `unwanted` need only be counted.
     """
 
     heap: WritableBytes
     levels: cython.int
     hides_user: cython.bint
+    period: uint64_t
+    unwanted: uint64_t
     storage: bytearray
     # Each signal handler's address, and whether its signal comes from a fault.
     handlers: dict[int, bool]
     # Nonzero at the low 16 bits of each handler's address.
     may_handle: bytearray
 
-    def __init__(self, heap: memoryview, levels: int, hides_user: bool) -> None:
+    def __init__(
+        self, heap: memoryview, levels: int, hides_user: bool, period: int, unwanted: int
+    ) -> None:
+        self.period, self.unwanted = period, unwanted
         self.heap, self.levels, self.hides_user = heap, levels, hides_user
         self.storage = bytearray(_CAPACITY * ENTRY.size)
         self.handlers, self.may_handle = {}, bytearray(1 << 16)
@@ -89,8 +96,13 @@ class Follower:
     _header_bytes: bytearray
     _header: cython.pointer[Header]
     _run_flags: uint64_t
+    _heap: cython.pointer[Block]
+    _may_handle: cython.pointer[uint8_t]
     _entries: cython.pointer[Entry]
     _count: cython.Py_ssize_t
+    # How far into a period this run began, and how many branches it left out before its entries.
+    _phase: uint64_t
+    _skipped: uint64_t
     # The block that the thread is in. Its level is 0 when the thread is in a gap.
     _block: Block
     # The user block that an unrecorded kernel, or a signal handler that has returned, resumes.
@@ -114,6 +126,10 @@ class Follower:
         self._entries = cython.cast(
             cython.pointer[Entry], cython.cast(cython.p_char, scene.storage)
         )
+        self._heap = cython.cast(cython.pointer[Block], cython.address(scene.heap[0]))
+        self._may_handle = cython.cast(
+            cython.pointer[uint8_t], cython.cast(cython.p_char, scene.may_handle)
+        )
         self._interrupted = []
 
     def read(self, ring: WritableBytes, at: cython.Py_ssize_t, end: cython.Py_ssize_t) -> int:
@@ -122,9 +138,12 @@ class Follower:
         while at < end and not words[at] >> 31:
             if self._count > _CAPACITY // 2:
                 self.flush()
+            stop: cython.Py_ssize_t = end
             if self._block.level:
-                at = self._race(words, at, min(end, at + _CAPACITY // 2 - 2))
-            if at < end and not words[at] >> 31:
+                spare: cython.Py_ssize_t = self._begin_skipping()
+                stop = min(end, at + (spare or self._stride()))
+                at = self._count_only(words, at, stop) if spare else self._race(words, at, stop)
+            if at < stop and not words[at] >> 31:
                 self._step(words[at])
                 at += 1
         return at
@@ -169,29 +188,64 @@ class Follower:
             self._hand_over(self._entries[self._count - 1].target, 0)
 
     @cython.cfunc
+    def _begin_skipping(self) -> cython.Py_ssize_t:
+        """Returns how many of the next branches need only be counted."""
+        if self._scene.unwanted < _LEAST_SKIP:
+            return 0
+        if self._phase + self._skipped + self._count >= self._scene.period:
+            self.flush()
+        phase: uint64_t = self._phase + self._skipped + self._count
+        if phase + _LEAST_SKIP > self._scene.unwanted:
+            return 0
+        self._skipped, self._count = self._skipped + self._count, 0
+        return self._scene.unwanted - phase
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _stride(self) -> cython.Py_ssize_t:
+        return _CAPACITY // 2 - 2 if self._scene.unwanted < _LEAST_SKIP else _LEAST_SKIP
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _count_only(
+        self, words: cython.pointer[uint32_t], at: cython.Py_ssize_t, end: cython.Py_ssize_t
+    ) -> cython.Py_ssize_t:
+        """As `_race`, but it makes no entries."""
+        heap: cython.pointer[Block] = self._heap
+        block: cython.pointer[Block] = cython.address(self._block)
+        count: uint64_t = 0
+        while at < end and not words[at] >> 26:
+            following: cython.pointer[Block] = heap + words[at]
+            if not _is_plain(block, following, self._may_handle):
+                break
+            count += (following[0].start != block[0].fall) & block[0].is_counted
+            block = following
+            at += 1
+        self._skipped += count
+        self._block = block[0]
+        return at
+
+    @cython.cfunc
     @cython.exceptval(check=False)
     def _race(
         self, words: cython.pointer[uint32_t], at: cython.Py_ssize_t, end: cython.Py_ssize_t
     ) -> cython.Py_ssize_t:
         """Follows blocks up to the first that is new or unexpected, with no jump to mispredict."""
-        heap = cython.cast(cython.pointer[Block], cython.address(self._scene.heap[0]))
-        may_handle = cython.cast(
-            cython.pointer[uint8_t], cython.cast(cython.p_char, self._scene.may_handle)
-        )
-        entry: cython.pointer[Entry] = self._entries + self._count
+        heap: cython.pointer[Block] = self._heap
         block: cython.pointer[Block] = cython.address(self._block)
-        level: cython.int = block[0].level
+        entry: cython.pointer[Entry] = self._entries + self._count
         while at < end and not words[at] >> 26:
             following: cython.pointer[Block] = heap + words[at]
-            address: uint64_t = following[0].start
-            is_taken: uint64_t = address != block[0].fall
-            is_expected: uint64_t = (address == block[0].target) | (is_taken ^ 1)
-            is_expected |= block[0].is_indirect > may_handle[address & 0xFFFF]
-            if (following[0].level ^ level) | (is_expected ^ 1):
+            if not _is_plain(block, following, self._may_handle):
                 break
-            entry[0].source, entry[0].target = block[0].last, address
-            entry[0].flags = block[0].flags
-            entry += is_taken & block[0].is_counted
+            address: uint64_t = following[0].start
+            is_taken: uint64_t = (address != block[0].fall) & block[0].is_counted
+            entry[0].source, entry[0].target, entry[0].flags = (
+                block[0].last,
+                address,
+                block[0].flags,
+            )
+            entry += is_taken
             block = following
             at += 1
         self._count = entry - self._entries
@@ -200,8 +254,7 @@ class Follower:
 
     @cython.cfunc
     def _step(self, word: uint32_t) -> cython.void:
-        heap = cython.cast(cython.pointer[Block], cython.address(self._scene.heap[0]))
-        following: cython.pointer[Block] = heap + (word & 0x3FFFFFF)
+        following: cython.pointer[Block] = self._heap + (word & 0x3FFFFFF)
         address: uint64_t = following[0].start
         if not word:  # the heap is full
             self.stop()
@@ -307,7 +360,8 @@ class Follower:
     def _hand_over(self, end: uint64_t, flags: uint64_t) -> cython.void:
         header: cython.pointer[Header] = self._header
         header[0].time, header[0].ip = self.time, end
-        header[0].count = header[0].period = self._count
+        header[0].count, header[0].period = self._count, self._skipped + self._count
+        self._phase, self._skipped = (self._phase + header[0].period) % self._scene.period, 0
         header[0].flags |= flags
         entries = memoryview(self._scene.storage)[: self._count * cython.sizeof(Entry)]
         self._count = 0
@@ -327,3 +381,19 @@ def _level_of(address: uint64_t) -> cython.int:
 @cython.exceptval(check=False)
 def _leads_to(block: Block, address: uint64_t) -> cython.bint:
     return block.level != 0 and address in (block.fall, block.target)
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _is_plain(
+    block: cython.pointer[Block],
+    following: cython.pointer[Block],
+    may_handle: cython.pointer[uint8_t],
+) -> cython.bint:
+    """Whether the following block is known, and is one that this block can lead to."""
+    address: uint64_t = following[0].start
+    if following[0].level != block[0].level or may_handle[address & 0xFFFF]:
+        return False
+    if_direct: uint64_t = cython.cast(uint64_t, block[0].is_indirect) - 1
+    return min(address ^ block[0].fall, (address ^ block[0].target) & if_direct) == 0

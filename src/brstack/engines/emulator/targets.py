@@ -21,6 +21,7 @@ _SYSTEM_CALLS = {
     "getppid": (110, 173, 64),
     "kill": (62, 129, 37),
     "madvise": (28, 233, 205),
+    "mkdirat": (258, 34, 287),
     "mlock": (149, 228, 150),
     "mmap": (9, 222, 90),
     "mount": (165, 40, 21),
@@ -38,6 +39,7 @@ _SYSTEM_CALLS = {
     "rt_sigaction": (13, 134, 173),
     "rt_sigreturn": (15, 139, 172),
     "setsid": (112, 157, 66),
+    "symlinkat": (266, 36, 295),
     "wait4": (61, 260, 114),
     "write": (1, 64, 4),
 }

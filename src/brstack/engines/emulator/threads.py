@@ -12,7 +12,7 @@ from brstack.engines.software.output import Output
 from brstack.model.events import Event
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import CONTIGUOUS, MODE_USER, TRACED, Run, RunBatch
-from brstack.stream.sample import Sampler
+from brstack.stream.sample import Sampler, needs_every_branch
 
 _ROUND = 100_000_000
 
@@ -27,12 +27,15 @@ class Recorder:
         self.sees_kernel = BranchFilter.K in wanted
         self.is_trace = request.complete
         self.blocks = Blocks(log.heap, machine, wanted, not self.is_trace)
-        self.scene = Scene(log.heap, int(wanted) & (USER | KERNEL), machine == "aarch64")
         self.now = self._round_began = time.monotonic_ns()
         self._duration = request.duration
         self._deadline: int | None = None
         depth = request.depth or emulator.DEFAULT_DEPTH
-        self._sampling = wanted & ~BranchFilter.PRIV, depth, event.period or 1
+        period = event.period or 1
+        self._sampling = wanted & ~BranchFilter.PRIV, depth, period
+        unwanted = 0 if self.is_trace or needs_every_branch(wanted) else max(period - depth, 0)
+        levels = int(wanted) & (USER | KERNEL)
+        self.scene = Scene(log.heap, levels, machine == "aarch64", period, unwanted)
 
     @property
     def is_over(self) -> bool:

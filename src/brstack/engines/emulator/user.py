@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from brstack.engines.emulator.areas import CodeArea, code_area
 from brstack.engines.emulator.libraries import Libraries
-from brstack.engines.emulator.log import Log, Message, Ring, Role, Word
+from brstack.engines.emulator.log import RING_WORDS, Log, Message, Ring, Role, Word
 from brstack.engines.emulator.program import Program
 from brstack.engines.emulator.targets import find_qemu
 from brstack.engines.emulator.threads import Recorder, Thread
@@ -30,7 +30,7 @@ _PR_SET_NAME = 15
 _RESTARTED = -512
 _LOADER_FAILED = 127
 # In seconds: the pauses between looks at the rings, and how long a signalled process may linger.
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _GRACE = 0.0002, 0.004, 2.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _GRACE = 0.001, 0.004, 2.0
 
 
 def qemu_for(program: Program) -> str:
@@ -124,7 +124,7 @@ class _Family:
             if pid in self._processes:
                 os.close(self._processes.pop(pid))
         if most:
-            return 0 if most > 1 << 16 else _SHORTEST_PAUSE
+            return 0 if most > RING_WORDS // 4 else _SHORTEST_PAUSE
         return min(2 * pause + _SHORTEST_PAUSE, _LONGEST_PAUSE)
 
     def send(self, number: int) -> None:

@@ -1,5 +1,7 @@
 """The machines that QEMU emulates for each processor, and which one a kernel image needs."""
 
+import mmap
+import re
 import zlib
 from typing import NamedTuple
 
@@ -35,6 +37,7 @@ BOARDS = {
         "hvc0",
     ),
 }
+_BANNER = b"Linux version "
 _PE_MACHINES = {b"\x64\xaa": "aarch64", b"\x64\x50": "riscv64"}
 
 
@@ -63,6 +66,17 @@ def board_for(image: str, program: Program) -> Board:
             f"{program.target.machine}"
         )
     return BOARDS[machine]
+
+
+def kernel_release(image: str) -> str:
+    """As `uname -r` gives it. A compressed arm64 image does not tell."""
+    with open_regular(image) as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        if data[0x202:0x206] == b"HdrS":
+            at = 0x200 + int.from_bytes(data[0x20E:0x210], "little")
+        else:
+            at = data.find(_BANNER) + len(_BANNER)
+        found = re.match(rb"\d+\.\d+[!-~]*", data[at : at + 64])
+    return found[0].decode() if found else "unknown"
 
 
 def _machine_of(start: bytes) -> str | None:

@@ -23,7 +23,7 @@ class GuestFiles:
     def __init__(self, program: Program, copies: Iterable[str]) -> None:
         self.size = 0
         self.copied: set[str] = set()
-        self._folders = {"/tmp", "/dev/shm", *MOUNTS}
+        self._folders = {"/tmp", *MOUNTS}
         self._links: dict[str, str] = {}
         self._sysroot = program.sysroot
         self._libraries = Libraries(program)

@@ -35,6 +35,7 @@ ATTR = Attr(
 
 BUFFER_SIZE = 1 << 19
 _MAILBOX_FILE = 3
+_DESCRIPTOR_LINKS = {b"fd": b"", b"stdin": b"/0", b"stdout": b"/1", b"stderr": b"/2"}
 _AT_PAGESZ, _AT_SYSINFO_EHDR = 6, 33
 _PR_SET_NAME, _PR_PERF_DISABLE, _PR_PERF_ENABLE = 15, 31, 32
 _CLOSE_ON_EXEC = 8
@@ -53,7 +54,11 @@ class Survey:
             ("mount", kind.encode(), folder.encode(), kind.encode())
             for folder, kind in MOUNTS.items()
         ]
-        remote.run(mounts)
+        links: list[Call] = [
+            ("symlinkat", b"/proc/self/fd" + target, AT_CURRENT_FOLDER, b"/dev/" + name)
+            for name, target in _DESCRIPTOR_LINKS.items()
+        ]
+        remote.run([*mounts, *links, ("mkdirat", AT_CURRENT_FOLDER, b"/dev/shm", 0o777)])
         vector = b"".join(self._read_file(b"/proc/self/auxv"))
         self._auxiliary = dict(struct.iter_unpack("<2Q", vector))
         if not self._auxiliary:
