@@ -23,7 +23,7 @@ class Recorder:
     def __init__(self, request: Request, machine: str, log: Log, sink: Sink) -> None:
         event = emulator.describe(request)
         wanted = event.branch_filter
-        self.log, self.output = log, Output(sink)
+        self.log, self.output = log, Output(sink, request.complete)
         self.sees_kernel = BranchFilter.K in wanted
         self.is_trace = request.complete
         self.blocks = Blocks(log.heap, machine, wanted, not self.is_trace)
