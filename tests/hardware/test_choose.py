@@ -86,5 +86,6 @@ def test_doctor_in_a_sandbox_that_forbids_ptrace(tmp_path):
           return execv(argv[1], argv + 1);
         }"""
     done = run(compile_program(tmp_path, source), BRSTACK, "doctor", check=False)
-    assert done.returncode == 1
+    assert "will use" not in done.stdout
+    assert done.returncode == ("Nothing can record" in done.stdout)
     assert "seccomp" in done.stdout.partition("software engine")[2]

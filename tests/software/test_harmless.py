@@ -35,10 +35,18 @@ REAL = {
         "select i%97, sum(i), max(hex(i)) from n group by 1",
     ],
     "python3": [sys.executable, "-c", PYTHON],
-    "node": ["node", "-e", "let s=0;for(let i=0;i<3e6;i++)s=(s*31+`${i}`.length)%1e9;console.log(s)"],
+    "node": [
+        "node",
+        "-e",
+        "let s=0;for(let i=0;i<3e6;i++)s=(s*31+`${i}`.length)%1e9;console.log(s)",
+    ],
     "gcc": ["sh", "-c", "gcc -O2 -c a.c && cat a.o"],
     "make": ["sh", "-c", "make -sB -j2 a.o b.o && cat a.o b.o"],
-    "pipeline": ["sh", "-c", "sort text | uniq -c | sort -rn | head -n 20; yes | head -n 1; exit 3"],
+    "pipeline": [
+        "sh",
+        "-c",
+        "sort text | uniq -c | sort -rn | head -n 20; yes | head -n 1; exit 3",
+    ],
 }
 
 

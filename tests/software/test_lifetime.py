@@ -60,7 +60,9 @@ def state_of(pid):
         code = os.pread(memory.fileno(), end - start, start)
     wanted = "TracerPid", "SigBlk", "SigIgn", "SigCgt", "SigPnd", "ShdPnd"
     statuses = sorted(Path(f"/proc/{pid}/task").glob("*/status"))
-    fields = [line for s in statuses for line in s.read_text().split("\n") if line.startswith(wanted)]
+    fields = [
+        line for s in statuses for line in s.read_text().split("\n") if line.startswith(wanted)
+    ]
     return lines, code, fields, sorted(os.listdir(f"/proc/{pid}/fd"))
 
 
@@ -202,7 +204,9 @@ def test_ctrl_z_fg_and_ctrl_c_work_in_a_shell(mode):
 
 @both_modes
 def test_a_daemon_is_let_go_when_the_command_ends(mode):
-    with started(*RECORD, *mode, "sh", "-c", f"exec 3<&0; {build('steady.c')} <&3 & sleep .3") as recorder:
+    with started(
+        *RECORD, *mode, "sh", "-c", f"exec 3<&0; {build('steady.c')} <&3 & sleep .3"
+    ) as recorder:
         pid = int(recorder.stdout.readline())
         assert recorder.wait(30) == 0
         assert "SYSV" not in Path(f"/proc/{pid}/maps").read_text()

@@ -44,7 +44,8 @@ def program(seed, rounds, signal_interval_us=0, writable=False):
         interval=signal_interval_us,
         writable="w" * writable,
         table=", ".join(f"f{n}" for n in range(_FUNCTIONS)),
-        clear="; ".join(f"mov {name}, {rng.getrandbits(63)}" for name in _REGISTERS) + "; cmp eax, 0",
+        clear="; ".join(f"mov {name}, {rng.getrandbits(63)}" for name in _REGISTERS)
+        + "; cmp eax, 0",
         store="; ".join(f"xor [rip+state+{8 * i}], {name}" for i, name in enumerate(_REGISTERS)),
         functions="\n".join(_function(rng, number) for number in range(_FUNCTIONS)),
     )

@@ -32,11 +32,10 @@ _COMBINED = ("any", "any_call", "any_ret", "cond", "ind_call")
 _OTHERS = "call ind_jmp stack priv no_flags no_cycles in_tx no_tx abort_tx hw_index counter"
 # A period and a number of loops. A stack is longer than the first period, so nothing is missed.
 _EXACTLY, _BY_HARDWARE = (31, 100), (10_007, 300_000)
-_MOST_FAULTS = 3
 
 
 class Outcome(NamedTuple):
-    """One recording's result. `detail` gives the faults, or the reason for a skip."""
+    """One recording's result. `detail` gives one fault of each kind, or the reason for a skip."""
 
     workload: str
     branch_filter: str
@@ -137,9 +136,9 @@ class _Bench:
             return Outcome(name, words, "skip", str(error))
         except BrstackError as error:
             return Outcome(name, words, "fail", str(error))
-        if len(faults) > _MOST_FAULTS:
-            faults[_MOST_FAULTS:] = [f"and {len(faults) - _MOST_FAULTS} more"]
-        return Outcome(name, words, "fail" if faults else "pass", "; ".join(faults) or note)
+        shown = list({fault.partition(":")[0]: fault for fault in reversed(faults)}.values())
+        shown += [f"and {len(faults) - len(shown)} more"] if len(faults) > len(shown) else []
+        return Outcome(name, words, "fail" if faults else "pass", "; ".join(shown) or note)
 
     def _record(self, program: str, wanted: BranchFilter, output: str) -> str:
         """Returns what the engine did in place of the hardware, if anything."""

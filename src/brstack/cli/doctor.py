@@ -23,8 +23,14 @@ def run(arguments: argparse.Namespace) -> int:
             head = f"  {subject:{_SUBJECT_WIDTH}}{'yes' if works else 'no':5}"
             lines = textwrap.wrap(detail, 100 - len(head), break_on_hyphens=False)
             print((head + f"\n{' ' * len(head)}".join(lines)).rstrip())
-    engine = next((f.area for f in findings if f.works and f.area != "tools"), None)
-    print(
-        f"\n`brstack record` will use the {engine} engine." if engine else "\nNothing can record."
+    native = (
+        f for f in findings if f.area != "emulator" or f.subject == f"{system.machine} programs"
     )
+    engine = next((f.area for f in native if f.works and f.area != "tools"), None)
+    if engine == "emulator":
+        print("\nOnly `brstack record --engine emulator` can record.")
+    elif engine:
+        print(f"\n`brstack record` will use the {engine} engine.")
+    else:
+        print("\nNothing can record.")
     return 0 if engine else 1

@@ -12,7 +12,6 @@ from brstack.engines.software.task import Space, Task
 from brstack.engines.software.thread_log import NEVER, CompleteLog, LogSource, SampledLog, Sampling
 
 
-
 class Exact:
     is_continuous = True
 
