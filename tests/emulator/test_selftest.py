@@ -109,7 +109,7 @@ writer.close()
             "words",
             "[*run.branches, brstack.Branch(2**64 - 4096, run.ip, T.ERET.flags)]",
         ),
-        ("drops: no branch_bench", "any", "words", "b for b in run.branches if b.type != T.IND"),
+        ("drops: branch_bench", "any", "words", "b for b in run.branches if b.type != T.IND"),
         ("drops: .* missing from a stack", "any", "words", "run.branches[:9] + run.branches[10:]"),
         ("drops: no ", "cond", "words", "()"),
         ("invents: ", "any", "words", "b._replace(source=b.source + 1) for b in run.branches"),
