@@ -128,7 +128,7 @@ def export_counts(
                 f"{elf.name} has no relocations, so BOLT cannot move its functions: "
                 f"{checks.RELOCATIONS_CURE}"
             )
-        write_whole(output, optimiser.text(counts, elf))
+        write_whole(output, optimiser.text(counts, elf), sync=False)
         command = optimiser.next_command(elf, output)
     needed = checks.branches_needed(counts)
     return Export(counts.branches, profile.branches, len(counts.edges), needed, command)

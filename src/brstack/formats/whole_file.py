@@ -26,14 +26,17 @@ def check_writable(path: str) -> None:
     os.unlink(partial)
 
 
-def write_whole(path: str, data: bytes, mode: int = 0o666) -> None:
-    """`-` is standard output. A FIFO or a device is written in place."""
-    with whole_file(path, mode) as file:
+def write_whole(path: str, data: bytes, mode: int = 0o666, *, sync: bool = True) -> None:
+    """`-` is standard output. A FIFO or a device is written in place.
+
+    A result that is quickly made again can do without `sync`, which waits on a busy disk.
+    """
+    with whole_file(path, mode, sync=sync) as file:
         file.write(data)
 
 
 @contextmanager
-def whole_file(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
+def whole_file(path: str, mode: int = 0o666, *, sync: bool = True) -> Iterator[BinaryIO]:
     """As `write_whole`, for a result that is written piece by piece."""
     if path == "-":
         yield sys.stdout.buffer
@@ -43,7 +46,7 @@ def whole_file(path: str, mode: int = 0o666) -> Iterator[BinaryIO]:
             with open(path, "wb") as stream:
                 yield stream
         else:
-            with _replacement(os.path.realpath(path), mode) as file:
+            with _replacement(os.path.realpath(path), mode, sync) as file:
                 yield file
     except OSError as error:
         raise BrstackError(f"cannot write {path}: {error.strerror}") from None
@@ -59,13 +62,14 @@ def _create_beside(target: str, mode: int) -> tuple[int, str]:
 
 
 @contextmanager
-def _replacement(target: str, mode: int) -> Iterator[BinaryIO]:
+def _replacement(target: str, mode: int, sync: bool) -> Iterator[BinaryIO]:
     descriptor, partial = _create_beside(target, mode)
     try:
         with open(descriptor, "wb") as file:
             yield file
             file.flush()
-            os.fsync(descriptor)
+            if sync:
+                os.fsync(descriptor)
         os.replace(partial, target)
     except BaseException:
         os.unlink(partial)
