@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from brstack.formats.detect import reader_for
 from brstack.formats.input_file import InputFile
 from brstack.model.description import Description
-from brstack.model.errors import FormatError, UsageError
-from brstack.model.events import Event
+from brstack.model.errors import FormatError, UsageError, warn
+from brstack.model.events import Event, TraceError
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import Run, RunBatch
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
@@ -151,6 +151,8 @@ class Recording:
     def _refined(
         self, events: Iterator[Event], branch_filter: Filter, spaces: "AddressSpaces | None"
     ) -> Iterator[Event]:
+        if self.description.is_trace:
+            events = _warning_of_errors(events, self.name)
         if branch_filter is None and spaces is None:
             return events
         spaces = spaces or self.address_spaces()
@@ -169,6 +171,15 @@ class Recording:
         if self._spaces is None:
             raise UsageError("names are known only while or after iterating over runs or batches")
         return self._spaces
+
+
+def _warning_of_errors(events: Iterator[Event], name: str) -> Iterator[Event]:
+    for event in events:
+        yield event
+        if isinstance(event, TraceError):
+            warn(f"branches are missing from {name}: {event.message}")
+            break
+    yield from events
 
 
 def _followed(events: Iterator[Event], spaces: "AddressSpaces") -> Iterator[Event]:

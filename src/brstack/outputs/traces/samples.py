@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from brstack.analysis.execution import Choice
 from brstack.formats.perf_data.writer import Writer
 from brstack.model.description import Description
-from brstack.model.errors import BrstackError, UsageError, warn
-from brstack.model.events import Event, Mapping, TraceError
+from brstack.model.errors import BrstackError, UsageError
+from brstack.model.events import Event, Mapping
 from brstack.model.runs import RunBatch
 from brstack.stream.pieces import Cutter
 from brstack.stream.stacks import DEPTH, as_samples
@@ -44,15 +44,12 @@ def write_samples(
 
 
 def _chosen(events: Iterable[Event], description: Description, choice: Choice) -> Iterator[Event]:
-    cutter, has_warned = Cutter(), False
+    cutter = Cutter()
     for event in events:
         if isinstance(event, RunBatch):
             pieces = (piece for piece in cutter.cut(event) if choice.takes(piece.tid))
             yield from (RunBatch(piece.headers, piece.entries) for piece in pieces)
         elif isinstance(event, Mapping) and not event.build_id:
             yield event._replace(build_id=description.build_ids.get(event.path, b""))
-        elif not isinstance(event, TraceError):
+        else:
             yield event
-        elif choice.takes(event.tid) and not has_warned:
-            has_warned = True
-            warn(f"branches are missing from the trace: {event.message}")
