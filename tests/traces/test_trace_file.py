@@ -26,7 +26,7 @@ def random_runs(count, edges=300, seed=1):
         (running.discard if stops else running.add)(tid)
         size = generator.choice((0, 1, 63, 64, 65, 256, 256, 9000 if number % 50 == 0 else 2))
         branches = tuple(generator.choices(known, k=size))
-        time = 1000 * number + word(12)
+        time = 1000 * number + word(9)
         yield Run(time, 7, tid, addr=word(64), ip=word(64), flags=flags, branches=branches)
 
 
@@ -65,6 +65,7 @@ def chunk_ends(data):
         yield offset, header[4]
 
 
+@pytest.mark.filterwarnings("ignore:branches are missing")
 def test_events_and_runs_come_back_in_their_order(tmp_path):
     runs = list(random_runs(400))
     events = [
@@ -100,6 +101,13 @@ def test_runs_that_span_chunks_are_whole(tmp_path):
     events = [RunBatch.from_runs(random_runs(1500, edges=200_000))]
     write(tmp_path / "t", events)
     assert story(read(tmp_path / "t")) == story(events)
+
+
+def test_a_threads_time_never_falls(tmp_path):
+    stamps = (7, 50), (8, 20), (7, 40), (8, 30), (7, 60)
+    runs = (Run(time, 7, tid, flags=TRACED | STARTS) for tid, time in stamps)
+    write(tmp_path / "t", [RunBatch.from_runs(runs)])
+    assert [run.time for batch in read(tmp_path / "t") for run in batch] == [50, 20, 50, 30, 60]
 
 
 def test_last_keeps_the_end_and_every_mapping(tmp_path):

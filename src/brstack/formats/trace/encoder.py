@@ -97,6 +97,9 @@ class ChunkEncoder:
     _position: uint64_t
     _is_running: cython.bint
     _positions: dict[int, int]
+    # A thread's time never falls, or sorting by time would shuffle its branches.
+    _thread_time: uint64_t
+    _thread_times: dict[int, int]
     # How much of the current run is in earlier chunks.
     _done: uint64_t
 
@@ -105,7 +108,7 @@ class ChunkEncoder:
         self._runs, self._edges = _Section(capacity), _Section(capacity)
         self._misses, self._numbers = _Section(capacity), _Section(capacity)
         self._guess_storage = bytearray(2 * CONTEXTS)
-        self._positions = {}
+        self._positions, self._thread_times = {}, {}
         self._slot_storage = bytearray()
         self._resize(_FEWEST_SLOTS)
 
@@ -155,7 +158,7 @@ class ChunkEncoder:
         elif not self._is_running:
             if not size:
                 # The next run must still name its thread.
-                self._tid = ~self._tid
+                self._switch(0, ~self._tid)
                 return
             kind |= RUN_STARTS
             self._position = entry[0].source
@@ -163,10 +166,11 @@ class ChunkEncoder:
             kind |= RUN_STOPS
         if run[0].flags & _CODE_32:
             kind |= RUN_IS_32_BIT
+        self._thread_time = max(self._thread_time, run[0].time)
         out: _Section = self._runs
         out.put(kind | (run[0].flags & _MODE_MASK) << 3)
         out.put(size)
-        out.put_signed(run[0].time - self._time)
+        out.put_signed(self._thread_time - self._time)
         if kind & RUN_HAS_THREAD:
             out.put(self._pid)
             out.put(self._tid)
@@ -178,7 +182,7 @@ class ChunkEncoder:
         if kind & RUN_STOPS:
             out.put_signed(run[0].ip - self._position)
         self._is_running = not kind & RUN_STOPS
-        self._time = run[0].time
+        self._time = self._thread_time
         self.earliest = min(self.earliest, self._time) if self.runs else self._time
         self.latest = max(self.latest, self._time)
         self.runs += 1
@@ -188,6 +192,8 @@ class ChunkEncoder:
     def _switch(self, pid: uint64_t, tid: uint64_t) -> cython.void:
         if self._is_running:
             self._positions[self._tid] = self._position
+        self._thread_times[self._tid] = self._thread_time
+        self._thread_time = self._thread_times.get(tid, 0)
         self._pid, self._tid = pid, tid
         self._is_running = tid in self._positions
         self._position = self._positions.pop(tid, 0)
