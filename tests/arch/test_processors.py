@@ -97,7 +97,7 @@ def check_listing(machine, path):
         where = f"{address:x}: {mnemonic} {operands}"
         assert found.size == len(code), where
         if meanings[mnemonic] is None:
-            assert found == (len(code), None, 0, None), where
+            assert found[:4] == (len(code), None, 0, None), where
             continue
         name, *kinds = meanings[mnemonic].split()
         assert found.type is BranchType[name], where
