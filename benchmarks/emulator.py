@@ -22,7 +22,7 @@ def real_programs(arguments, root, folder):
     ratios = []
     for name in arguments.names:
         path, *words = workloads.command(name, folder, arguments.scale)
-        program = find_program((Path(path).name,), arguments.sysroot)
+        program = find_program((Path(path).name if root else path,), arguments.sysroot)
         line = [program.files[-1], *words]
         ours = ["-q", "--engine", "emulator", *root, "-o", folder / "data", "--", *line]
         commands = {
