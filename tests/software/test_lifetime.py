@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-
-import brstack
 from support.programs import REPEATS, build
 from support.tools import BRSTACK, record
+
+import brstack
 
 MODES = {"exact": ("-c", "100003"), "bursts": ("-F", "500")}
 both_modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
@@ -34,7 +34,7 @@ def started(*command, **options):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 12
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
@@ -72,12 +72,12 @@ def steady_program():
         process.stdout.readline()
         time.sleep(0.1)
         yield process
-        assert process.communicate(timeout=30)[0] == "wrong 0\n"
+        assert process.communicate(timeout=12)[0] == "wrong 0\n"
 
 
 def ask_until(port, stop):
     count = 0
-    with socket.create_connection(("127.0.0.1", port), timeout=30) as link:
+    with socket.create_connection(("127.0.0.1", port), timeout=12) as link:
         while not stop.is_set():
             link.sendall(struct.pack("Q", count))
             answer = link.makefile("rb").read(8 << 15)
@@ -117,7 +117,7 @@ def test_attaching_ends_on_ctrl_c_or_with_a_command(mode, ending):
             if ending == "interrupt":
                 wait_until(has_samples)
                 recorder.send_signal(signal.SIGINT)
-            assert recorder.wait(30) == 0
+            assert recorder.wait(12) == 0
         assert state_of(program.pid) == before
         assert sample_count() > 10
 
@@ -129,7 +129,7 @@ def test_a_stopped_process_stays_stopped(mode):
         program.send_signal(signal.SIGSTOP)
         time.sleep(0.1)
         recorder.send_signal(signal.SIGINT)
-        assert recorder.wait(30) == 0
+        assert recorder.wait(12) == 0
         wait_until(lambda: "T (stopped)" in Path(f"/proc/{program.pid}/status").read_text())
         assert "SYSV" not in Path(f"/proc/{program.pid}/maps").read_text()
         program.send_signal(signal.SIGCONT)
@@ -151,8 +151,8 @@ def test_a_command_outlives_a_killed_recorder_and_what_was_written_opens(mode):
     with started(*RECORD, *mode, build("steady.c")) as recorder:
         wait_until(has_samples)
         recorder.kill()
-        assert recorder.communicate(timeout=30)[0].endswith("wrong 0\n")
-    with brstack.open("perf.data") as recording:
+        assert recorder.communicate(timeout=12)[0].endswith("wrong 0\n")
+    with pytest.warns(match="unfinished"), brstack.open("perf.data") as recording:
         assert sum(map(len, recording.batches())) > 10
 
 
@@ -166,7 +166,7 @@ def test_an_interrupt_reaches_the_command_once(mode, send):
         assert recorder.stdout.readline() == "got\n"
         time.sleep(0.3)
         Path("done").touch()
-        assert recorder.communicate(timeout=30)[0] == ""
+        assert recorder.communicate(timeout=12)[0] == ""
         assert recorder.returncode == 5
     assert sample_count() > 0
 
@@ -183,7 +183,7 @@ def test_ctrl_z_fg_and_ctrl_c_work_in_a_shell(mode):
         while text.encode() not in seen:
             seen += os.read(terminal, 4096)
 
-    watchdog = threading.Timer(60, os.kill, (pid, signal.SIGKILL))
+    watchdog = threading.Timer(20, os.kill, (pid, signal.SIGKILL))
     watchdog.start()
     try:
         type_and_await(f"{' '.join(RECORD + mode)} {build('steady.c')}\n", "steady")
@@ -208,9 +208,9 @@ def test_a_daemon_is_let_go_when_the_command_ends(mode):
         *RECORD, *mode, "sh", "-c", f"exec 3<&0; {build('steady.c')} <&3 & sleep .3"
     ) as recorder:
         pid = int(recorder.stdout.readline())
-        assert recorder.wait(30) == 0
+        assert recorder.wait(12) == 0
         assert "SYSV" not in Path(f"/proc/{pid}/maps").read_text()
-        assert recorder.communicate(timeout=30)[0] == "wrong 0\n"
+        assert recorder.communicate(timeout=12)[0] == "wrong 0\n"
 
 
 def test_switched_files_each_stand_alone():

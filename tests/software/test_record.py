@@ -8,11 +8,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.programs import REPEATS, build, hazard
+from support.tools import BRSTACK, from_environment, record, reference_perf, run, tool
 
 import brstack
 from brstack.engines.software import permission
-from support.programs import REPEATS, build, hazard
-from support.tools import BRSTACK, from_environment, record, reference_perf, run, tool
 
 
 def sources_by_function(*options):
@@ -24,7 +24,8 @@ def sources_by_function(*options):
 def test_linux_s_own_test_passes(flags):
     script = from_environment("BRSTACK_UPSTREAM_TEST", "a runner for Linux's test_brstack.sh")
     for _ in range(REPEATS):
-        done = run(script, env={**os.environ, "BRSTACK": BRSTACK, "RECORD_FLAGS": flags})
+        settings = {"BRSTACK": BRSTACK, "RECORD_FLAGS": flags, "LC_ALL": "C"}
+        done = run(script, env=os.environ | settings)
         assert done.stdout.count("[Passed]") == 8
 
 
@@ -34,7 +35,7 @@ def test_perf_names_the_samples_of_threads_children_and_the_vdso(perf, to_pipe):
     script = f"{hazard('threads_many')}; {hazard('vdso')}; exit 0"
     output = "-o-" if to_pipe else "-operf.data"
     done = record("-c", 100_003, output, "sh", "-c", script, text=False)
-    source = ["-i", "-"] if to_pipe else []
+    source = ["-i", "-" if to_pipe else "perf.data"]
     fields = "-F", "comm,pid,tid,ip,sym,dso"
     text = run(perf(), "script", *source, *fields, input=done.stdout * to_pipe, text=False).stdout
     rows = [line.split() for line in text.decode().splitlines()]

@@ -26,13 +26,14 @@ from brstack.engines.software.thread_log import LogSource, SampledLog, Sampling,
 # The processor's caches and predictors are cold at first, and some code suffers more from that
 # than other code does: so the first part of a burst is thrown away.
 _WARM_UP_NS = 100_000
-_BURST_NS = 150_000
-_ENTRIES_PER_BURST = 8_000
+_BURST_NS = 170_000
+_ENTRIES_PER_BURST = 10_300
 _CLUMP_ENTRIES = 256
 # How far the output so far may stray from that, before the period is forced to follow.
 _TOLERANCE = 0.17
 # A young recording starts bursts more often, so that a short program has some.
-_SHORTEST_INTERVAL_NS = 1_000_000
+_SHORTEST_INTERVAL_NS = 600_000
+_YOUNG_NS = 40_000_000
 _LONGEST_STEP_NS = 30_000
 _LONGEST_STAY_NS = 50_000_000
 _GUESSED_BRANCHES_PER_NS = 0.2
@@ -42,7 +43,9 @@ _FIRST_WAITS_NS = 60_000_000
 _WAITING_SHARE = 0.003
 _ROUND_TRIP_NS = 5_000
 # Meanwhile the supervisor translates ahead, while the program runs.
-_BLOCKS_PER_TICK = 2000
+# It does one batch for so much of the program's time.
+_EXPLORING_NS = 1_500_000
+_MOST_BATCHES = 30
 _BLOCKS_AT_ONCE = 50
 
 
@@ -69,7 +72,7 @@ class Bursts:
         self._duty = _BURST_NS / self._interval
         self._meters = Meters()
         self._bursts: dict[Task, Burst] = {}
-        self._began = self._next_tick = 0
+        self._last_active = self._next_tick = 0
         self._patience = float(_FIRST_WAITS_NS)
         # All the bursts so far, and a guess that counts for a small one.
         self._time = self._interval // 8
@@ -77,8 +80,8 @@ class Bursts:
         self._entries = _ENTRIES_PER_BURST / 8
 
     def add(self, task: Task) -> None:
-        if not self._began:
-            self._began, self._next_tick = time.monotonic_ns(), 0
+        if not self._last_active:
+            self._last_active, self._next_tick = time.monotonic_ns(), 0
         self._meters.add(task)
 
     def remove(self, task: Task) -> None:
@@ -134,14 +137,17 @@ class Bursts:
             if burst.began and task.area:
                 if task.area[Slot.LEFT]:
                     self.end(task)
-                    self._explore(task)
+                    if self._time > _YOUNG_NS:
+                        self._explore(task, burst.weight // _EXPLORING_NS)
                 elif now - burst.began > _LONGEST_STAY_NS:
                     task.area[Slot.STOP] = True
-        age = now - self._began
-        interval = min(max(age // 8, _SHORTEST_INTERVAL_NS), self._interval)
+        age = max(self._time, now - self._last_active)
+        share = 24 if age < _YOUNG_NS else 4
+        interval = min(max(age // share, _SHORTEST_INTERVAL_NS), self._interval)
         self._next_tick = now + int(interval * random.uniform(0.5, 1.5))
         due = []
         for task, meter in self._meters.running(now, interval):
+            self._last_active = now
             is_free = task not in self._bursts and task.space and task.space.release is Release.NO
             if is_free and (weight := meter.take_time(interval)):
                 due.append(task)
@@ -197,8 +203,8 @@ class Bursts:
         period = self._branches / wanted * self._sampling.depth * math.exp(min(20 * pressure, 2))
         return max(round(period), self._sampling.depth)
 
-    def _explore(self, task: Task) -> None:
+    def _explore(self, task: Task, batches: int) -> None:
         cache = task.space.cache if task.space else None
-        for _ in range(_BLOCKS_PER_TICK // _BLOCKS_AT_ONCE):
+        for _ in range(min(batches, _MOST_BATCHES)):
             if cache and cache.translator.frontier and cache.find_room():
                 cache.translator.explore(_BLOCKS_AT_ONCE)

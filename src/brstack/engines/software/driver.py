@@ -48,6 +48,9 @@ class Driver:
         if at_call and ptrace.is_entering_syscall(task.tid):
             self._on_call_entry(task, space, registers)
             return
+        if at_call and space.calls_to_watch and self._is_in_cache(task, space, registers):
+            task.resume()  # the burst goes on
+            return
         if task.injection:
             registers = self._housing.end_injection(task, space, registers.rax if at_call else None)
         elif at_call:
@@ -88,17 +91,22 @@ class Driver:
                     task.interrupt()
         return soonest
 
+    def _is_in_cache(self, task: Task, space: Space, registers: Registers) -> bool:
+        return task.inside and space.cache is not None and space.cache.holds(registers.rip)
+
     def _on_call_entry(self, task: Task, space: Space, registers: Registers) -> None:
         if task.wait and task.wait.number != registers.orig_rax and not task.injection:
             task.wait = None
-        if task.injection or task.inside:
+        if task.injection or self._is_in_cache(task, space, registers):
             task.resume()
             return
         task.passing = False
-        task.calls_to_watch = max(task.calls_to_watch - 1, 0)
+        space.calls_to_watch = max(space.calls_to_watch - 1, 0)
         number, arguments = registers.orig_rax, registers.arguments
         task.changing = obstacles.changed_by_call(task.tid, number, arguments)
         reason = obstacles.of_call(number, arguments, space.code.memory)
+        if space.may_trace and not space.calls_to_watch:
+            reason = reason or obstacles.MAY_USE_PTRACE
         for changed in task.changing:
             space.code.forget(changed.start, changed.stop)
             reason = obstacles.TOOK_OUR_MEMORY if space.touches_cache(changed) else reason
@@ -254,10 +262,10 @@ class Driver:
         ):
             registers.restart_by_hand()
             ptrace.set_registers(task.tid, registers)
-        if not (is_cut_short or registers.restarting):
-            if not requests.translate(task, space, cache, registers.rip, True):
-                self._run_untranslated(task, space, registers)
-                return
+        needs_block = not (is_cut_short or registers.restarting)
+        if needs_block and not requests.translate(task, space, cache, registers.rip, True):
+            self._run_untranslated(task, space, registers)
+            return
         remainder = self._remainder(task, space, registers) if is_cut_short else None
         self._mode.begin(task, cache, area, registers)
         if remainder:

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from brstack.engines import procfs
-from brstack.engines.software import obstacles, ptrace
+from brstack.engines.software import images, obstacles, ptrace
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.housing import Housing
 from brstack.engines.software.output import Output
@@ -16,6 +16,8 @@ from brstack.model.events import Comm, Exit, Fork, Lost
 _CLONE_VM, _CLONE_THREAD = 0x100, 0x10000
 # A debugger's child asks to be traced within its first few system calls.
 _CALLS_AFTER_FORK = 12
+# Watching slows each call down, so it cannot go on for ever.
+_CALLS_OF_A_TRACER = 5000
 
 
 class Family:
@@ -66,7 +68,8 @@ class Family:
             else:
                 self._join(child, copy := self.new_space(tid, pid))
                 copy.code.announced = space.code.announced
-                child.calls_to_watch = 0 if self.mode.is_continuous else _CALLS_AFTER_FORK
+        if not is_thread:
+            self._watch_for_ptrace(parent, child)
         parent.resume()
         if self._unclaimed.pop(tid, None):
             child.stop_again()
@@ -174,6 +177,17 @@ class Family:
                 del self._unclaimed[tid]
                 with suppress(ProcessLookupError):
                     ptrace.detach(tid)
+
+    def _watch_for_ptrace(self, parent: Task, child: Task) -> None:
+        """A new process is one that we trace, so it must be let go if its parent wants to."""
+        if self.mode.is_continuous or not parent.space or not child.space:
+            return
+        if images.links_of(parent.tid).ptrace:
+            for space in {parent.space, child.space}:
+                if not space.may_trace:
+                    space.may_trace, space.calls_to_watch = True, _CALLS_OF_A_TRACER
+        elif child.space is not parent.space:
+            child.space.calls_to_watch = _CALLS_AFTER_FORK
 
     def _join(self, task: Task, space: Space) -> None:
         self.mode.add(task)

@@ -11,8 +11,7 @@ from brstack.model.errors import FormatError
 from brstack.symbols.elf import Elf, Segment
 
 VDSO = "[vdso]"
-# Symbols and libraries that mark a program as one that calls ptrace.
-_TRACER_NAMES = (b"\0ptrace\0", b"\0libasan.", b"\0liblsan.", b"\0__lsan_", b"\0__asan_init\0")
+_LEAK_CHECKER_NAMES = (b"\0libasan.", b"\0liblsan.", b"\0__lsan_", b"\0__asan_init\0")
 
 
 class Image(NamedTuple):
@@ -35,11 +34,18 @@ def image_of(tid: int, area: Area, memory: Memory) -> Image:
     return Image()
 
 
-def uses_ptrace(tid: int) -> bool:
+class Links(NamedTuple):
+    """What a program's symbols and libraries show that it may do."""
+
+    ptrace: bool = False
+    leak_checker: bool = False
+
+
+def links_of(tid: int) -> Links:
     try:
-        return _uses_ptrace(_File.at(f"/proc/{tid}/exe"))
+        return _links(_File.at(f"/proc/{tid}/exe"))
     except (OSError, FormatError):
-        return False
+        return Links()
 
 
 class _File(NamedTuple):
@@ -69,12 +75,12 @@ def _image(file: _File) -> Image:
 
 
 @lru_cache(1024)
-def _uses_ptrace(file: _File) -> bool:
+def _links(file: _File) -> Links:
     with Elf.open(file.path) as elf:
         is_dynamic = elf.section(".interp") is not None
         strings = elf.section(".dynstr" if is_dynamic else ".strtab")
         names = elf.contents(strings) if strings else b""
-    return any(name in names for name in _TRACER_NAMES)
+    return Links(b"\0ptrace\0" in names, any(name in names for name in _LEAK_CHECKER_NAMES))
 
 
 def _describe(elf: Elf) -> Image:

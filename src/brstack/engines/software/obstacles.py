@@ -14,6 +14,7 @@ from brstack.engines.software.ptrace import Registers
 
 PRIVILEGED = "it gains privileges (setuid, setgid or file capabilities), which ptrace would deny it"
 USES_PTRACE = "it uses ptrace itself"
+MAY_USE_PTRACE = "it may trace its children, at a moment that bursts would miss; use -c N"
 RSEQ = "a restartable sequence (rseq) cannot run from a copy"
 SHADOW_STACK = "it uses a hardware shadow stack"
 TOOK_OUR_MEMORY = "it took the addresses of the code cache"
@@ -53,12 +54,11 @@ def loses_privileges(path: str) -> bool:
 
 
 def of_program(tid: int, is_continuous: bool) -> str | None:
-    """Between bursts, a call to ptrace would go unseen: so look for one beforehand."""
     with open(f"/proc/{tid}/exe", "rb", buffering=0) as program:
         if program.read(5) == b"\x7fELF\x01":
             return "it is a 32-bit program"
-    if not is_continuous and images.uses_ptrace(tid):
-        return f"{USES_PTRACE}, or LeakSanitizer does (-c N can record it)"
+    if not is_continuous and images.links_of(tid).leak_checker:
+        return "LeakSanitizer uses ptrace, at a moment that bursts would miss; use -c N"
     return None
 
 

@@ -10,7 +10,7 @@ from brstack.model.events import Event
 class Output:
     """Once the sink has failed, events are dropped: that must not stop the program."""
 
-    def __init__(self, sink: Sink, is_trace: bool) -> None:
+    def __init__(self, sink: Sink, is_trace: bool = False) -> None:
         self.is_trace = is_trace
         self.has_failed = False
         # No event may be older than this.

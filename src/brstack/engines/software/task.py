@@ -40,6 +40,10 @@ class Space:
         self.padding = 0
         self.injector: Task | None = None
         self.flushing = False
+        # Between bursts a call to ptrace would go unseen, so this many more calls are looked at.
+        self.calls_to_watch = 0
+        # It may call ptrace at any time, so it must be let go when those run out.
+        self.may_trace = False
         self.release = Release.NO
         # Threads kept stopped until an injection or a flush is over.
         self.parked: list[Task] = []
@@ -124,8 +128,6 @@ class Task:
     passing: bool = False
     # While it is in a system call that we saw begin, the addresses which that may remap.
     changing: list[range] | None = None
-    # So many of its next system calls are to be looked at.
-    calls_to_watch: int = 0
     wait: Wait | None = None
     detour: Detour | None = None
     stepping: Branch | None = None
@@ -151,7 +153,13 @@ class Task:
         if self.stop_wanted:
             # Any stop uses up an interruption, so ask again until the thread has settled.
             self.interrupt()
-        watching = self.injection or self.passing or self.calls_to_watch or self.wait or self.detour
+        watching = (
+            self.injection
+            or self.passing
+            or self.wait
+            or self.detour
+            or (self.space and self.space.calls_to_watch)
+        )
         until_syscall = bool(watching) or self.changing is not None
         with suppress(ProcessLookupError):
             ptrace.resume(self.tid, signal_number, until_syscall=until_syscall)

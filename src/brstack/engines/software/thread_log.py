@@ -145,6 +145,7 @@ class CompleteLog(ThreadLog):
         self._is_running = False
         # A sigreturn's own address and its target, until we know that the thread got to make it.
         self._returning: tuple[int, int] | None = None
+        self._edge_time = 0
 
     def resume_at(self, pc: int) -> None:
         self._settle_return()
@@ -166,6 +167,8 @@ class CompleteLog(ThreadLog):
             self._output.write(runs)
 
     def _settle_return(self, has_branched: bool = False) -> None:
+        if not has_branched:  # branches that followed the return are older than now
+            self._edge_time = self.reader.not_before(time.monotonic_ns())
         returning, self._returning = self._returning, None
         if returning and (has_branched or self.pc != returning[0]):
             self._stop(returning[0] + 2)
@@ -182,6 +185,6 @@ class CompleteLog(ThreadLog):
         self._is_running = False
 
     def _write_edge(self, flag: int, addr: int = 0, ip: int = 0) -> None:
-        now, flags = self.reader.not_before(time.monotonic_ns()), self._model.flags | flag
-        edge = self._model._replace(time=now, flags=flags, addr=addr, ip=ip)
+        flags = self._model.flags | flag
+        edge = self._model._replace(time=self._edge_time, flags=flags, addr=addr, ip=ip)
         self._output.write(RunBatch.from_runs([edge]))
