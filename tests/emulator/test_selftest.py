@@ -37,9 +37,11 @@ def test_the_other_processors_in_tap(arch):
     assert re.search(r"ok 8 - syscalls any,k # SKIP .*--kernel", text)
 
 
-@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
-def test_the_kernel_level_in_a_guest(machine):
-    result = api.selftest(kernel=kernel(machine), only="faults any,(k|u,k)")
+@pytest.mark.parametrize(
+    "machine, only", [("x86_64", "faults any,(k|u,k)"), ("aarch64", "traps any,(k|u$)")]
+)
+def test_the_levels_in_a_guest(machine, only):
+    result = api.selftest(kernel=kernel(machine), only=only)
     assert [outcome.result for outcome in result.outcomes] == ["pass", "pass"]
 
 

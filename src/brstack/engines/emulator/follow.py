@@ -157,6 +157,8 @@ class Follower:
             self._go(address)
         block.start = block.last = address
         block.fall = block.target = _NOWHERE
+        if is_fault and _level_of(address) == _USER:
+            block.fall = address + 4  # if the kernel emulates it, as on arm64 and POWER
         block.size, block.flags, block.level = 0, flags, _level_of(address)
         block.is_indirect = block.enters_kernel = True
         block.is_counted = block.level & self._scene.levels != 0
