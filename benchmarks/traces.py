@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import pt
 
 # LLDB prints some hundred thousand instructions a second, so it gets only the start.
-LLDB_BYTES = 200_000
+LLDB_BYTES = 600_000
 
 
 def output_of(command):

@@ -21,6 +21,7 @@ from brstack.model.branch import Branch, BranchType
 from brstack.model.description import Description
 from brstack.model.events import Code, Fork
 from brstack.model.runs import STARTS, STOPS, TRACED, Run, RunBatch
+from brstack.stream import spans
 
 SOURCE = r"""
 #include <pthread.h>
@@ -99,6 +100,18 @@ def test_counting_on_several_cores_gives_the_same(traced, bundle, monkeypatch):
     monkeypatch.setattr(session, "_BYTES_A_WORKER", 1000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(5))
     assert threads(bundle) == threads(traced)
+
+
+def test_forgetting_spans_to_save_memory_changes_nothing(traced, monkeypatch):
+    def everything():
+        with brstack.open_trace(traced) as trace:
+            tid = next(iter(trace.threads()))
+            addresses = [each for chunk in trace.addresses(tid) for each in chunk]
+            return addresses, list(trace.calls(tid)), list(trace.layers(tid)[1])
+
+    expected = everything()
+    monkeypatch.setattr(spans, "_MOST_KEPT", 10)
+    assert everything() == expected
 
 
 def test_a_bundle_never_replaces_other_files(traced, bundle):

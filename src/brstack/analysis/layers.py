@@ -92,7 +92,7 @@ def layers_from(layer: Layer) -> Iterator[Layer]:
 
 def instruction_layer(execution: Execution, check: Callable[[int], None] | None = None) -> Layer:
     """Layer 0, in which an error is a unit too. `check` is told its size as it grows."""
-    spans = execution.spans
+    spans, execution.table.keeps_all = execution.spans, True
 
     @cache
     def ids_of(item: int) -> Sequence[int]:

@@ -53,7 +53,8 @@ class Summary(NamedTuple):
 
     def __str__(self) -> str:
         about = self.description
-        depth = f" ({self.branches / self.samples:.1f} a sample)" if self.samples else ""
+        samples = None if about.is_trace else self.samples
+        depth = f" ({self.branches / samples:.1f} a sample)" if samples else ""
         ranges = "yes" if self.contiguous else "no: branches were filtered"
         facts = [
             ("format", about.format),
@@ -67,7 +68,7 @@ class Summary(NamedTuple):
             ("duration", None if self.seconds is None else f"{self.seconds:.3f} s"),
             ("processes", self.processes),
             ("threads", self.threads),
-            ("samples", self.samples),
+            ("samples", samples),
             ("lost", self.lost),
             ("branches", f"{self.branches}{depth}"),
             ("recorded", ", ".join(self.recorded)),

@@ -19,19 +19,25 @@ from brstack.symbols.blocks import PAGE_SHIFT, BlockTable, CodeBook, pages_in, p
 _TYPE_BITS = cython.declare(uint64_t, TYPE_BITS)
 # A memo's key ends with the table's key, above the branch's type or this.
 _NO_BRANCH = cython.declare(uint64_t, 1)
+_MOST_KEPT = 200_000
 _Key = tuple[int, int, int, int]
 
 
 @cython.final
 @cython.cclass
 class SpanTable:
-    """Span numbers travel as bytes of native 32-bit words, and index `spans`."""
+    """Span numbers travel as bytes of native 32-bit words, and index `spans`.
 
+    Unless it `keeps_all`, a number's span is there only until the next call of `numbers`.
+    """
+
+    keeps_all = cython.declare(cython.bint, visibility="public")
     spans = cython.declare(list[Span], visibility="readonly")
     # The spans with errors, until the caller takes them.
     flawed = cython.declare(list[Span], visibility="readonly")
     _book: CodeBook
     _memo: Memo
+    _first_kept: cython.Py_ssize_t
     _counts: bytearray
     _has_error: bytearray
     _changes_seen: dict[int, int]
@@ -57,6 +63,8 @@ class SpanTable:
     def numbers(self, piece: Piece) -> bytes:
         """One for each entry, and one more if the piece goes on after the last."""
         table = self._book.table(piece.pid, bool(piece.flags & CODE_32))
+        if len(self.spans) - self._first_kept > _MOST_KEPT and not self.keeps_all:
+            self._forget_all(table)
         self._catch_up(table)
         entries: Bytes = piece.entries
         entry = cython.cast(cython.pointer[Entry], cython.address(entries[0]))
@@ -126,6 +134,15 @@ class SpanTable:
         for page in {*pages_of(start, span.end + 1), target >> PAGE_SHIFT}:
             by_page[page].append(key)
         return number
+
+    @cython.cfunc
+    def _forget_all(self, table: BlockTable) -> cython.void:
+        """Frees the spans of ended processes and old code. Those that recur get new numbers."""
+        blank = Span(0, b"", b"", None, None, "", table, table.space)
+        self.spans[self._first_kept :] = [blank] * (len(self.spans) - self._first_kept)
+        self._first_kept = len(self.spans)
+        self._changes_seen, self._by_page = {}, {}
+        clear(cython.address(self._memo))
 
     @cython.cfunc
     def _catch_up(self, table: BlockTable) -> cython.void:
