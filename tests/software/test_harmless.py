@@ -143,3 +143,19 @@ def test_a_setuid_program_keeps_its_privileges(mode):
 
 def test_death_by_signal_is_reported_as_a_shell_reports_it():
     assert record("sh", "-c", "kill -TERM $$", check=False).returncode == shell_status(15) == 143
+
+
+def test_threads_run_on_while_a_full_cache_is_emptied():
+    small_cache = (
+        "import sys; from brstack.cli.main import main\n"
+        "from brstack.engines.software import housing\n"
+        "from brstack.engines.software.cache.cache import Cache\n"
+        "housing._CODE_FOR_ALL = housing._CODE_FOR_EACH = 0\n"
+        "flush = Cache.flush\n"
+        "Cache.flush = lambda cache: print('flush', file=sys.stderr) or flush(cache)\n"
+        "sys.exit(main())"
+    )
+    command = REAL["python3"]
+    done = run(sys.executable, "-c", small_cache, "record", "--engine=software", "-c9973", *command)
+    assert done.stdout == run(*command).stdout
+    assert done.stderr.count("flush") > 3

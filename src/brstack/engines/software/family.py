@@ -53,7 +53,7 @@ class Family:
         elif report.event == ptrace.EXEC:
             self.on_exec(report.tid)
         else:
-            ptrace.resume(report.tid)
+            ptrace.resume(report.tid, 0 if report.event else report.signal)
 
     def on_clone(self, parent: Task, space: Space) -> None:
         tid, registers = ptrace.message(parent.tid), ptrace.registers(parent.tid)
@@ -100,8 +100,11 @@ class Family:
             else:
                 task.resume()
         except PermissionError:
-            self._report_unrecorded(task, "its file cannot be read")
-            self.detach(task)
+            self.let_go_of_unreadable(task)
+
+    def let_go_of_unreadable(self, task: Task) -> None:
+        self._report_unrecorded(task, "its memory cannot be read (it is not dumpable)")
+        self.detach(task)
 
     def on_exit(self, task: Task, is_stopped: bool) -> None:
         if is_stopped and task.space and not task.injection:

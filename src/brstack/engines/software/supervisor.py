@@ -170,6 +170,8 @@ class Supervisor:
             family.on_exec(report.tid)
         elif report.event == ptrace.EXIT:
             family.on_exit(task, is_stopped=True)
+        elif task.space is None and not is_command:
+            family.let_go_of_unreadable(task)
         elif task.space is None:
             task.stop_wanted = False
             task.resume(0 if report.event else report.signal)

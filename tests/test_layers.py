@@ -1,0 +1,24 @@
+"""Imports point from the later packages to the earlier ones."""
+
+import re
+from pathlib import Path
+
+import brstack
+
+ORDER = "model arch symbols stream formats engines analysis outputs api cli"
+
+
+def test_no_package_imports_a_later_one():
+    root, order = Path(brstack.__file__).parent, ORDER.split()
+    packages = sorted(path.parent.name for path in root.glob("*/__init__.py"))
+    assert packages == sorted(order)
+    imports = re.compile(r"^\s*(?:from|import) (?:cython\.cimports\.)?brstack\.(\w+)", re.MULTILINE)
+    upward = [
+        f"{path.relative_to(root)} imports {other}"
+        for rank, package in enumerate(order)
+        for path in (root / package).rglob("*.p[yx]*")
+        if path.suffix != ".pyc"
+        for other in imports.findall(path.read_text())
+        if other in order[rank + 1 :]
+    ]
+    assert upward == []
