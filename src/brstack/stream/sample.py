@@ -18,8 +18,8 @@ BEFORE_GAP = 1 << 32
 # An entry that is fed to a sampler may have its filter kinds here, if its type does not give them.
 KINDS_SHIFT = 40
 
-_BEFORE_GAP = cython.declare(uint64_t, BEFORE_GAP | STOPS)
-_NOT_FOR_SAMPLES = cython.declare(uint64_t, BEFORE_GAP | STOPS | STARTS)
+_STOPS = cython.declare(uint64_t, STOPS)
+_NOT_FOR_SAMPLES = cython.declare(uint64_t, STOPS | STARTS)
 _KINDS_SHIFT = cython.declare(cython.int, KINDS_SHIFT)
 _ENTRY_FLAGS = cython.declare(uint64_t, (1 << KINDS_SHIFT) - 1)
 _TYPE_SHIFT = cython.declare(cython.int, TYPE_SHIFT)
@@ -130,7 +130,7 @@ class Sampler:
             if self._phase == self._period:
                 self._phase = 0
                 self._sample(self._depth)
-        if run[0].flags & _BEFORE_GAP:
+        if run[0].flags & _STOPS:
             self.mark_gap()
 
     @cython.cfunc
