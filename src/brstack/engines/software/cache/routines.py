@@ -199,7 +199,8 @@ def _entrances(asm: Assembler) -> None:
     """Ways on to the address in the PC slot. A block's entry commits a branch, so step back."""
     asm.afresh(pc=Pc.SLOT)("enter:")
     _call_service(asm, "enter", "find", Reason.RETURNED)
-    asm("find:").save("r10", "rcx")("mov r10, gs:[PC]; lea r11, [r11-16]")
+    asm("find:").save("r10", "rcx")
+    asm("mov ecx, gs:[MISSED_SITE]; mov gs:[r11-16], ecx; mov r10, gs:[PC]; lea r11, [r11-16]")
     asm.now(pc=Pc.R10, pending=True)("lookup:")(LOOKUP)
     asm.afresh(pc=Pc.SLOT)("to_block:; lea r11, [r11-16]").now(pending=True)("jmp gs:[BLOCK]")
 
