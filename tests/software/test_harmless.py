@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.programs import HAZARDS, REPEATS, build, hazard
+from support.tools import BRSTACK, missing, record, run, tool
 
 from brstack.engines.launch import shell_status
 from brstack.engines.software import HIGHEST_FREQUENCY
-from support.programs import HAZARDS, REPEATS, build, hazard
-from support.tools import BRSTACK, missing, record, run, tool
 
 MODES = {"exact": ("-c", 100_003), "bursts": (), "most bursts": ("-F", HIGHEST_FREQUENCY)}
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)

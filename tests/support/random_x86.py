@@ -4,6 +4,7 @@ import random
 
 _REGISTERS = ["rax", "rbx", "rcx", "rdx", "rsi", "rdi", "rbp", *(f"r{n}" for n in range(8, 16))]
 _CONDITIONS = ["o", "no", "b", "ae", "e", "ne", "be", "a", "s", "ns", "p", "np", "l", "ge"]
+_ARITHMETIC = ["add", "sub", "adc", "sbb", "cmp", "xchg"]
 _FUNCTIONS = 12
 
 _FRAME = """
@@ -66,7 +67,7 @@ def _instruction(rng):
     memory = f"[rip+state+{8 * rng.randrange(16)}]"
     return rng.choice(
         [
-            f"{rng.choice(['add', 'sub', 'adc', 'sbb', 'cmp', 'xchg'])} {a}, {rng.choice([b, memory])}",
+            f"{rng.choice(_ARITHMETIC)} {a}, {rng.choice([b, memory])}",
             f"{rng.choice(['add', 'adc'])} {memory}, {a}",
             f"lea {a}, [{a}+{b}*2+{rng.getrandbits(20)}]",
             f"rol {a}, 1",

@@ -71,7 +71,9 @@ class Trace(Recording):
         if within.step != 1 or not 0 <= within.start < within.stop:
             raise UsageError("a range of instructions must run upwards, by ones, from 0 or more")
         reader = self.reader
-        events = reader.events(choice.takes) if isinstance(reader, ThreadReader) else reader.events()
+        events = (
+            reader.events(choice.takes) if isinstance(reader, ThreadReader) else reader.events()
+        )
         book = CodeBook(self.address_spaces(), self.description.arch)
         return Execution(events, book, choice, within)
 
