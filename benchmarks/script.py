@@ -5,6 +5,7 @@ python benchmarks/script.py --perf /usr/bin/perf --perf "$BRSTACK_PERF" loop.dat
 
 import argparse
 import time
+from functools import partial
 from pathlib import Path
 
 from pairs import BRSTACK, Command, Spread, compare
@@ -12,7 +13,15 @@ from pairs import BRSTACK, Command, Spread, compare
 import brstack
 
 
+def warm(path: Path) -> None:
+    """Brings a file into the page cache, from which a machine may drop it within minutes."""
+    with path.open("rb") as file:
+        while file.read(1 << 20):
+            pass
+
+
 def entries_a_second(path: Path) -> float:
+    warm(path)
     start = time.perf_counter()
     with brstack.open(path) as recording:
         entries = sum(len(batch.branches) for batch in recording.batches())
@@ -32,7 +41,7 @@ for path in arguments.recordings:
         commands: dict[str, Command] = {"brstack": [BRSTACK, *options]}
         commands |= {perf: [perf, *options] for perf in arguments.perf}
         print(f"\n{path.name}, {path.stat().st_size / 1e6:.0f} MB, -F {fields}\n")
-        print(compare(commands, arguments.rounds), flush=True)
+        print(compare(commands, arguments.rounds, prepare=partial(warm, path)), flush=True)
 
 # These come last, since a command's peak memory is never reported below this process's.
 for path in arguments.recordings:

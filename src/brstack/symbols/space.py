@@ -125,6 +125,7 @@ class Space:
         self.missed = True
         return None if self.kernel is None else self.kernel.find(address)
 
+    @cython.ccall
     def extent(self, address: uint64_t) -> tuple[int, int, Region | None]:
         """The first and last of some addresses around this one that have its region, or none."""
         index: cython.Py_ssize_t = self.after(address)
@@ -141,6 +142,25 @@ class Space:
             return first, last, None
         outer = self.kernel.extent(address)
         return max(first, outer[0]), min(last, outer[1]), outer[2]
+
+    def symbol_extent(self, address: uint64_t) -> tuple[int, int, bytes, int | None]:
+        """As `extent`, but for the address's symbol. Also gives its name and its start."""
+        first: uint64_t
+        last: uint64_t
+        region: Region | None
+        first, last, region = self.extent(address)
+        if region is None:
+            return first, last, b"[unknown]", None
+        below: uint64_t
+        above: uint64_t
+        below, above, name, offset = region.source().symbols.surroundings(address - region.base)
+        first, last = address - min(below, address - first), address + min(above, last - address)
+        return (
+            first,
+            last,
+            name,
+            None if offset is None else address - cython.cast(uint64_t, offset),
+        )
 
     def dso(self, address: uint64_t) -> bytes:
         region = self.find(address)

@@ -97,8 +97,8 @@ class SymbolTable:
             place -= 1
         return 0
 
-    def surroundings(self, position: uint64_t) -> tuple[int, int, int]:
-        """How many positions below and above this one surely share its place, and that place."""
+    def surroundings(self, position: uint64_t) -> tuple[int, int, bytes, int | None]:
+        """How many positions below and above surely share the symbol; its name; the offset."""
         place: cython.Py_ssize_t = self.find(position)
         nearest: cython.Py_ssize_t = self.nearest(position)
         first: uint64_t = position
@@ -111,7 +111,9 @@ class SymbolTable:
             first = self.starts[place]
         elif not place and self.reaches[nearest] <= position:
             first = max(self.starts[nearest], self.reaches[nearest])
-        return position - first, last - position, place
+        if not place:
+            return position - first, last - position, b"[unknown]", None
+        return position - first, last - position, self.name(place), position - self.starts[place]
 
     def find_all(self, positions: Rows) -> Rows:
         places = positions.select(0)

@@ -4,8 +4,10 @@
 from collections.abc import Callable
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start, bytes_start
+from cython.cimports.brstack.model.arrays import append
+from cython.cimports.brstack.model.bits import bytearray_start, bytearray_words, bytes_start
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.brstack.model.memo import Cell, Memo, claim, clear, find, release
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
@@ -14,15 +16,12 @@ from brstack.outputs.script.options import ScriptOptions
 from brstack.outputs.script.spelling import PlaceSpeller, RunSpeller, TaskSpeller
 from brstack.outputs.script.stacks import StackWriter
 
-# StackWriter reads whole blocks, so the text has this much to spare.
-_SPARE = cython.declare(int64_t, 64)
 _PLAN_RUNS = cython.declare(int64_t, 1024)
 _FLUSH_SIZE = cython.declare(int64_t, 4 << 20)
 _MOST_TEXT = cython.declare(int64_t, 32 << 20)
-_MOST_ADDRESSES = cython.declare(int64_t, 1 << 19)
+_MOST_ADDRESSES = cython.declare(uint64_t, 250_000)
 _TASK_SLOTS = cython.declare(uint64_t, 1024)
 _HALF = cython.declare(uint64_t, 0xFFFFFFFF)
-_GOLDEN = cython.declare(uint64_t, 0x9E3779B97F4A7C15)
 # In a call chain, the numbers from the first of these up say whose addresses follow.
 _FIRST_CONTEXT = cython.declare(uint64_t, 2**64 - 4095)
 _USER_CONTEXT = cython.declare(uint64_t, 2**64 - 512)
@@ -34,74 +33,36 @@ _USER = cython.declare(uint64_t, MODE_USER)
 @cython.final
 @cython.cclass
 class AddressTexts:
-    """Remembers the text of addresses, each under a key for the mappings that gave it meaning.
-
-    A slot is an address, then its key above its text's place. A text follows its 8-byte size.
-    """
+    """Remembers the text of addresses, each under a key for the mappings that gave it meaning."""
 
     _spell: PlaceSpeller
-    _table: bytearray
-    _slots: cython.pointer[uint64_t]
-    _shift: int64_t
-    _count: int64_t
-    _texts: bytearray
-    _used: int64_t
+    _memo: Memo
+    texts: bytearray
 
     def __init__(self, spell: PlaceSpeller) -> None:
-        self._spell = spell
-        self._clear()
+        self._spell, self.texts = spell, bytearray()
+        clear(cython.address(self._memo))
 
-    @cython.cfunc
-    def _clear(self) -> cython.void:
-        self._table, self._texts = bytearray(), bytearray(4096)
-        self._count, self._used, self._shift = 0, 8, 64 - 10
-        self._grow()
+    def __dealloc__(self) -> None:
+        release(cython.address(self._memo))
 
     @cython.cfunc
     @cython.inline
-    @cython.exceptval(check=False)
-    def slot(self, key: uint64_t, address: uint64_t) -> cython.pointer[uint64_t]:
-        """Where the address is, or would go. Its second word is 0 if it is not there."""
-        slot = self._slots + 2 * ((address ^ key << 40) * _GOLDEN >> self._shift)
-        while (slot[0] != address or slot[1] >> 32 != key) and slot[1]:
-            slot = slot + 2 if slot != self._slots + (len(self._table) // 8 - 2) else self._slots
-        return slot
-
-    @cython.cfunc
-    def add(self, key: uint64_t, address: uint64_t, pid: uint64_t) -> uint64_t:
-        if self._used > _MOST_TEXT or self._count >= _MOST_ADDRESSES:
-            self._clear()
-        text: bytes = self._spell(pid, key & 7, address)
-        size: int64_t = len(text)
-        place: uint64_t = self._used
-        self._used += 8 + size
-        if self._used > len(self._texts):
-            self._texts += bytes(size + len(self._texts) // 4)
-        memcpy(self.text(place), cython.address(size), 8)
-        memcpy(self.text(place) + 8, bytes_start(text), size)
-        self._count += 1
-        if self._count * 32 > len(self._table):
-            self._grow()
-        slot = self.slot(key, address)
-        slot[0], slot[1] = address, key << 32 | place
-        return place
-
-    @cython.cfunc
-    @cython.inline
-    @cython.exceptval(check=False)
-    def text(self, place: uint64_t) -> cython.p_char:
-        return bytearray_start(self._texts) + place
-
-    @cython.cfunc
-    def _grow(self) -> cython.void:
-        old_table, old = self._table, self._slots
-        self._shift -= 1
-        self._table = bytearray(16 << 64 - self._shift)
-        self._slots = cython.cast(cython.pointer[uint64_t], bytearray_start(self._table))
-        at: int64_t
-        for at in range(0, len(old_table) // 8, 2):
-            if old[at + 1]:
-                memcpy(self.slot(old[at + 1] >> 32, old[at]), old + at, 16)
+    def find(
+        self, pid: uint64_t, key: uint64_t, mode: uint64_t, address: uint64_t
+    ) -> cython.pointer[Cell]:
+        """A cell whose values are the text's place in `texts`, and its size."""
+        memo = cython.address(self._memo)
+        cell = find(memo, address, key, mode, True)
+        if not cell[0].owner:
+            if len(self.texts) > _MOST_TEXT or self._memo.used >= _MOST_ADDRESSES:
+                self.texts = bytearray()
+                clear(memo)
+            text: bytes = self._spell(pid, mode, address)
+            cell = claim(memo, address, key, mode, True)
+            cell[0].values[0], cell[0].values[1] = len(self.texts), len(text)
+            append(self.texts, bytes_start(text), len(text))
+        return cell
 
 
 @cython.final
@@ -205,32 +166,32 @@ class Printer:
         headers = cython.cast(cython.pointer[Header], cython.address(header_bytes[0]))
         entries = cython.cast(cython.pointer[Entry], cython.address(entry_bytes[0]))
         chains = cython.cast(cython.pointer[uint64_t], cython.address(chain_bytes[0]))
-        plan = cython.cast(cython.pointer[uint64_t], bytearray_start(self._plan))
+        plan = bytearray_words(self._plan)
         selects: cython.bint = bool(self._cpus or self._times)
         index: int64_t
         for index in range(len(batch)):
-            run: Header = headers[index]
+            run = headers + index
             task = self._task(run)
             if not task.is_wanted or (selects and not self._is_selected(run)):
                 continue
             layout = task.layout
             self._put(task.text)
             if layout.has_cpu or layout.has_time:
-                self._put_moment(layout, run.cpu, run.time)
+                self._put_moment(layout, run[0].cpu, run[0].time)
             if layout.has_period:
-                self._put_number(run.period, 10, ord(" "), b" ")
+                self._put_number(run[0].period, 10, ord(" "), b" ")
             self._put(layout.name)
             if layout.access is not None:
                 self._put(layout.access(batch, index))
             if layout.frames is not None:
-                self._put_chain(task, run, chains + run.chain_first, entries + run.first)
+                self._put_chain(task, run, chains + run[0].chain_first, entries + run[0].first)
             elif layout.ips is not None:
-                self._put_place(layout.ips, task, run.flags & 7, run.ip)
+                self._put_place(layout.ips, task, run[0].flags & 7, run[0].ip)
             elif layout.has_ip:
-                self._put_bare_ip(run.ip)
+                self._put_bare_ip(run[0].ip)
             step = plan + 5 * self._planned
-            step[0], step[1], step[2] = self._used, run.first, run.count
-            step[3], step[4] = run.pid, task.key >> 3
+            step[0], step[1], step[2] = self._used, run[0].first, run[0].count
+            step[3], step[4] = run[0].pid, task.key
             self._planned += 1
             if layout.instructions is not None:
                 self._put(layout.instructions(batch, index))
@@ -250,40 +211,44 @@ class Printer:
         if self._stacks is None or not planned:
             self._write(memoryview(self._buffer)[:used])
         else:
-            cython.cast(cython.pointer[uint64_t], bytearray_start(self._plan))[5 * planned] = used
+            plan = bytearray_words(self._plan)
+            plan[5 * planned] = used
             self._stacks.write(self._buffer, self._plan, planned, entries)
 
     @cython.cfunc
-    def _task(self, run: Header) -> _Task:
-        task: _Task = self._tasks[(run.tid + 61 * run.event) & _TASK_SLOTS - 1]
-        if task.era ^ self._era | task.pid ^ run.pid | task.tid ^ run.tid | task.event ^ run.event:
-            task.layout = self._layout_of(run.event)
-            found = task.layout.task(run.pid, run.tid)
+    @cython.inline
+    def _task(self, run: cython.pointer[Header]) -> _Task:
+        task: _Task = self._tasks[(run[0].tid + 61 * run[0].event) & _TASK_SLOTS - 1]
+        is_same = task.pid == run[0].pid and task.tid == run[0].tid and task.event == run[0].event
+        if task.era != self._era or not is_same:
+            task.layout = self._layout_of(run[0].event)
+            found = task.layout.task(run[0].pid, run[0].tid)
             task.is_wanted = found is not None
-            task.text, key = found or (b"", 0)
-            task.key = key * 8 & _HALF
-            task.era, task.pid, task.tid, task.event = self._era, run.pid, run.tid, run.event
+            task.text, task.key = found or (b"", 0)
+            task.era, task.event = self._era, run[0].event
+            task.pid, task.tid = run[0].pid, run[0].tid
         return task
 
     @cython.cfunc
-    def _is_selected(self, run: Header) -> cython.bint:
-        if self._cpus and run.cpu not in self._cpus:
+    def _is_selected(self, run: cython.pointer[Header]) -> cython.bint:
+        if self._cpus and run[0].cpu not in self._cpus:
             return False
         for first, last in self._times:
-            if cython.cast(uint64_t, first) <= run.time <= cython.cast(uint64_t, last):
+            if cython.cast(uint64_t, first) <= run[0].time <= cython.cast(uint64_t, last):
                 return True
-        return not self._times or not run.time
+        return not self._times or not run[0].time
 
     @cython.cfunc
     @cython.inline
     def _room(self, size: int64_t) -> cython.p_char:
         """The end of the text, with space for this much more."""
-        if self._used + size + _SPARE > len(self._buffer):
+        if self._used + size > len(self._buffer):
             self._buffer += bytes(size + len(self._buffer))
         return bytearray_start(self._buffer) + self._used
 
     @cython.cfunc
     @cython.inline
+    @cython.exceptval(-1)
     def _put(self, text: bytes) -> cython.int:
         if len(text):
             out = self._room(len(text))
@@ -340,7 +305,7 @@ class Printer:
     def _put_chain(
         self,
         task: _Task,
-        run: Header,
+        run: cython.pointer[Header],
         chain: cython.pointer[uint64_t],
         stack: cython.pointer[Entry],
     ) -> cython.void:
@@ -349,12 +314,12 @@ class Printer:
         mode: uint64_t = _USER
         room: int64_t = self._max_stack
         at: int64_t
-        for at in range(cython.cast(int64_t, run.chain_count)):
-            if chain[at] == _USER_CONTEXT and task.layout.stack_is_calls and run.count:
+        for at in range(cython.cast(int64_t, run[0].chain_count)):
+            if chain[at] == _USER_CONTEXT and task.layout.stack_is_calls and run[0].count:
                 # The hardware's call stack stands for the user's part of the chain.
-                self._put_place(frames, task, _USER, stack[run.count - 1].target)
-                for at in range(cython.cast(int64_t, run.count)):
-                    self._put_place(frames, task, _USER, stack[run.count - 1 - at].source)
+                self._put_place(frames, task, _USER, stack[run[0].count - 1].target)
+                for at in range(cython.cast(int64_t, run[0].count)):
+                    self._put_place(frames, task, _USER, stack[run[0].count - 1 - at].source)
                 return
             if chain[at] >= _FIRST_CONTEXT:
                 mode = _USER * (chain[at] == _USER_CONTEXT) + _KERNEL * (
@@ -368,10 +333,7 @@ class Printer:
     def _put_place(
         self, texts: AddressTexts, task: _Task, mode: uint64_t, address: uint64_t
     ) -> cython.void:
-        place: uint64_t = texts.slot(task.key | mode, address)[1] & _HALF
-        if not place:
-            place = texts.add(task.key | mode, address, task.pid)
-        size: int64_t = 0
-        memcpy(cython.address(size), texts.text(place), 8)
-        memcpy(self._room(size), texts.text(place) + 8, size)
+        cell = texts.find(task.pid, task.key, mode, address)
+        size: int64_t = cell[0].values[1]
+        memcpy(self._room(size), bytearray_start(texts.texts) + cell[0].values[0], size)
         self._used += size

@@ -10,7 +10,7 @@ from brstack.model.filters import BranchFilter
 from brstack.model.runs import RunBatch
 from brstack.model.text import printable
 from brstack.outputs.script import spelling
-from brstack.outputs.script.fields import MEMORY_FIELDS
+from brstack.outputs.script.fields import MEMORY_FIELDS, STACK_FIELDS
 from brstack.outputs.script.options import ScriptOptions
 from brstack.outputs.script.printer import AddressTexts, Layout, Printer
 from brstack.outputs.script.side_band import record_line
@@ -19,7 +19,7 @@ from brstack.outputs.script.stacks import StackWriter
 if TYPE_CHECKING:
     from brstack.symbols.spaces import AddressSpaces
 
-_STACKS = frozenset({"brstack", "brstacksym", "brstackoff"})
+_STACKS = STACK_FIELDS - {"brstackinsn"}
 _NAMES = frozenset({"sym", "dso", "srcline"})
 _NUMBERS = frozenset({"pid", "tid", "cpu", "time", "period", "event", "ip", "brstack"})
 

@@ -28,15 +28,15 @@ TaskSpeller = Callable[[int, int], tuple[bytes, int] | None]
 # hex from a base (unless that is None), and then another text.
 Span = tuple[int, int, bytes, int | None, bytes]
 
-_CYCLES = 0xFFFF << CYCLES_SHIFT
-_PRINTED_BITS = (1 << 30) - 1 | 1 << 33
+CYCLES = 0xFFFF << CYCLES_SHIFT
+PRINTED_BITS = (1 << 30) - 1 | 1 << 33
 
 
 def tail(flags: int) -> bytes:
     """What follows an entry's target."""
     if type_number(flags) >= len(BranchType):
         warn("some branches are of a type from a later kernel, and are shown as unknown")
-    return _tail_pattern(flags & _PRINTED_BITS & ~_CYCLES) % ((flags & _CYCLES) >> CYCLES_SHIFT)
+    return _tail_pattern(flags & PRINTED_BITS & ~CYCLES) % ((flags & CYCLES) >> CYCLES_SHIFT)
 
 
 @cache
@@ -63,20 +63,13 @@ class Spans:
 
     def span_of(self, pid: int, address: int) -> Span:
         space = self._spaces.of(pid)
-        first, last, region = space.extent(address)
         after = b"(%b)" % space.dso(address) if self._has_dso else b""
-        if not self._has_symbol:
-            base = 0 if self._is_bare else (address - space.offset(address)) % 2**64
-            return first, last, b"0x", base, after
-        if region is None:
-            return first, last, b"[unknown]", None, after
-        table, position = region.image.symbols, region.position(address)
-        below, above, place = table.surroundings(position)
-        first, last = max(first, address - below), min(last, address + above)
-        if not place:
-            return first, last, b"[unknown]", None, after
-        start = (address - position + table.start(place)) % 2**64
-        return first, last, table.name(place) + b"+0x", start, after
+        if self._has_symbol:
+            first, last, name, start = space.symbol_extent(address)
+            return first, last, name if start is None else name + b"+0x", start, after
+        first, last, _ = space.extent(address)
+        base = 0 if self._is_bare else (address - space.offset(address)) % 2**64
+        return first, last, b"0x", base, after
 
 
 class Places:

@@ -66,11 +66,9 @@ class Turns:
                 os.close(sender)
                 children.append((pid, receiver))
             self._join(0, ring)
-            with _noting_warnings(shown):
+            # The process that broke the ring reports why.
+            with _noting_warnings(shown), contextlib.suppress(_RingBrokenError):
                 job()
-            is_whole = True
-        except _RingBrokenError:
-            is_whole = False
         finally:
             for descriptor in (descriptor for pipe in ring for descriptor in pipe):
                 os.close(descriptor)
@@ -85,8 +83,6 @@ class Turns:
                     warn(message)
             if error:
                 raise error
-        if not is_whole:
-            raise _died()
 
     def _serve(
         self, number: int, ring: list[tuple[int, ...]], job: Callable[[], None], sender: int
@@ -169,13 +165,11 @@ def _encoded(messages: list[str], error: Exception | None) -> bytes:
 
 
 def _decoded(report: bytes) -> tuple[list[str], Exception | None]:
-    if report in (_ALL_WELL, b""):
-        return [], None if report else _died()
+    if not report:
+        return [], BrstackError("one of the processes that print the recording was killed")
+    if report == _ALL_WELL:
+        return [], None
     import pickle
 
     messages, error = pickle.loads(report)
     return messages, error
-
-
-def _died() -> BrstackError:
-    return BrstackError("one of the processes that print the recording was killed")
