@@ -1,7 +1,10 @@
 """The variants of perf.data, and damage to it."""
 
 import gzip
+import os
 import random
+import signal
+import sys
 import warnings
 
 import pytest
@@ -126,6 +129,32 @@ def test_a_cut_file_gives_its_whole_samples_and_the_offset(saved, form):
     data = getattr(B, form)(*map(B.sample, (1, 2, 3)))
     with pytest.warns(BrstackWarning, match=f"offset {len(data) - len(B.sample(3))}$"):
         assert times(saved(data[:-5])) == [1, 2]
+
+
+@pytest.mark.parametrize("left", [0, 1_000_001, -30])
+def test_a_file_truncated_while_it_is_read_ends_with_a_warning(saved, left):
+    path = saved(B.file(*(B.sample(time) for time in range(1, 50_000))))
+    runs = iter(brstack.open(path))
+    read = [next(runs)]
+    os.truncate(path, left % path.stat().st_size)
+    with pytest.warns(BrstackWarning, match="while it was being read"):
+        read += runs
+    assert [(each.time, each.branches) for each in read] == [
+        (time, (Branch(0x10, 0x20, 0),)) for time in range(1, len(read) + 1)
+    ]
+
+
+def test_a_fault_in_the_callers_own_mapping_is_not_hidden(saved):
+    program = """if True:
+        import brstack, mmap, resource, sys
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        recording, file = brstack.open(sys.argv[1]), open(sys.argv[2], "r+b")
+        memory = mmap.mmap(file.fileno(), 0)
+        file.truncate(0)
+        memory[0]
+    """
+    paths = saved(B.file(B.sample(1))), saved(b"other", "other")
+    assert run(sys.executable, "-c", program, *paths, check=False).returncode == -signal.SIGBUS
 
 
 def test_a_sample_that_overruns_its_record_is_skipped(saved):

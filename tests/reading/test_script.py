@@ -1,10 +1,13 @@
 """`script` beside perf 6.3, and standing in for perf."""
 
 import os
+import random
+import subprocess
 import sys
 
 import pytest
-from support.synthetic import stack, write_recording
+from support.perf_data import Builder
+from support.synthetic import compile_program, mapping, stack, write_recording
 from support.tools import BRSTACK, brstack, corpus, reference_perf, run, tool
 
 from brstack import BranchType
@@ -142,6 +145,35 @@ def test_several_processes_print_the_same(jobs):
     arguments = "script", "-i", path, "-F", "+brstacksym", *EVERYTHING.split(), "--jobs"
     one, several = brstack(*arguments, "1"), brstack(*arguments, jobs)
     assert (one.stdout == several.stdout, one.stderr) == (True, several.stderr)
+
+
+@pytest.mark.parametrize("field", ["brstack", "brstacksym"])
+def test_more_different_entries_than_are_remembered(tmp_path, field):
+    source = f"int {'long' * 1500}(void) {{ return 1; }} int main(void) {{ return 0; }}"
+    code, chance = mapping(compile_program(tmp_path, source)), random.Random(field)
+    places = range(code.start, code.start + 2 * code.size)
+    flags = 2, BranchType.CALL.flags | 1, 77 << 4 | 2
+    stacks = [
+        stack(*((*chance.choices(places, k=2), chance.choice(flags)) for _ in range(100)))
+        for _ in range(4200)
+    ]
+    path = write_recording(tmp_path / "perf.data", code, *stacks, *stacks[-50:])
+    options = "script", "-F", field, "-i", path
+    ours, theirs = brstack(*options, "--jobs", "1"), run(reference_perf(), *options)
+    assert ours.stdout.splitlines() == theirs.stdout.splitlines()
+
+
+@pytest.mark.parametrize("jobs", ["1", "3"])
+def test_truncating_the_input_meanwhile(saved, jobs):
+    builder = Builder()
+    path = saved(builder.file(*map(builder.sample, range(1, 100_000))))
+    line = BRSTACK, "script", "-F", "brstack", "--jobs", jobs, "-i", path
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        first = process.stdout.readline()
+        os.truncate(path, 5000)
+        assert set(process.stdout) == {first}
+        assert b"while it was being read" in process.stderr.read()
+    assert process.returncode == 0
 
 
 @pytest.mark.parametrize("jobs", ["1", "3"])

@@ -68,13 +68,13 @@ class Recording:
 
         `spaces`, from `address_spaces`, is kept up to date with the events given so far.
         """
-        return self._refined(self.reader.events(), branch_filter, spaces)
+        return self._refined(self._while_intact(self.reader.events()), branch_filter, spaces)
 
     def samples(
         self, branch_filter: Filter = None, spaces: "AddressSpaces | None" = None
     ) -> Iterator[Event]:
         """As `events`, but a complete trace comes as consecutive stacks of 32 branches."""
-        events = self.reader.events()
+        events = self._while_intact(self.reader.events())
         if self.description.is_trace:
             from brstack.stream.stacks import as_samples
 
@@ -147,6 +147,13 @@ class Recording:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _while_intact(self, events: Iterator[Event]) -> Iterator[Event]:
+        for event in events:
+            if not self._source.check_intact():
+                return
+            yield event
+        self._source.check_intact()
 
     def _refined(
         self, events: Iterator[Event], branch_filter: Filter, spaces: "AddressSpaces | None"

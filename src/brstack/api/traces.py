@@ -75,11 +75,12 @@ class Trace(Recording):
             reader.events(choice.takes) if isinstance(reader, ThreadReader) else reader.events()
         )
         book = CodeBook(self.address_spaces(), self.description.arch)
-        return Execution(events, book, choice, within)
+        return Execution(self._while_intact(events), book, choice, within)
 
     def counts(self, choice: Choice, within: range = EVERYTHING) -> dict[int, int]:
         if isinstance(self.reader, ThreadReader) and within == EVERYTHING:
             choice.counts.update(self.reader.count(choice.takes, choice.note_error))
+            self._source.check_intact()
             choice.conclude()
         else:
             for _ in self.execution(choice, within):

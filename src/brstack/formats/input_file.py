@@ -1,13 +1,12 @@
 """A recording's bytes: from a file, a directory, a pipe or standard input, compressed or not."""
 
 import io
-import mmap
 import os
 import stat
 from collections.abc import Iterator
-from functools import cached_property
 from typing import TYPE_CHECKING
 
+from brstack.formats.mapped_file import MappedFile
 from brstack.model.errors import BrstackError, FormatError, UsageError, warn
 
 if TYPE_CHECKING:
@@ -42,6 +41,8 @@ class InputFile:
             raise BrstackError(f"cannot read {self.name}: {error.strerror}") from None
         self._can_rewind = stat.S_ISREG(os.fstat(self._descriptor).st_mode)
         self.damage: list[str] = []
+        self._whole: MappedFile | None = None
+        self._maps: list[MappedFile] = []
         self._compression = ""
         self._unread: Iterator[bytes] | None = self._read()
         self.head = _gather(self._unread)
@@ -59,25 +60,29 @@ class InputFile:
         yield self.head[offset:]
         yield from rest
 
-    def map(self) -> mmap.mmap:
+    def map(self) -> MappedFile:
         """The whole contents. Unless they are a plain file, they go to a temporary one first."""
-        if self.is_regular:
-            return mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-        return self._copy
+        if self._whole is None:
+            self._whole = self.map_part(self._descriptor) if self.is_regular else self._map_copy()
+        return self._whole
 
-    @cached_property
-    def _copy(self) -> mmap.mmap:
-        import tempfile
+    def map_part(self, descriptor: int) -> MappedFile:
+        """Maps one of the files that make up the recording."""
+        self._maps.append(MappedFile(descriptor))
+        return self._maps[-1]
 
-        with tempfile.TemporaryFile() as copy:
-            copy.writelines(self.chunks())
-            copy.flush()
-            return mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
+    def check_intact(self) -> bool:
+        """Warns if a mapped file has changed, since what was last read of it may be wrong."""
+        for file in self._maps:
+            if file.has_changed:
+                self._warn(f"{self.name} was cut short or rewritten while it was being read")
+                return False
+        return True
 
     def report_damage(self, message: str) -> None:
-        if message not in self.damage:
-            self.damage.append(message)
-            warn(message)
+        # A file that has changed looks damaged in many ways.
+        if self.check_intact():
+            self._warn(message)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
@@ -85,6 +90,19 @@ class InputFile:
             os.close(descriptor)
 
     __del__ = close
+
+    def _warn(self, message: str) -> None:
+        if message not in self.damage:
+            self.damage.append(message)
+            warn(message)
+
+    def _map_copy(self) -> MappedFile:
+        import tempfile
+
+        with tempfile.TemporaryFile() as copy:
+            copy.writelines(self.chunks())
+            copy.flush()
+            return MappedFile(copy.fileno())
 
     def _read(self) -> Iterator[bytes]:
         pieces = self._pieces()

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from brstack.model.branch import NEW_TYPE_SHIFT, TYPE_SHIFT, Branch
@@ -153,4 +154,11 @@ class RunBatch:
 def _view(data: Buffer, fields: tuple[str, ...]) -> "NDArray[numpy.void]":
     import numpy
 
-    return numpy.frombuffer(data, [(field, "u8") for field in fields])
+    return numpy.frombuffer(data, _record_type(fields))
+
+
+@cache
+def _record_type(fields: tuple[str, ...]) -> "numpy.dtype[numpy.void]":
+    import numpy
+
+    return numpy.dtype([(field, "u8") for field in fields])

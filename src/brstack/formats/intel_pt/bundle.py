@@ -1,6 +1,5 @@
 """Reads an LLDB trace bundle: a JSON description, with raw buffers and modules beside it."""
 
-import mmap
 import os
 import re
 import struct
@@ -140,7 +139,7 @@ class _Bundle:
                 size = os.fstat(file.fileno()).st_size
                 if not size:
                     return []
-                return [Extent(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), 0, size)]
+                return [Extent(self._source.map_part(file.fileno()), 0, size)]
         except OSError as error:
             raise node.error(f"names {path}, which cannot be read: {error.strerror}") from None
         except FormatError:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 
 from brstack.formats.perf_data import abi, encode
 from brstack.model.events import KERNEL_PID, Code, Mapping
-from brstack.symbols import carried
 
 # The last letter is the version.
 _CONTENTS, _CODE = KINDS = tuple(int.from_bytes(k, "little") for k in (b"brs-map1", b"brs-txt1"))
@@ -51,6 +50,8 @@ class ContentsReader:
 
     def add(self, body: memoryview) -> None:
         import zstandard
+
+        from brstack.symbols import carried
 
         kind, _, build_id, size = _PREFIX.unpack_from(body)
         self._frame += body[_PREFIX.size :][:size]

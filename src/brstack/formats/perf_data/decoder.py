@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from brstack.formats.perf_data.attr import Attr
-from brstack.formats.perf_data.samples import RecordStore, Segment
 from brstack.formats.perf_data.side_band import DECODED_TYPES, SideBandDecoder
+from brstack.formats.perf_data.store import RecordStore, Segment
 from brstack.model.errors import FormatError
 from brstack.model.events import Event
 from brstack.model.runs import Buffer
@@ -41,8 +41,7 @@ class Decoder:
     def add_event(self, attr: Attr, ids: Iterable[int] = ()) -> None:
         index = len(self._side_bands)
         self._side_bands.append(SideBandDecoder(index, attr, self._byte_order))
-        self.store.add_event(attr)
-        self.store.add_ids(index, ids)
+        self.store.add_event(attr, ids)
 
     def feed(self, records: Buffer) -> None:
         """Queues whole records of the kernel's. The buffer must not change afterwards."""

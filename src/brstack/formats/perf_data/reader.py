@@ -86,7 +86,7 @@ class PerfDataReader:
             path = os.path.join(folder, name)
             if os.path.isfile(path) and os.path.getsize(path):
                 with open(path, "rb") as file:
-                    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    mapped = self._source.map_part(file.fileno())
                 self.mapped_size += len(mapped)
                 lanes.append(self._mapped(walk, path, mapped, DataSection(0, len(mapped))))
         if self._header.is_directory and not names:

@@ -1,13 +1,8 @@
 # cython: boundscheck=False, infer_types=True
-"""The two passes over the kernel's records: one finds their times, one decodes the samples.
-
-Records stay where they were read, in segments. A ticket (see stream/order.py) names one by its
-segment's slot and its offset there.
-"""
-
-from collections.abc import Callable, Iterable
+"""Decodes sample records into batches of runs."""
 
 import cython
+from cython.cimports.brstack.formats.perf_data.words import Located, word_at
 from cython.cimports.brstack.model.bits import (
     HOST_IS_BIG_ENDIAN,
     bytearray_start,
@@ -17,43 +12,27 @@ from cython.cimports.brstack.model.bits import (
     prefetch,
     swap_bytes,
 )
-from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.brstack.model.layout import Entry, Header
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
-from brstack.formats.perf_data.abi import ReadFormat, Record, Sample
+from brstack.formats.perf_data.abi import ReadFormat, Sample
 from brstack.formats.perf_data.attr import Attr
 from brstack.model.filters import BranchFilter, keeps_every_branch
-from brstack.model.runs import ABSENT, CONTIGUOUS, Buffer, RunBatch
+from brstack.model.runs import ABSENT, CONTIGUOUS, RunBatch
 
-_SAMPLE = cython.declare(uint64_t, Record.SAMPLE)
-_FIRST_TOOL_RECORD = cython.declare(uint64_t, Record.ATTR)
 _ABSENT = cython.declare(uint64_t, ABSENT)
 _HALF = cython.declare(uint64_t, 0xFFFFFFFF)
 _NOWHERE = cython.declare(int64_t, -1)
 
-# A batch and what is made from it should stay in the processor's cache.
-_BATCH_ENTRIES = cython.declare(uint64_t, 12_000)
-_BATCH_RUNS = cython.declare(int64_t, 1024)
-# One sample becomes a run for each event whose count it carries, and a record holds this many.
-_RUN_CAPACITY = cython.declare(int64_t, 1024 + 4096)
+BATCH_RUNS = 1024
+# One sample becomes a run for each event whose count it carries, each with its own arrays.
+_MOST_COUNTS = cython.declare(uint64_t, 4096)
+_ENOUGH_RUNS = cython.declare(int64_t, BATCH_RUNS)
+_ENOUGH_ENTRIES = cython.declare(uint64_t, 1 << 16)
 # While a batch is gathered, each run has words for: its entries' address, its call chain's
 # address, its counters' address, its weight and its data source.
 _NOTES = cython.declare(int64_t, 5)
-
-
-@cython.final
-@cython.cclass
-class Segment:
-    """Some bytes of records. `on_done` is called once no ticket or reader needs them."""
-
-    data = cython.declare(object, visibility="readonly")
-    _view: Bytes
-    _start: cython.p_const_uchar
-    _size: int64_t
-    _slot: uint64_t
-    _users: int64_t
-    _on_done: Callable[[], None]
 
 
 @cython.final
@@ -71,8 +50,6 @@ class _Layout:
     cpu: int64_t
     period: int64_t
     variable: int64_t
-    # In words back from the end of a record that is not a sample.
-    trailing_time: int64_t
     has_counts: cython.bint
     counts_are_grouped: cython.bint
     count_times: int64_t
@@ -99,7 +76,6 @@ class _Layout:
             (Sample.IP, Sample.TID, Sample.TIME, Sample.ADDR, Sample.CPU, Sample.PERIOD),
         )
         self.variable = attr.fixed_words
-        self.trailing_time = attr.trailing_word_of(Sample.TIME)
         self.has_counts = bool(fields & Sample.READ)
         self.counts_are_grouped = bool(counts & ReadFormat.GROUP)
         self.count_times = count_ones(counts & ReadFormat.TIMES)
@@ -119,171 +95,60 @@ class _Layout:
 
 @cython.final
 @cython.cclass
-class RecordStore:
-    """Holds segments, and turns tickets back into batches of runs or other records' bytes."""
+class SampleDecoder:
+    """`by_id` gives the index of each id's event, and may grow."""
 
-    counts = cython.declare(dict[int, int], visibility="readonly")
-    samples_seen = cython.declare(int64_t, visibility="readonly")
-    samples_skipped = cython.declare(int64_t, visibility="readonly")
+    # How many samples made no sense.
+    skipped = cython.declare(int64_t, visibility="readonly")
     _big_endian: cython.bint
-    _swap: cython.bint
-    _wanted_types: uint64_t
-    _is_timed: cython.bint
-    _id_word: int64_t
-    _trailing_id_word: int64_t
     _any_counters: cython.bint
     _any_accesses: cython.bint
     _layouts: list[_Layout]
-    _event_count: int64_t
-    _by_id: dict[int, _Layout]
+    _by_id: dict[int, int]
     _last_counts: dict[int, int]
-    _recent_id: uint64_t
-    _recent_layout: _Layout
-    _segments: list[Segment | None]
-    _free_slots: list[int]
     _headers: bytes
     _notes: bytes
     _runs: int64_t
     _entries: uint64_t
     _links: uint64_t
 
-    def __init__(self, big_endian: bool, wanted_types: Iterable[int]) -> None:
-        self.counts = {}
+    def __init__(self, big_endian: bool, by_id: dict[int, int]) -> None:
         self._big_endian = big_endian
-        self._swap = self._big_endian != HOST_IS_BIG_ENDIAN
-        self._wanted_types = sum(1 << kind for kind in {*wanted_types, Record.SAMPLE})
-        self._layouts, self._by_id, self._last_counts = [], {}, {}
-        self._segments, self._free_slots = [], []
-        self._headers = new_bytes(cython.NULL, _RUN_CAPACITY * cython.sizeof(Header))
-        self._notes = new_bytes(cython.NULL, _RUN_CAPACITY * _NOTES * 8)
+        self._layouts, self._by_id, self._last_counts = [], by_id, {}
+        # Once a block this large has been freed, glibc reuses batches' memory instead of giving
+        # it back to the kernel and faulting it in again.
+        new_bytes(cython.NULL, 4 << 20)
+        capacity: int64_t = _ENOUGH_RUNS + _MOST_COUNTS
+        self._headers = new_bytes(cython.NULL, capacity * cython.sizeof(Header))
+        self._notes = new_bytes(cython.NULL, capacity * _NOTES * 8)
 
     def add_event(self, attr: Attr) -> None:
         layout: _Layout = _Layout(len(self._layouts), attr)
-        if not self._layouts:
-            self._recent_layout = layout
-            self._is_timed = bool(attr.sample_id_type)
-            identifier = Sample.IDENTIFIER if attr.sample_type & Sample.IDENTIFIER else Sample.ID
-            self._id_word = attr.word_of(identifier)
-            self._trailing_id_word = attr.trailing_word_of(identifier)
         self._layouts.append(layout)
-        self._event_count += 1
         self._any_counters |= layout.has_counters
         self._any_accesses |= layout.has_weight or layout.has_data_source
 
-    def add_ids(self, index: int, ids: Iterable[int]) -> None:
-        self._by_id.update(dict.fromkeys(ids, self._layouts[index]))
-
-    def open(self, data: Buffer, on_done: Callable[[], None]) -> Segment:
-        segment: Segment = Segment()
-        segment.data = segment._view = data
-        segment._start = cython.address(segment._view[0])
-        segment._size = len(data)
-        segment._users = 1
-        segment._on_done = on_done
-        if not self._free_slots:
-            self._free_slots.append(len(self._segments))
-            self._segments.append(None)
-        segment._slot = self._free_slots.pop()
-        self._segments[segment._slot] = segment
-        return segment
-
-    @cython.ccall
-    def let_go(self, segment: Segment) -> cython.void:
-        segment._users -= 1
-        if not segment._users:
-            self._segments[segment._slot] = None
-            self._free_slots.append(segment._slot)
-            segment._on_done()
-
-    def scan(self, segment: Segment, at: int64_t) -> tuple[int, bytearray]:
-        """Makes tickets up to a record that is not whole, or is the tool's. Gives its offset."""
-        tickets = bytearray()
-        count: int64_t = 0
-        while at + 8 <= segment._size:
-            record = segment._start + at
-            word = self._header(record)
-            kind: uint64_t = word & _HALF
-            size: int64_t = word >> 48
-            if size < 8 or at + size > segment._size or kind >= _FIRST_TOOL_RECORD:
-                break
-            # Samples are mostly of one size, so this is where a later header will be.
-            prefetch(record + 24 * size)
-            prefetch(record + 24 * size + 24)
-            if kind == _SAMPLE:
-                self.samples_seen += 1
-            else:
-                self.counts[kind] = self.counts.get(kind, 0) + 1
-            if self._wanted_types >> kind & 1:
-                if count * 16 == len(tickets):
-                    tickets += bytes(len(tickets) + 256)
-                words = cython.cast(cython.pointer[uint64_t], bytearray_start(tickets))
-                layout = self._layout_of(record, kind, size // 8)
-                words[2 * count] = self._time(layout, record, kind, size // 8)
-                words[2 * count + 1] = segment._slot << 32 | at
-                count += 1
-            at += size
-        segment._users += count
-        del tickets[count * 16 :]
-        return at, tickets
-
-    def take(
-        self, tickets: bytearray, leave_empty: cython.bint
-    ) -> RunBatch | tuple[int, bytes] | None:
-        """Uses up the first tickets: some samples, or one other record with its event's index.
-
-        With `leave_empty`, samples are passed over, and their batch has no runs.
-        """
-        words = cython.cast(cython.pointer[uint64_t], bytearray_start(tickets))
-        available: int64_t = len(tickets) // 16
+    def decode(
+        self, located: bytearray, count: int64_t, leave_empty: bool
+    ) -> tuple[int, RunBatch | None]:
+        """Takes an array of Located. Gives how many of them it used, and their runs if any."""
+        samples = cython.cast(cython.pointer[Located], bytearray_start(located))
         used: int64_t = 0
-        result: RunBatch | tuple[int, bytes] | None = None
         self._runs = self._entries = self._links = 0
-        if not available:
-            return None
-        segment = self._segment(words[1])
-        while used < available:
-            if segment._slot != words[2 * used + 1] >> 32:
-                segment = self._segment(words[2 * used + 1])
-            at: int64_t = words[2 * used + 1] & _HALF
-            record = segment._start + at
-            word = self._header(record)
-            prefetch(record + 12 * (word >> 48))
-            prefetch(record + 12 * (word >> 48) + 56)
-            # A mapped file may have changed since it was scanned.
-            size: int64_t = min(cython.cast(int64_t, word >> 48), segment._size - at)
-            if word & _HALF != _SAMPLE:
-                if not used:
-                    layout = self._layout_of(record, word & _HALF, size // 8)
-                    result = 0 if layout is None else layout.index, new_bytes(_chars(record), size)
-                    used = 1
-                break
+        while used < count:
+            self.skipped += samples[used].event < 0 or not self._gather(samples[used])
             used += 1
-            self.samples_skipped += not self._gather(record, size, word >> 32 & 7)
-            if self._runs >= _BATCH_RUNS or self._entries + self._links >= _BATCH_ENTRIES:
+            if self._runs >= _ENOUGH_RUNS or self._entries + self._links >= _ENOUGH_ENTRIES:
                 break
-        if self._runs:
-            result = RunBatch(b"", b"") if leave_empty else self._batch()
-        for at in range(used):
-            if segment._slot != words[2 * at + 1] >> 32:
-                segment = self._segment(words[2 * at + 1])
-            if segment._users > 1:
-                segment._users -= 1
-            else:
-                self.let_go(segment)
-        del tickets[: used * 16]
-        return result
-
-    @cython.cfunc
-    def _segment(self, reference: uint64_t) -> Segment:
-        return cython.cast(Segment, self._segments[reference >> 32])
+        if not self._runs:
+            return used, None
+        return used, RunBatch(b"", b"") if leave_empty else self._batch()
 
     @cython.cfunc
     @cython.inline
     @cython.exceptval(check=False)
     def _word(self, record: cython.p_const_uchar, index: int64_t) -> uint64_t:
-        word: uint64_t = 0
-        memcpy(cython.address(word), record + 8 * index, 8)
-        return swap_bytes(word) if self._swap else word
+        return word_at(record, index, self._big_endian)
 
     @cython.cfunc
     @cython.inline
@@ -295,56 +160,16 @@ class RecordStore:
 
     @cython.cfunc
     @cython.inline
-    @cython.exceptval(check=False)
-    def _header(self, record: cython.p_const_uchar) -> uint64_t:
-        """A record's type, misc and size, in that order from the low end."""
-        word = self._word(record, 0)
-        return word >> 32 | (word >> 16 & 0xFFFF) << 32 | word << 48 if self._big_endian else word
-
-    @cython.cfunc
-    @cython.inline
-    def _layout_of(
-        self, record: cython.p_const_uchar, kind: uint64_t, words: int64_t
-    ) -> _Layout | None:
-        if self._event_count < 2:
-            return self._recent_layout
-        return self._layout_by_id(record, kind, words)
-
-    @cython.cfunc
-    def _layout_by_id(
-        self, record: cython.p_const_uchar, kind: uint64_t, words: int64_t
-    ) -> _Layout | None:
-        at: int64_t = self._id_word if kind == _SAMPLE else words - self._trailing_id_word
-        event_id: uint64_t = self._word(record, at) if 0 < at < words else 0
-        if event_id != self._recent_id:
-            layout = self._by_id.get(event_id) if event_id else self._layouts[0]
-            if layout is None:
-                return None if kind == _SAMPLE else self._layouts[0]
-            self._recent_id, self._recent_layout = event_id, layout
-        return self._recent_layout
-
-    @cython.cfunc
-    @cython.inline
-    @cython.exceptval(check=False)
-    def _time(
-        self, layout: _Layout | None, record: cython.p_const_uchar, kind: uint64_t, words: int64_t
-    ) -> uint64_t:
-        if layout is None or not self._is_timed:
-            return 0
-        at: int64_t = layout.time if kind == _SAMPLE else words - layout.trailing_time
-        time: uint64_t = self._word(record, at) if 0 < at < words else 0
-        return 0 if time == _ABSENT else time
-
-    @cython.cfunc
-    @cython.inline
-    def _gather(self, record: cython.p_const_uchar, size: int64_t, mode: uint64_t) -> cython.bint:
+    @cython.exceptval(-1)
+    def _gather(self, sample: Located) -> cython.bint:
         """Fills in the next run, all but its arrays. False if the sample makes no sense."""
-        layout = self._layout_of(record, _SAMPLE, size // 8)
-        if layout is None or size < layout.variable * 8:
+        layout: _Layout = self._layouts[sample.event]
+        record, size = sample.record, sample.size
+        if size < layout.variable * 8:
             return False
         run = self._run(self._runs)
         run[0].event = layout.index
-        run[0].flags = mode | layout.run_flags
+        run[0].flags = sample.mode | layout.run_flags
         run[0].ip = self._word(record, layout.ip) if layout.ip > 0 else 0
         run[0].time = self._word(record, layout.time) if layout.time > 0 else 0
         run[0].addr = self._word(record, layout.addr) if layout.addr > 0 else 0
@@ -360,7 +185,7 @@ class RecordStore:
             members = 1
             if layout.counts_are_grouped:
                 members = self._word(record, at) if at < size // 8 else _ABSENT
-            if members > 4096:
+            if members > _MOST_COUNTS:
                 return False
             at += layout.counts_are_grouped + layout.count_times + members * layout.count_size
         if not self._find_arrays(layout, record + 8 * at, size - 8 * at):
@@ -444,7 +269,7 @@ class RecordStore:
         for member in range(members):
             value = self._word(record, value_at + member * layout.count_size)
             event_id = self._word(record, id_at + member * layout.count_size)
-            owner = self._by_id.get(event_id, layout if not self._by_id else None)
+            owner = self._by_id.get(event_id, None if self._by_id else layout.index)
             before: uint64_t = self._last_counts.get(event_id, 0)
             if owner is not None and value != before:
                 self._last_counts[event_id] = value
@@ -452,7 +277,7 @@ class RecordStore:
                 if self._runs != model:
                     run[0] = self._run(model)[0]
                     memcpy(self._notes_of(self._runs), self._notes_of(model), _NOTES * 8)
-                run[0].event, run[0].period = cython.cast(_Layout, owner).index, value - before
+                run[0].event, run[0].period = owner, value - before
                 self._keep()
 
     @cython.cfunc
@@ -516,7 +341,7 @@ class RecordStore:
         for index in range(count):
             prefetch(later + 24 * index)
             memcpy(out + 3 * (count - 1 - index), stack + 24 * index, 24)
-        if self._swap:
+        if self._big_endian != HOST_IS_BIG_ENDIAN:
             for index in range(3 * count):
                 out[index] = swap_bytes(out[index])
         if self._big_endian:
@@ -545,9 +370,3 @@ def _words(data: bytes) -> cython.pointer[uint64_t]:
 @cython.exceptval(check=False)
 def _pointer(address: cython.size_t) -> cython.p_const_uchar:
     return cython.cast(cython.p_const_uchar, address)
-
-
-@cython.cfunc
-@cython.exceptval(check=False)
-def _chars(start: cython.p_const_uchar) -> cython.p_char:
-    return cython.cast(cython.p_char, start)
