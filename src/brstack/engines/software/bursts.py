@@ -25,12 +25,12 @@ from brstack.engines.software.thread_log import LogSource, SampledLog, Sampling,
 
 # The processor's caches and predictors are cold at first, and some code suffers more from that
 # than other code does: so the first part of a burst is thrown away.
-_WARM_UP_NS = 100_000
-_BURST_NS = 170_000
-_ENTRIES_PER_BURST = 10_300
+_WARM_UP_NS = 70_000
+_BURST_NS = 100_000
+_ENTRIES_PER_BURST = 10_200
 _CLUMP_ENTRIES = 256
 # How far the output so far may stray from that, before the period is forced to follow.
-_TOLERANCE = 0.17
+_TOLERANCE = 0.13
 # A young recording starts bursts more often, so that a short program has some.
 _SHORTEST_INTERVAL_NS = 600_000
 _YOUNG_NS = 40_000_000
@@ -39,12 +39,12 @@ _LONGEST_STAY_NS = 50_000_000
 _GUESSED_BRANCHES_PER_NS = 0.2
 
 # A thread waits for a missing block only while the time that such waits have taken is small.
-_FIRST_WAITS_NS = 60_000_000
-_WAITING_SHARE = 0.003
+_FIRST_WAITS_NS = 40_000_000
+_WAITING_SHARE = 0.001
 _ROUND_TRIP_NS = 5_000
 # Meanwhile the supervisor translates ahead, while the program runs.
 # It does one batch for so much of the program's time.
-_EXPLORING_NS = 1_500_000
+_EXPLORING_NS = 4_000_000
 _MOST_BATCHES = 30
 _BLOCKS_AT_ONCE = 50
 
@@ -144,7 +144,7 @@ class Bursts:
         age = max(self._time, now - self._last_active)
         share = 24 if age < _YOUNG_NS else 4
         interval = min(max(age // share, _SHORTEST_INTERVAL_NS), self._interval)
-        self._next_tick = now + int(interval * random.uniform(0.5, 1.5))
+        self._next_tick = now + int(interval * random.uniform(0.8, 1.2))
         due = []
         for task, meter in self._meters.running(now, interval):
             self._last_active = now

@@ -19,6 +19,8 @@ FRAME_RIP = 168
 _FRAME_FLAGS = 176
 _FRAME_CS = 184
 _OWNER_DIED = 0x40000000
+# Logging costs about four ticks for each 16-byte entry.
+_ENTRY_BYTES_PER_TICK_LOG2 = 2
 _SCRATCH = ("rcx", "rdx", "rsi", "rdi", "r10")
 _FUTEX = f"mov eax, {syscalls.FUTEX}; syscall"
 _CONTROL = f"rip+origin+{layout.CONTROL}"
@@ -107,7 +109,10 @@ def _classify_system_call(asm: Assembler) -> None:
 
 
 def _charge_time(asm: Assembler) -> None:
-    """Leaves the TSC in rdi. A long system call was spent asleep, or at least not branching."""
+    """Leaves the TSC in rdi. A long system call was spent asleep, or at least not branching.
+
+    The time that logging took is not charged, up to half, or quick branches would seem slow.
+    """
     asm(f"""
         rdtsc; shl rdx, 32; or rax, rdx; mov rdi, rax
         sub rax, gs:[STAMP]; mov gs:[STAMP], rdi
@@ -116,6 +121,8 @@ def _charge_time(asm: Assembler) -> None:
         cmp r10d, {Reason.RETURNED}; jne charge
         xor eax, eax
     charge:
+        mov rcx, r11; sub rcx, gs:[START]; shr rcx, {_ENTRY_BYTES_PER_TICK_LOG2}
+        mov rdx, rax; shr rdx, 1; cmp rcx, rdx; cmova rcx, rdx; sub rax, rcx
         sub gs:[BUDGET], rax
     """)
 
