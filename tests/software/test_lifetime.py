@@ -113,7 +113,8 @@ def test_attaching_ends_on_ctrl_c_or_with_a_command(mode, ending):
     with steady_program() as program:
         before = state_of(program.pid)
         timer = ["--", "sleep", "0.4"] if ending == "command" else []
-        with started(*RECORD, *mode, "-p", program.pid, *timer) as recorder:
+        as_with_ampersand = "sh", "-c", 'trap "" INT; exec "$@"', "sh"
+        with started(*as_with_ampersand, *RECORD, *mode, "-p", program.pid, *timer) as recorder:
             if ending == "interrupt":
                 wait_until(has_samples)
                 recorder.send_signal(signal.SIGINT)

@@ -27,8 +27,10 @@ class HeldSignals:
     """Keeps signals from ending the recorder; its loop collects them with `take`."""
 
     def __init__(self, numbers: frozenset[signal.Signals] = ENDING_SIGNALS) -> None:
-        # One that we inherited as ignored, as under nohup, stays ignored.
-        self._numbers = {n for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+        # One that we inherited as ignored, as under nohup, stays ignored. But a script's `&`
+        # ignores SIGINT, and scripts end a recording with it all the same.
+        ignored = {n for n in numbers if signal.getsignal(n) == signal.SIG_IGN} - {signal.SIGINT}
+        self._numbers = numbers - ignored
 
     def __enter__(self) -> Self:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
