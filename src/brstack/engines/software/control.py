@@ -1,11 +1,13 @@
 """The page that all recorded processes share with the supervisor."""
 
+import ctypes
 import mmap
 import os
 import struct
 import threading
 import time
 from array import array
+from contextlib import suppress
 
 from brstack.engines.software import libc, syscalls
 from brstack.engines.software.cache import layout
@@ -16,6 +18,8 @@ from brstack.engines.software.task import Task
 
 _SUPERVISOR_SPIN_NS = 150_000
 _THREAD_SPINS = 3000
+_TURN_NS = 100_000
+_KEEP_POLICY = 0x08
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 
@@ -29,6 +33,7 @@ class Control:
         self._spin_until = 0
         self.take_child_signal = self._doorbell.take_child_signal
         self._hold_lock()
+        _ask_for_short_turns()
         self.judge_load()
 
     def listen_to(self, task: Task, mailbox: int) -> None:
@@ -63,3 +68,12 @@ class Control:
         entry, lock = head + 24, self.segment.address + layout.SUPERVISOR_LOCK
         libc.view(head, 32)[:] = struct.pack("QqQQ", entry, lock - entry, 0, head)
         libc.syscall(syscalls.SET_ROBUST_LIST, head, 24, 0)
+
+
+def _ask_for_short_turns() -> None:
+    """From Linux 6.12, that lets us run as soon as we wake, even on a busy processor."""
+    nice = os.getpriority(os.PRIO_PROCESS, 0)
+    fields = struct.pack("IIQiIQ16x", 48, 0, _KEEP_POLICY, nice, 0, _TURN_NS)
+    attributes = ctypes.create_string_buffer(fields)
+    with suppress(OSError):
+        libc.syscall(syscalls.SCHED_SETATTR, 0, ctypes.addressof(attributes), 0)
