@@ -61,9 +61,12 @@ class Doorbell:
 
     def take_child_signal(self) -> bool:
         global _child_changed
-        changed, _child_changed = _child_changed, False
+        # Clearing a flag that was read as clear could wipe out a signal that came in between.
+        if not _child_changed:
+            return False
+        _child_changed = False
         kernel.synchronize()
-        return changed
+        return True
 
     def wait(self, spin: int64_t, timeout: int64_t) -> list[int]:
         """Returns the addresses of the slots that hold a request. Times are in nanoseconds."""
