@@ -39,12 +39,12 @@ _LONGEST_STAY_NS = 50_000_000
 _GUESSED_BRANCHES_PER_NS = 0.2
 
 # A thread waits for a missing block only while the time that such waits have taken is small.
-_FIRST_WAITS_NS = 40_000_000
-_WAITING_SHARE = 0.001
+_FIRST_WAITS_NS = 60_000_000
+_WAITING_SHARE = 0.003
 _ROUND_TRIP_NS = 5_000
 # Meanwhile the supervisor translates ahead, while the program runs.
 # It does one batch for so much of the program's time.
-_EXPLORING_NS = 4_000_000
+_EXPLORING_NS = 1_000_000
 _MOST_BATCHES = 30
 _BLOCKS_AT_ONCE = 50
 
