@@ -28,7 +28,6 @@ _DATA_FAULTS = {signal.SIGSEGV, signal.SIGBUS}
 _FAULTS = _DATA_FAULTS | {signal.SIGILL, signal.SIGFPE, signal.SIGTRAP, signal.SIGSYS}
 _TRAP_TRACE = 2
 _POPF = b"\x9d"
-_SYSCALL = b"\x0f\x05"
 _DETOUR_NS = 1_000_000
 # After so many signals with no progress between them, a thread runs natively for a while.
 _SIGNAL_STORM = 32
@@ -258,7 +257,7 @@ class Driver:
     ) -> None:
         if registers.restarting and (
             registers.orig_rax in syscalls.WATCHED
-            or space.code.memory.read(registers.rip - 2, 2) != _SYSCALL
+            or space.code.memory.read(registers.rip - 2, 2) != syscalls.INSTRUCTION
         ):
             registers.restart_by_hand()
             ptrace.set_registers(task.tid, registers)

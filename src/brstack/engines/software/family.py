@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from brstack.engines import procfs
-from brstack.engines.software import images, obstacles, ptrace
+from brstack.engines.software import images, obstacles, ptrace, syscalls
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.housing import Housing
 from brstack.engines.software.output import Output
@@ -13,7 +13,6 @@ from brstack.engines.software.ptrace import Report
 from brstack.engines.software.task import Mode, Release, Space, Task
 from brstack.model.events import Comm, Exit, Fork, Lost
 
-_CLONE_VM, _CLONE_THREAD = 0x100, 0x10000
 # A debugger's child asks to be traced within its first few system calls.
 _CALLS_AFTER_FORK = 12
 # Watching slows each call down, so it cannot go on for ever.
@@ -58,12 +57,12 @@ class Family:
     def on_clone(self, parent: Task, space: Space) -> None:
         tid, registers = ptrace.message(parent.tid), ptrace.registers(parent.tid)
         flags = obstacles.clone_flags(registers.orig_rax, registers.arguments, space.code.memory)
-        is_thread = flags & _CLONE_THREAD
+        is_thread = flags & syscalls.CLONE_THREAD
         pid, parent_pid = (parent.pid, parent.parent_pid) if is_thread else (tid, parent.pid)
         child = self.tasks[tid] = Task(tid, pid, parent_pid, parent.name)
         self.output.write(Fork(time.monotonic_ns(), *child.ids, *parent.ids))
         with suppress(OSError):  # it has been killed already, or is not dumpable
-            if flags & _CLONE_VM:
+            if flags & syscalls.CLONE_VM:
                 self._join(child, space)
             else:
                 self._join(child, copy := self.new_space(tid, pid))

@@ -14,7 +14,6 @@ from brstack.engines.software.ptrace import Registers
 
 FILTERED = "its seccomp filter may forbid the system calls that map the code cache"
 
-_SYSCALL = b"\x0f\x05"
 _MOVABS = {"rax": 0xB848, "rcx": 0xB948, "rdx": 0xBA48, "rsi": 0xBE48, "rdi": 0xBF48, "r11": 0xBB49}
 _JUMP_TO_NEXT_WORD = b"\xff\x25\0\0\0\0"
 _STUB_SIZE = 80
@@ -95,4 +94,6 @@ def _stub(registers: Registers) -> bytes:
         struct.pack("<HQ", opcode, getattr(resumed, name) % 2**64)
         for name, opcode in _MOVABS.items()
     )
-    return _SYSCALL + b"".join(moves) + _JUMP_TO_NEXT_WORD + struct.pack("<Q", resumed.rip)
+    return (
+        syscalls.INSTRUCTION + b"".join(moves) + _JUMP_TO_NEXT_WORD + struct.pack("<Q", resumed.rip)
+    )

@@ -20,8 +20,6 @@ SHADOW_STACK = "it uses a hardware shadow stack"
 TOOK_OUR_MEMORY = "it took the addresses of the code cache"
 _SECCOMP = "it installs a seccomp filter, which may forbid our system calls"
 
-_CLONE_UNTRACED = 0x0080_0000
-_CLONE_VM, _CLONE_VFORK = 0x100, 0x4000
 MREMAP_FIXED = 2
 _SHM_REMAP = 0o40000
 _ARCH_SHSTK_ENABLE = 0x5001
@@ -72,7 +70,7 @@ def of_call(number: int, arguments: tuple[int, ...], memory: Memory) -> str | No
         return SHADOW_STACK
     if number == syscalls.PTRACE and option == ptrace.TRACEME:
         return USES_PTRACE
-    return USES_PTRACE if clone_flags(number, arguments, memory) & _CLONE_UNTRACED else None
+    return USES_PTRACE if clone_flags(number, arguments, memory) & syscalls.CLONE_UNTRACED else None
 
 
 def traced_by_call(number: int, arguments: tuple[int, ...]) -> int | None:
@@ -83,7 +81,10 @@ def traced_by_call(number: int, arguments: tuple[int, ...]) -> int | None:
 def clone_flags(number: int, arguments: tuple[int, ...], memory: Memory) -> int:
     if number == syscalls.CLONE3:
         return memory.words(arguments[0], 1)[0]
-    return {syscalls.CLONE: arguments[0], syscalls.VFORK: _CLONE_VM | _CLONE_VFORK}.get(number, 0)
+    return {
+        syscalls.CLONE: arguments[0],
+        syscalls.VFORK: syscalls.CLONE_VM | syscalls.CLONE_VFORK,
+    }.get(number, 0)
 
 
 def changed_by_call(tid: int, number: int, arguments: tuple[int, ...]) -> list[range]:
