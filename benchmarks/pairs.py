@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 BRSTACK = str(Path(sys.executable).with_name("brstack"))
 
-# A list of arguments, or a line for the shell.
-Command = Sequence[str | Path] | str
+# A list of arguments, a line for the shell, or a function that does its own timing.
+Command = Sequence[str | Path] | str | Callable[[], "Timing"]
 
 
 class Timing(NamedTuple):
@@ -47,6 +47,8 @@ class Spread(NamedTuple):
 
 def time_command(command: Command, cwd: Path | None = None) -> Timing:
     """Runs a command with its output thrown away. A failure ends the benchmark."""
+    if callable(command):
+        return command()
     start = time.perf_counter()
     with subprocess.Popen(
         command,
@@ -74,6 +76,9 @@ class Comparison:
 
     def seconds(self, name: str) -> Spread:
         return Spread.of([timing.seconds for timing in self.timings[name]])
+
+    def cpu_seconds(self, name: str) -> Spread:
+        return Spread.of([timing.cpu_seconds for timing in self.timings[name]])
 
     def peak_mb(self, name: str) -> float:
         return max(timing.peak_mb for timing in self.timings[name])

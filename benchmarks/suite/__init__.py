@@ -1,0 +1,1 @@
+"""The inputs, jobs and tables of all.py."""
