@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 
 from brstack.formats.input_file import InputFile
 from brstack.formats.perf_data.auxiliary import AuxFile
-from brstack.formats.perf_data.header import byte_order
+from brstack.formats.perf_data.header import byte_order, is_pipe_mode
 from brstack.formats.perf_data.reader import PerfDataReader
 from brstack.model.description import Description
 from brstack.model.errors import FormatError
@@ -45,7 +45,7 @@ def reader_for(
 ) -> Reader:
     """A perf.data with both samples and Intel PT gives its samples, unless a trace is wanted."""
     if order := byte_order(source.start):
-        if order == "<" and (source.is_regular or wants_trace):
+        if order == "<" and (source.is_regular or wants_trace or not is_pipe_mode(source.start)):
             file = AuxFile(source.map())
             if file.info and (wants_trace or not file.has_samples_too):
                 from brstack.formats.intel_pt.auxtrace import read_auxtrace

@@ -6,6 +6,7 @@ import stat
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from brstack.formats.expansion import STREAMED
 from brstack.formats.mapped_file import MappedFile
 from brstack.model.errors import BrstackError, FormatError, UsageError, warn
 
@@ -44,6 +45,7 @@ class InputFile:
         self._whole: MappedFile | None = None
         self._maps: list[MappedFile] = []
         self._compression = ""
+        self._taken = 0
         self._unread: Iterator[bytes] | None = self._read()
         self.head = _gather(self._unread)
         self.start = self.head[:_START_SIZE]
@@ -70,6 +72,14 @@ class InputFile:
         """Maps one of the files that make up the recording."""
         self._maps.append(MappedFile(descriptor))
         return self._maps[-1]
+
+    def admit(self, size: int) -> None:
+        """Raises LimitError if the chunks so far cannot plausibly stand for this many bytes."""
+        STREAMED.check(self._taken, size, self.name)
+
+    @property
+    def is_mapped(self) -> bool:
+        return self._whole is not None
 
     def check_intact(self) -> bool:
         """Warns if a mapped file has changed, since what was last read of it may be wrong."""
@@ -122,8 +132,9 @@ class InputFile:
             if self._can_rewind
             else os.read(self._descriptor, size)
         ):
-            yield piece
             offset, size = offset + len(piece), _CHUNK
+            self._taken = offset
+            yield piece
 
     def _decompress(self, file: "io.BufferedReader[_Rejoined]") -> Iterator[bytes]:
         import importlib
@@ -141,6 +152,7 @@ class InputFile:
             if not piece:
                 return
             offset += len(piece)
+            self.admit(offset)
             yield piece
 
 

@@ -4,6 +4,7 @@ import os
 import select
 import stat
 
+from brstack.formats.whole_file import probe_beside
 from brstack.model.errors import BrstackError, UsageError
 from brstack.model.runs import Buffer
 
@@ -62,9 +63,7 @@ class OutputFile:
         return os.path.isfile(self.path) and os.path.getsize(self.path) > 0
 
     def _probe(self) -> None:
-        probe = os.path.join(os.path.dirname(self.path), f".brstack-{os.urandom(6).hex()}")
-        os.close(os.open(probe, _CREATE, _OWNER_ONLY))
-        os.unlink(probe)
+        probe_beside(self.path)
         if self._holds_data() and os.path.isdir(old := f"{self.path}.old"):
             raise BrstackError(f"cannot keep the earlier recording: {old} is a directory")
 

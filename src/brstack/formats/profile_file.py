@@ -7,6 +7,7 @@ import zlib
 from array import array
 from typing import NamedTuple
 
+from brstack.formats.expansion import HELD
 from brstack.model.errors import FormatError
 from brstack.model.profile import (
     KEY_WIDTH,
@@ -23,6 +24,9 @@ VERSION = 1
 
 # The magic, the version, the checksum of all that follows, and the size of the JSON header.
 _PREAMBLE = struct.Struct("<8sIIQ")
+# The header has a value for each recording in the sum.
+_MOST_VALUES = 1 << 23
+_LONGEST_NAME = 1 << 24
 
 
 class MergedProfile(NamedTuple):
@@ -60,9 +64,9 @@ def encode(merged: MergedProfile) -> bytes:
 
 
 def read_profile_file(path: str) -> MergedProfile:
-    import json
-
     import zstandard
+
+    from brstack.formats.json_text import load
 
     with open(path, "rb") as file:
         preamble, body = file.read(_PREAMBLE.size), file.read()
@@ -75,9 +79,10 @@ def read_profile_file(path: str) -> MergedProfile:
     try:
         if zlib.crc32(body) != checksum:
             raise ValueError("its checksum is wrong, so it was cut short or altered")
-        header = json.loads(body[:size])
+        header = load(body[:size], path, _MOST_VALUES)
         binaries = tuple(map(_binary, header["binaries"]))
         expected = _number(header["traces"]) * WIDTH * 8
+        HELD.check(len(body), expected, path)
         data = bytearray()
         with zstandard.ZstdDecompressor().stream_reader(body[size:]) as stream:
             while len(data) <= expected and (block := stream.read(1 << 20)):
@@ -91,24 +96,21 @@ def read_profile_file(path: str) -> MergedProfile:
         totals = _number(header["samples"]), _number(header["branches"])
         profile = Profile(binaries, traces, *totals, bool(header["contiguous"]))
         return MergedProfile(profile, tuple(map(str, header["recordings"])))
-    except (ValueError, TypeError, KeyError, RecursionError, zstandard.ZstdError) as error:
+    except (ValueError, TypeError, KeyError, zstandard.ZstdError) as error:
         raise FormatError(f"{path} is a damaged profile: {error}") from None
 
 
 def _binary(fields: dict[str, object]) -> Binary:
+    from brstack.formats.json_text import as_name
+
     return Binary(
         bytes.fromhex(str(fields["build_id"])),
-        _text(fields["path"]),
+        as_name(fields["path"], _LONGEST_NAME),
         bool(fields["in_kernel"]),
         bool(fields["deleted"]),
         _number(fields["base"]),
-        _text(fields["symbol"]),
+        as_name(fields["symbol"], _LONGEST_NAME),
     )
-
-
-def _text(value: object) -> str:
-    """Refuses the surrogates that no file name can hold."""
-    return os.fsdecode(os.fsencode(str(value)))
 
 
 def _number(value: object) -> int:

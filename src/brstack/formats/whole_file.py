@@ -19,9 +19,14 @@ def check_writable(path: str) -> None:
     if _is_stream(path):
         return
     try:
-        descriptor, partial = _create_beside(target, 0o600)
+        probe_beside(target)
     except OSError as error:
         raise BrstackError(f"cannot write {path}: {error.strerror}") from None
+
+
+def probe_beside(target: str) -> None:
+    """Raises OSError unless a file can be made in the target's folder."""
+    descriptor, partial = _create_beside(target, 0o600)
     os.close(descriptor)
     os.unlink(partial)
 

@@ -14,4 +14,7 @@ cdef extern from "Python.h":
     bytes new_bytes "PyBytes_FromStringAndSize"(const char *contents, Py_ssize_t size)
     char *bytes_start "PyBytes_AS_STRING"(bytes data)
     char *bytearray_start "PyByteArray_AS_STRING"(bytearray data)
-    uint64_t *bytearray_words "(uint64_t *)PyByteArray_AS_STRING"(bytearray data)
+
+
+cdef inline uint64_t *bytearray_words(bytearray data) noexcept:
+    return <uint64_t *>bytearray_start(data)

@@ -23,6 +23,10 @@ class FormatError(BrstackError):
     """An input is not what it should be."""
 
 
+class LimitError(BrstackError):
+    """An input is past one of the limits in docs/limits.md. Unlike damage, this ends the work."""
+
+
 class CommandError(BrstackError):
     """The command to record could not be started. The status is the one a shell gives."""
 

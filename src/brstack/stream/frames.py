@@ -15,6 +15,7 @@ from cython.cimports.brstack.stream.frame import Change, Frame, Move, Place
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 
+from brstack.model.errors import LimitError
 from brstack.model.runs import STARTS
 from brstack.stream.functions import SITE_OFFSET, Action, Functions, action_of
 from brstack.stream.pieces import Piece
@@ -33,6 +34,7 @@ _INTERRUPT = cython.declare(uint64_t, Action.INTERRUPT)
 _RETURN = cython.declare(uint64_t, Action.RETURN)
 _SITE_OFFSET = cython.declare(uint64_t, SITE_OFFSET)
 _LONGEST_CALL = cython.declare(uint64_t, 15)
+_DEEPEST = cython.declare(uint64_t, 1 << 22)
 _serial = cython.declare(uint64_t, 0)
 
 
@@ -228,7 +230,10 @@ class CallStack:
         global _serial
         size: cython.Py_ssize_t = (self._depth + 1) * cython.sizeof(Frame)
         if size > len(self._storage):
-            PyByteArray_Resize(self._storage, 2 * size)
+            if self._depth >= _DEEPEST:
+                raise LimitError(f"the trace's calls nest more than {_DEEPEST:,} deep")
+            room: uint64_t = min(2 * self._depth + 2, _DEEPEST)
+            PyByteArray_Resize(self._storage, room * cython.sizeof(Frame))
             self._frames = cython.cast(cython.pointer[Frame], bytearray_start(self._storage))
         frame = self._frames + self._depth
         _serial += 1

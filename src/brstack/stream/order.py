@@ -5,7 +5,7 @@ A ticket is two native 64-bit words: a time, and a number by which its owner fin
 """
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start
+from cython.cimports.brstack.model.bits import bytearray_words
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy
 
@@ -35,7 +35,7 @@ class TimeOrder:
 
     def add(self, tickets: bytearray) -> None:
         """Takes tickets, and scrambles the argument. Those with time 0 are ready at once."""
-        words = _words(tickets)
+        words = bytearray_words(tickets)
         kept: cython.Py_ssize_t = 0
         at: cython.Py_ssize_t
         for at in range(0, len(tickets) // 8, 2):
@@ -52,7 +52,7 @@ class TimeOrder:
         """Every buffer was emptied once more, so nothing older than the last round can come."""
         if self._waiting:
             self._sort()
-            youngest = _words(self._waiting)[len(self._waiting) // 8 - 2]
+            youngest = bytearray_words(self._waiting)[len(self._waiting) // 8 - 2]
             self._release(self._round_limit)
             self._round_limit = youngest
 
@@ -63,11 +63,11 @@ class TimeOrder:
     def release_half(self) -> None:
         if self._waiting:
             self._sort()
-            self._release(_words(self._waiting)[len(self) // 2 * 2])
+            self._release(bytearray_words(self._waiting)[len(self) // 2 * 2])
 
     @cython.cfunc
     def _release(self, until: uint64_t) -> cython.void:
-        words = _words(self._waiting)
+        words = bytearray_words(self._waiting)
         size: cython.Py_ssize_t = len(self._waiting) // 8
         end: cython.Py_ssize_t = 0
         while end < size and words[end] <= until:
@@ -82,16 +82,10 @@ class TimeOrder:
         """Merges the stretches that are already in order: typically one for each processor."""
         size: cython.Py_ssize_t = len(self._waiting) // 8
         spare = bytearray()
-        while _stretch_end(_words(self._waiting), 0, size) < size:
+        while _stretch_end(bytearray_words(self._waiting), 0, size) < size:
             spare = spare or bytearray(size * 8)
-            _merge_neighbours(_words(self._waiting), _words(spare), size)
+            _merge_neighbours(bytearray_words(self._waiting), bytearray_words(spare), size)
             self._waiting, spare = spare, self._waiting
-
-
-@cython.cfunc
-@cython.exceptval(check=False)
-def _words(tickets: bytearray) -> cython.pointer[uint64_t]:
-    return cython.cast(cython.pointer[uint64_t], bytearray_start(tickets))
 
 
 @cython.cfunc

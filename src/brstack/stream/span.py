@@ -53,7 +53,7 @@ def walk(table: BlockTable, start: int, branch: Branch | None, end: int = 0) -> 
     """The span from `start` through a branch, or without one, up to `end`."""
     through = branch is not None and branch.type not in INTERRUPTIONS
     limit = branch.source + through if branch else end
-    at, sizes, code, last_type, error = start, b"", b"", None, ""
+    at, sizes, code, last_type, error = start, bytearray(), bytearray(), None, ""
     if not through <= limit - start < _LONGEST:
         limit, error = start, _mismatch(table, start, limit - through)
     while at < limit:
@@ -64,14 +64,16 @@ def walk(table: BlockTable, start: int, branch: Branch | None, end: int = 0) -> 
         if block.end > limit:
             block = _shortened(block, at, limit)
         at, last_type = block.end, block.type
-        sizes, code = sizes + block.sizes, code + block.code
+        sizes += block.sizes
+        code += block.code
         if at < limit and last_type in _ALWAYS_TAKEN and block.target != at:
             break
     if not error and limit > start:
         is_there = at - through * sizes[-1] == limit - through
         if not is_there or (branch and branch.type in _NEEDS_BRANCH and last_type is None):
-            sizes, code, last_type, error = b"", b"", None, _mismatch(table, start, limit - through)
-    return Span(start, sizes, code, branch, last_type, error, table, table.space)
+            error = _mismatch(table, start, limit - through)
+            return Span(start, b"", b"", branch, None, error, table, table.space)
+    return Span(start, bytes(sizes), bytes(code), branch, last_type, error, table, table.space)
 
 
 def _shortened(block: Block, start: int, limit: int) -> Block:

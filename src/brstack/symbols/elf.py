@@ -9,6 +9,7 @@ import struct
 from collections.abc import Iterator
 from functools import cached_property
 from io import BytesIO
+from itertools import islice
 from typing import BinaryIO, NamedTuple, Self
 
 from brstack.model.errors import FormatError
@@ -42,6 +43,14 @@ _PT_NOTE = 4
 _NT_GNU_BUILD_ID = 3
 _SHN_XINDEX = 0xFFFF
 
+# What lies past these is ignored. A file could otherwise have every header name all of its bytes.
+_MOST_SECTIONS = 1 << 20
+_MOST_SEGMENTS = 1 << 10
+_MOST_NOTE_AREAS = 64
+_MOST_NOTE_BYTES = 1 << 16
+_LONGEST_SECTION_NAME = 256
+_LONGEST_STRING = 1 << 20
+
 
 class Segment(NamedTuple):
     kind: int
@@ -71,14 +80,23 @@ class Section(NamedTuple):
 
 
 def open_regular(path: str | os.PathLike[str]) -> BinaryIO:
-    """Opens a path that a recording named, and so never a FIFO or a device."""
-    if "\0" in os.fspath(path) or not stat.S_ISREG(os.stat(path).st_mode):
+    """Opens a path that a recording named, and so never a FIFO, a device or a file of the kernel's.
+
+    The likes of /proc/kmsg and a device's memory in /sys pass for regular files.
+    """
+    status = None if "\0" in os.fspath(path) else os.stat(path)
+    if (
+        status is None
+        or not stat.S_ISREG(status.st_mode)
+        or (not status.st_blocks and os.path.realpath(path).startswith(("/proc/", "/sys/")))
+    ):
         raise FormatError(f"{os.fspath(path)!r} is not a regular file")
     return open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb")
 
 
-def string_at(table: bytes, offset: int) -> bytes:
-    return table[offset : max(table.find(b"\0", offset), offset)]
+def string_at(table: bytes, offset: int, longest: int = _LONGEST_STRING) -> bytes:
+    end = table.find(b"\0", offset, offset + longest)
+    return table[offset : offset + longest if end < 0 else end]
 
 
 def find_build_id(notes: bytes, order: str = "=", alignment: int = 4) -> tuple[bytes, int] | None:
@@ -163,7 +181,7 @@ class Elf:
 
     @cached_property
     def _program_headers(self) -> list[Segment]:
-        where = self._segments_at, self._segment_count
+        where = self._segments_at, min(self._segment_count, _MOST_SEGMENTS)
         if self.is_64_bit:
             return [Segment._make(row) for row in self.rows("IIQQ8xQQQ", *where)]
         return [
@@ -189,10 +207,14 @@ class Elf:
         if not self._sections_at or first is None:
             return ()
         # Numbers too large for the file header are kept in the first section's.
-        rows = list(self.rows(layout, self._sections_at, self._section_count or first[5]))
+        count = min(self._section_count or first[5], _MOST_SECTIONS)
+        rows = list(self.rows(layout, self._sections_at, count))
         index = first[6] if self._names_index == _SHN_XINDEX else self._names_index
         names = self.read(*rows[index][4:6]) if index < len(rows) else b""
-        return tuple(Section(os.fsdecode(string_at(names, at)), *numbers) for at, *numbers in rows)
+        return tuple(
+            Section(os.fsdecode(string_at(names, at, _LONGEST_SECTION_NAME)), *numbers)
+            for at, *numbers in rows
+        )
 
     def section(self, name: str) -> Section | None:
         return next((section for section in self.sections if section.name == name), None)
@@ -207,8 +229,9 @@ class Elf:
 
     @cached_property
     def _build_id_note(self) -> tuple[bytes, int | None]:
-        for offset, size, alignment, address in self._note_areas():
-            if found := find_build_id(self.read(offset, size), self.order, alignment):
+        for offset, size, alignment, address in islice(self._note_areas(), _MOST_NOTE_AREAS):
+            notes = self.read(offset, min(size, _MOST_NOTE_BYTES))
+            if found := find_build_id(notes, self.order, alignment):
                 return found[0], address + found[1] if address else None
         return b"", None
 

@@ -11,6 +11,7 @@ from brstack.symbols.options import SymbolOptions
 
 VDSO = "[vdso]"
 _DEBUG_ROOT = "/usr/lib/debug"
+_CHECKSUM_STEP = 1 << 22
 
 
 def canonical_id(build_id: bytes) -> bytes:
@@ -137,7 +138,7 @@ class BuildFiles:
         link = binary.section(".gnu_debuglink")
         if link is None:
             return []
-        name = os.fsdecode(string_at(binary.contents(link), 0))
+        name = os.path.basename(os.fsdecode(string_at(binary.contents(link), 0)))
         folder = os.path.dirname(binary.name)
         mirror = self._root + _DEBUG_ROOT + folder.removeprefix(self._root)
         return [f"{folder}/{name}", f"{folder}/.debug/{name}", f"{mirror}/{name}"]
@@ -147,7 +148,9 @@ class BuildFiles:
 
         link = binary.section(".gnu_debuglink")
         for elf in filter(None, map(self._open, self._link_targets(binary))):
-            checksum = zlib.crc32(elf.read(0, elf.size))
+            checksum = 0
+            for at in range(0, elf.size, _CHECKSUM_STEP):
+                checksum = zlib.crc32(elf.read(at, _CHECKSUM_STEP), checksum)
             stored = checksum.to_bytes(4, "little" if binary.order == "<" else "big")
             if link and binary.contents(link).endswith(stored):
                 yield elf

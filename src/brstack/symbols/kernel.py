@@ -82,15 +82,15 @@ class KernelImage(ElfImage):
     @cached_property
     def kallsyms(self) -> bytes:
         if self.options.kallsyms:
-            return self.read_text(self.options.kallsyms) + b"\n"
+            return read_own(self.options.kallsyms) + b"\n"
         cached = carried.find(self.build_id)
         cached = cached or self.read_text(f"{cache_folder(self.build_id)}/kallsyms")
-        return cached or (self.read_text("/proc/kallsyms") if self._is_running() else b"")
+        return cached or (read_own("/proc/kallsyms") if self._is_running() else b"")
 
     def _is_running(self) -> bool:
         if not self.build_id:
             return self._release == os.uname().release
-        found = find_build_id(self.read_text("/sys/kernel/notes"))
+        found = find_build_id(read_own("/sys/kernel/notes"))
         return found is not None and canonical_id(found[0]) == self.build_id
 
 
@@ -135,6 +135,15 @@ class ModuleImage(Image):
             return _table(self, text, rows, min(code))
         names = self._files.symbols
         return read_symbols(names, None, _text_only, self.spell) if names else NO_SYMBOLS
+
+
+def read_own(path: str) -> bytes:
+    """A file that no recording named, which may be the kernel's. Empty if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
 
 
 def _text_only(section: Section) -> int | None:

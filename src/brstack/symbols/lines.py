@@ -23,6 +23,8 @@ class LineTable:
         self._spell = spell
         self._base = elf.segments[0].address if elf.segments else 0
         self._cache = None
+        if not os.path.isfile(elf.name):  # a vDSO
+            return
         try:
             for image in Archive.open(os.fsencode(elf.name)).iter_objects():
                 self._cache = image.make_symcache()

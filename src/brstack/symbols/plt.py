@@ -37,6 +37,7 @@ class Stubs:
         self._contents: dict[Section, bytes] = {}
         self._jumps = elf.section(".rela.plt") or elf.section(".rel.plt")
         self._jump_count = self._jumps.size // max(self._jumps.entry_size, 1) if self._jumps else 0
+        self._is_resolving = False
         self.groups: list[Group] = []
         if elf.machine in _X86 or elf.machine in _SIZES:
             for section in filter(None, map(elf.section, _SECTIONS)):
@@ -97,7 +98,13 @@ class Stubs:
         _, info, addend = struct.unpack_from(elf.order + 3 * word, row)
         symbol = info >> (32 if elf.is_64_bit else 8)
         if not symbol:
-            return self._resolver(addend, table)
+            # In a damaged file, finding the function can lead back to its stub.
+            if self._is_resolving:
+                return b""
+            self._is_resolving = True
+            resolver = self._resolver(addend, table)
+            self._is_resolving = False
+            return resolver
         try:
             symbols = elf.sections[relocations.link]
             strings = elf.sections[symbols.link]

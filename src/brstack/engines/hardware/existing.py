@@ -8,6 +8,7 @@ from brstack.engines import procfs
 from brstack.model.errors import BrstackError, FormatError, warn
 from brstack.model.events import KERNEL_PID, Comm, Event, Fork, Mapping
 from brstack.symbols.elf import Elf, find_build_id
+from brstack.symbols.kernel import KERNEL, read_own
 
 
 def threads_of(pids: Iterable[int]) -> dict[int, list[int]]:
@@ -54,7 +55,7 @@ def kernel_mappings(root: str = "") -> Iterator[Mapping]:
         return
     start, size = marks[first], marks["_etext"] - marks[first]
     build_id = _noted_build_id(f"{root}/sys/kernel/notes")
-    path = f"[kernel.kallsyms]{first}"
+    path = KERNEL + first
     yield Mapping(0, KERNEL_PID, 0, start, size, start, path, build_id=build_id)
     with contextlib.suppress(FileNotFoundError), open(f"{root}/proc/modules") as modules:
         for module, length, _, _, _, base, *_ in map(str.split, modules):
@@ -64,10 +65,8 @@ def kernel_mappings(root: str = "") -> Iterator[Mapping]:
 
 
 def _noted_build_id(path: str) -> bytes:
-    with contextlib.suppress(OSError), open(path, "rb") as notes:
-        if found := find_build_id(notes.read()):
-            return found[0]
-    return b""
+    found = find_build_id(read_own(path))
+    return found[0] if found else b""
 
 
 class BuildIds:

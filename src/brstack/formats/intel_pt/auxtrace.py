@@ -4,6 +4,7 @@ import contextlib
 import mmap
 import re
 import struct
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -36,7 +37,8 @@ _LOST = "packets were lost because perf's buffer was full; give perf a larger on
 # The words of the AUXTRACE_INFO record. Older versions of perf write fewer.
 _INFO = "pmu shift multiplier zero has_zero tsc_bit _ _ snapshot _ _ mtc_bits ratio_n ratio_d _"
 _INFO_NAMES = (*_INFO.split(), "base_ratio", "filter_size")
-_FILTER = re.compile(r"filter (0x[0-9a-f]+|\d+)/(0x[0-9a-f]+|\d+)(?:@([^ ,]+))?")
+_NUMBER = "(0x[0-9a-f]{1,16}|[1-9][0-9]{0,19}|0)"
+_FILTER = re.compile(f"filter {_NUMBER}/{_NUMBER}(?:@([^ ,]+))?")
 
 
 def read_auxtrace(source: InputFile, file: AuxFile, symbols: SymbolOptions) -> PtReader:
@@ -114,7 +116,7 @@ class _Records:
 
     def buffers(self, is_snapshot: bool, has_times: bool) -> Iterator[Buffer]:
         for (cpu, tid), pieces in self._pieces.items():
-            extents = list(_joined(pieces, self._losses[cpu, tid], is_snapshot))
+            extents = list(_joined(pieces, sorted(self._losses[cpu, tid]), is_snapshot))
             if cpu == _NO_CPU:
                 yield Buffer(extents, [0], [Thread(self._pids.get(tid, tid), tid)])
                 continue
@@ -131,17 +133,15 @@ class _Records:
             yield Buffer(extents, times, threads, cpu)
 
     def _decoder(self, record: bytes) -> SideBandDecoder:
-        header, wanted = self._file.header, int.from_bytes(record[-8:], "little")
-        if wanted not in self._decoders:
-            index = next((at for at, ids in enumerate(header.ids) if wanted in ids), None)
-            if index is None:
-                wanted = index = 0
-            self._decoders.setdefault(wanted, SideBandDecoder(0, header.attrs[index], "<"))
-        return self._decoders[wanted]
+        header = self._file.header
+        index = header.event_of_id.get(int.from_bytes(record[-8:], "little"), 0)
+        if index not in self._decoders:
+            self._decoders[index] = SideBandDecoder(0, header.attrs[index], "<")
+        return self._decoders[index]
 
     def _add_side_band(self, record: bytes) -> None:
         event = self._decoder(record).decode(record)
-        if isinstance(event, Comm | Mapping):
+        if isinstance(event, Comm | Mapping) and event.pid >= 0:
             self._pids[event.tid] = event.pid
         if event:
             self.side_band.append(event._replace(origin=None))
@@ -149,7 +149,7 @@ class _Records:
     def _add_switch(self, record: bytes) -> None:
         kind, misc = struct.unpack_from("<IH", record)
         time, origin = self._decoder(record).trailer(record)
-        if origin and origin.tid >= 0:
+        if origin and min(origin.pid, origin.tid) >= 0:
             is_out = kind != Record.ITRACE_START and bool(misc & Misc.SWITCH_OUT)
             self._pids[origin.tid] = origin.pid
             self._switches[origin.cpu].append(Switch(time, Thread(origin.pid, origin.tid), is_out))
@@ -167,7 +167,7 @@ def _lane(cpu: int, tid: int) -> tuple[int, int]:
 
 
 def _joined(
-    pieces: list[tuple[int, Extent]], losses: set[int], is_snapshot: bool
+    pieces: list[tuple[int, Extent]], losses: list[int], is_snapshot: bool
 ) -> Iterator[Extent]:
     """The pieces without perf's padding and without overlaps, cut wherever packets were lost."""
     loss = ""
@@ -178,7 +178,8 @@ def _joined(
         if is_snapshot and index:
             done = _overlap(pieces[index - 1][1], extent)
             loss = "" if done else "the time between two snapshots was not traced"
-        for cut in sorted({at - offset for at in losses if done < at - offset <= size}):
+        first, last = (bisect_right(losses, offset + bound) for bound in (done, size))
+        for cut in (at - offset for at in losses[first:last]):
             yield Extent(extent.file, extent.start + done, cut - done, loss)
             done, loss = cut, _LOST
         if done < size:

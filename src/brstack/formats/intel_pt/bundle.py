@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import struct
 from collections.abc import Iterator
 
@@ -19,7 +20,7 @@ from brstack.formats.intel_pt.session import (
 from brstack.formats.intel_pt.settings import Clock, Settings
 from brstack.formats.perf_data.abi import Misc, Record
 from brstack.model.description import Description
-from brstack.model.errors import FormatError
+from brstack.model.errors import FormatError, LimitError
 from brstack.model.events import Comm, Mapping, SideBand
 from brstack.model.filters import BranchFilter
 from brstack.model.profile import Binary
@@ -32,17 +33,18 @@ _KERNEL_ADDRESS = 0xFFFFFFFF81000000
 # LLDB shows the kernel as this process, with a thread for each processor.
 _KERNEL_PID = 1
 _LARGEST_DESCRIPTION = 64 << 20
+_FEW_THREADS = 256
 # How far a module that is not at hand is taken to reach, so that errors can name it.
 _UNKNOWN_SIZE = 64 << 20
 
 
 def read_bundle(source: InputFile, symbols: SymbolOptions) -> PtReader:
-    text = b""
+    text = bytearray()
     for chunk in source.chunks():
         text += chunk
         if len(text) > _LARGEST_DESCRIPTION:
-            raise FormatError(f"{source.name} is JSON, but too large to describe a trace bundle")
-    return _Bundle(source, symbols).read(Node.parse(source.name, text))
+            raise LimitError(f"{source.name} is JSON, but too large to describe a trace bundle")
+    return _Bundle(source, symbols).read(Node.parse(source.name, bytes(text)))
 
 
 class _Bundle:
@@ -67,6 +69,10 @@ class _Bundle:
             raise conversion.error("is missing: cpus need it to tell which thread ran when")
         # Every key is checked before any file is opened.
         pids = [_check_process(process, bool(cpus)) for process in processes]
+        # Each mapped buffer keeps a descriptor, and there may be one for each thread.
+        if sum(len(process["threads"].items()) for process in processes) > _FEW_THREADS:
+            _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         for pid, process in zip(pids, processes, strict=True):
             self._add_process(pid, process, bool(cpus))
         if kernel:

@@ -4,11 +4,16 @@ import json
 import re
 from typing import Any
 
+from brstack.formats import json_text
 from brstack.model.errors import FormatError
+
+_CONTAINERS: dict[type, str] = {dict: "an object", list: "a list"}
 
 
 class Node:
     """A JSON value, and the path that leads to it."""
+
+    __slots__ = ("_name", "_path", "_value")
 
     def __init__(self, name: str, value: Any, path: str = "") -> None:
         self._name, self._value, self._path = name, value, path
@@ -16,8 +21,8 @@ class Node:
     @classmethod
     def parse(cls, name: str, text: bytes) -> "Node":
         try:
-            return cls(name, json.loads(text))
-        except (ValueError, RecursionError) as error:
+            return cls(name, json_text.load(text, name))
+        except ValueError as error:
             raise FormatError(f"{name} is not valid JSON: {error}") from None
 
     def __bool__(self) -> bool:
@@ -33,10 +38,10 @@ class Node:
         return [Node(self._name, each, f"{self._path}[{at}]") for at, each in enumerate(values)]
 
     def text(self) -> str:
-        text: str = self._typed(str, "a string")
-        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
-            raise self.error("has a character that no name can have")
-        return text
+        try:
+            return json_text.as_name(self._typed(str, "a string"))
+        except ValueError:
+            raise self.error("is too long, or has a character that no name can have") from None
 
     def integer(self, bits: int) -> int:
         return self._within(self._typed(int, "an integer"), bits)
@@ -55,10 +60,11 @@ class Node:
         if self._value is None:
             raise self.error(f"is missing: it must be {words}")
         if type(self._value) is not kind:
-            raise self.error(f"must be {words}, not {json.dumps(self._value)[:40]}")
+            found = _CONTAINERS.get(type(self._value)) or json.dumps(self._value)[:40]
+            raise self.error(f"must be {words}, not {found}")
         return self._value
 
     def _within(self, value: int, bits: int) -> int:
         if not 0 <= value < 1 << bits:
-            raise self.error(f"must be from 0 to {(1 << bits) - 1}, not {value}")
+            raise self.error(f"must be from 0 to {(1 << bits) - 1}, not {value!s:.40}")
         return value

@@ -26,6 +26,7 @@ from cython.cimports.brstack.model.bits import (
 )
 from cython.cimports.brstack.model.layout import Entry, Header
 from cython.cimports.brstack.model.memo import Memo, claim, clear, find, release
+from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
@@ -189,7 +190,9 @@ class Walker:
         self._steps, self._keeps_runs, self._checks_cyc = steps, keeps_runs, checks_cyc
         self._stack_storage, self._headers = bytearray(8 * 64), bytearray()
         self._stack = bytearray_words(self._stack_storage)
-        self._entry_storage = bytearray(cython.sizeof(Entry) * (_BATCH + 2 * _BLOCKS_A_STEP))
+        # Not zeroed, so that thousands of threads with few branches cost little memory.
+        self._entry_storage, room = bytearray(), _BATCH + 2 * _BLOCKS_A_STEP
+        PyByteArray_Resize(self._entry_storage, room * cython.sizeof(Entry))
         self._entries = cython.cast(cython.pointer[Entry], bytearray_start(self._entry_storage))
         self._run.cpu, self._run.hw_index = cpu, runs.ABSENT
 

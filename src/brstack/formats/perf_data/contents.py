@@ -7,6 +7,7 @@ piece that is not full is the last. Code is in stretches, each after its address
 import struct
 from collections.abc import Iterator
 
+from brstack.formats.expansion import HELD
 from brstack.formats.perf_data import abi, encode
 from brstack.model.events import KERNEL_PID, Code, Mapping
 
@@ -15,7 +16,6 @@ _CONTENTS, _CODE = KINDS = tuple(int.from_bytes(k, "little") for k in (b"brs-map
 _PREFIX = struct.Struct("<2Q20sI")
 _STRETCH = struct.Struct("<QI")
 _PIECE = 60_000
-_LARGEST = 1 << 28
 
 
 class ContentsWriter:
@@ -47,6 +47,7 @@ class ContentsReader:
 
     def __init__(self) -> None:
         self._frame = bytearray()
+        self._packed = self._unpacked = 0
 
     def add(self, body: memoryview) -> None:
         import zstandard
@@ -55,12 +56,14 @@ class ContentsReader:
 
         kind, _, build_id, size = _PREFIX.unpack_from(body)
         self._frame += body[_PREFIX.size :][:size]
-        if size == _PIECE and len(self._frame) < _LARGEST:
+        if size == _PIECE:
             return
         frame, self._frame = bytes(self._frame), bytearray()
         try:
-            is_sane = 0 <= zstandard.frame_content_size(frame) <= _LARGEST
-            contents = zstandard.decompress(frame) if is_sane else b""
+            self._packed += len(frame)
+            self._unpacked += max(zstandard.frame_content_size(frame), 0)
+            HELD.check(self._packed, self._unpacked, "what the recording holds of its kernel")
+            contents = zstandard.decompress(frame)
         except zstandard.ZstdError:
             return
         if kind == _CONTENTS:

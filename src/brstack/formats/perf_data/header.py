@@ -12,12 +12,14 @@ from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.event_names import default_name
 from brstack.formats.perf_data.side_band import c_string
 from brstack.model.description import Description
-from brstack.model.errors import FormatError
+from brstack.model.errors import FormatError, LimitError
 
 _BYTE_ORDERS = {abi.MAGIC: "<", abi.MAGIC[::-1]: ">", b"PERFFILE": "<"}
 _SMALLEST_ATTR = 64
 _MOST_EVENTS = 1 << 14
 _MOST_IDS = 1 << 21
+_MOST_WORDS = 1 << 20
+_LONGEST_STRING = 1 << 20
 _STRINGS = {
     Feature.HOSTNAME: "hostname",
     Feature.OS_RELEASE: "os_release",
@@ -52,10 +54,12 @@ class Header:
         self.order = order
         self.attrs: list[Attr] = []
         self.ids: list[tuple[int, ...]] = []
+        self.event_of_id: dict[int, int] = {}
         self.build_ids = build_ids
         self.is_directory = False
         self._form = form
         self._contents = contents.ContentsReader()
+        self._id_count = 0
         self._names: dict[int, str] = {}
         self._strings: dict[str, str] = {}
         self._command_line: tuple[str, ...] = ()
@@ -74,7 +78,7 @@ class Header:
         if len(file) < abi.FILE_HEADER_SIZE:
             raise FormatError(f"ends inside its header, at offset {len(file)}")
         size, stride, attrs, attrs_size, start, length, marker = self._unpack("7Q", file, 8)
-        if stride < _SMALLEST_ATTR + 16 or not 0 < attrs_size // stride <= _MOST_EVENTS:
+        if not _SMALLEST_ATTR + 16 <= stride <= attrs_size:
             raise FormatError("has a damaged header, which describes no event")
         if attrs + attrs_size > len(file):
             raise FormatError(f"ends before its events are described, at offset {len(file)}")
@@ -106,11 +110,13 @@ class Header:
         return 0
 
     def add_event(self, attr: memoryview, ids: memoryview) -> None:
-        if len(self.attrs) >= _MOST_EVENTS or len(ids) // 8 + sum(map(len, self.ids)) > _MOST_IDS:
-            raise FormatError("has a damaged header, with too many events")
+        self._id_count += len(ids) // 8
+        if len(self.attrs) >= _MOST_EVENTS or self._id_count > _MOST_IDS:
+            raise LimitError(f"the recording has over {_MOST_EVENTS:,} events or {_MOST_IDS:,} ids")
         (size,) = self._unpack("I", attr, 4)
         self.attrs.append(Attr.unpack(bytes(attr[: min(size or _SMALLEST_ATTR, 256)]), self.order))
         self.ids.append(self._unpack(f"{len(ids) // 8}Q", ids))
+        self.event_of_id.update(dict.fromkeys(self.ids[-1], len(self.ids) - 1))
         self._description = None
 
     def add_attr_record(self, body: memoryview) -> None:
@@ -121,11 +127,9 @@ class Header:
         kind, event_id = self._unpack("QQ", body)
         if kind in contents.KINDS:
             self._contents.add(body)
-        elif kind == abi.UPDATE_NAME:
-            for index, ids in enumerate(self.ids):
-                if event_id in ids or len(self.ids) == 1:
-                    self._names[index] = c_string(bytes(body[16:]))
-                    self._description = None
+        elif kind == abi.UPDATE_NAME and (event_id in self.event_of_id or len(self.ids) == 1):
+            self._names[self.event_of_id.get(event_id, 0)] = c_string(bytes(body[16:]))
+            self._description = None
 
     def add_build_id(self, record: memoryview) -> None:
         misc, _, _, stored, size = struct.unpack_from(f"{self.order}4xHHi20sB", record)
@@ -181,13 +185,13 @@ class Header:
 
     def _string_list(self, body: memoryview) -> Iterator[str]:
         at = 4
-        for _ in range(self._unpack("I", body)[0]):
+        for _ in range(min(self._unpack("I", body)[0], _MOST_WORDS)):
             word, at = self._string(body, at)
             yield word
 
     def _string(self, body: memoryview, at: int) -> tuple[str, int]:
         end = at + 4 + self._unpack("I", body, at)[0]
-        return c_string(bytes(body[at + 4 : end])), end
+        return c_string(bytes(body[at + 4 : end][:_LONGEST_STRING])), end
 
     def _unpack(self, layout: str, data: memoryview, at: int = 0) -> tuple[int, ...]:
         return struct.unpack_from(self.order + layout, data, at)

@@ -23,7 +23,8 @@ class PerfDataReader:
         self._source = source
         self._order = byte_order(source.start) or "<"
         self._is_pipe_mode = is_pipe_mode(source.start)
-        self._map = source.map() if source.is_regular or not self._is_pipe_mode else None
+        is_streamed = self._is_pipe_mode and not (source.is_regular or source.is_mapped)
+        self._map = None if is_streamed else source.map()
         # Forked processes can each read a mapped file, passing over one another's batches.
         self.mapped_size = len(self._map) if self._map else 0
         self.is_unwanted: Callable[[], bool] = bool

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 
+from brstack.formats.expansion import STREAMED
 from brstack.formats.perf_data.abi import Record
 from brstack.formats.perf_data.decoder import Decoder
 from brstack.formats.perf_data.header import Header
@@ -171,6 +172,7 @@ class _Inflater:
     def __init__(self, walk: Walk) -> None:
         self._joiner = _Joiner(walk, 0, None)
         self._decompress: Callable[[Buffer], bytes] | None = None
+        self._packed = 0
 
     def push(self, data: memoryview, offset: int) -> Iterator[None]:
         import zstandard
@@ -180,7 +182,10 @@ class _Inflater:
             self._decompress = stream.decompress
         try:
             for at in range(0, len(data), _COMPRESSED_STEP):
-                yield from self._joiner.push(self._decompress(data[at : at + _COMPRESSED_STEP]))
+                piece = data[at : at + _COMPRESSED_STEP]
+                self._packed += len(piece)
+                yield from self._joiner.push(self._decompress(piece))
+                STREAMED.check(self._packed, self._joiner.offset, "the recording")
         except (zstandard.ZstdError, DamageError):
             raise DamageError(offset) from None
 

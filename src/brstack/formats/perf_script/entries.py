@@ -60,6 +60,8 @@ class EntryParser:
                 return None
             while self._skip(ord(" ")):
                 pass
+        if self._at != bytes_start(line) + len(line):
+            return None
         return new_bytes(cython.cast(cython.p_char, entry), (end - entry) * 8)
 
     def flags(self, tail: bytes) -> int:

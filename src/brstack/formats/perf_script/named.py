@@ -91,7 +91,7 @@ def split_first_name(line: bytes) -> tuple[bytes, bytes]:
         # The search began in the spaces that end the field before, and a tid is padded to five.
         tid = _LAST_TID.search(line, 0, ip.start())
         end = ip.end() + bool(ip.start()) + (5 - len(tid[1]) if tid else 0)
-        place = _PLACE_OF_IP.match(line, end)
+        place = _PLACE_OF_IP.match(line, end, end + _LONGEST_NAME)
         return line[:end], line[place.end() if place else end :].lstrip()
     fields = _FIELDS_BEFORE.match(line, 0, limit)
     at = fields.end() if fields else 0

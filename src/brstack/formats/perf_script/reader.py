@@ -11,15 +11,17 @@ from brstack.formats.perf_script.lines import Start, read_record, read_start
 from brstack.formats.perf_script.named import NamedEntries, has_named_entries, split_first_name
 from brstack.formats.perf_script.samples import Collector
 from brstack.model.description import Description
-from brstack.model.errors import FormatError
+from brstack.model.errors import FormatError, LimitError
 from brstack.model.events import Event
 
 _LONGEST_LINE = 16 << 20
 _LONGEST_CHAIN = 1 << 13
 # How far to look for a first branch, and then for any sign that this is perf's text.
-_LOOK_AHEAD = 32 << 20
+_LOOK_AHEAD = 64 << 20
 _MOST_STRANGE_LINES = 1000
-_MOST_REPEATS = 1 << 24
+_MOST_REPEATED_BYTES = 1 << 32
+# A line or a sample takes about as much work as this many bytes.
+_LEAST_WORK = 100
 _FIRST_ENTRY = re.compile(rb"0x(?<![^ ]0x)[0-9a-fA-F]{1,16}(?:/0x| ?\()")
 _FRAME = re.compile(rb"\t *([0-9a-f]{1,16})(?: |$)")
 # Source lines, the lines of brstackinsn, and what perf says on standard error.
@@ -51,7 +53,7 @@ class PerfScriptReader:
         steps = parser.steps()
         for _ in steps:
             is_strange = self._collector.is_empty and parser.strange_lines > _MOST_STRANGE_LINES
-            if self._collector.has_entries or parser.offset > _LOOK_AHEAD or is_strange:
+            if self._collector.has_entries or parser.work > _LOOK_AHEAD or is_strange:
                 break
         if self._collector.is_empty:
             raise FormatError(
@@ -64,7 +66,7 @@ class _Parser:
     """A sample is a first line, perhaps lines of frames, and then perhaps a line of entries."""
 
     def __init__(self, source: InputFile, collector: Collector) -> None:
-        self.offset = self.strange_lines = 0
+        self.strange_lines = self._number = self._offset = self._repeated_bytes = 0
         self._source = source
         self._collector = collector
         self._entries = EntryParser()
@@ -76,11 +78,12 @@ class _Parser:
         # Further copies of the latest sample, in llvm-profgen's aggregated text.
         self._copies: tuple[int, tuple[Start, list[int], bytes]] | None = None
 
+    @property
+    def work(self) -> int:
+        return self._offset + _LEAST_WORK * self._number + self._repeated_bytes
+
     def steps(self) -> Iterator[None]:
-        try:
-            yield from self._steps()
-        except FormatError as error:
-            raise FormatError(f"{self._source.name} {error}") from None
+        yield from self._steps()
         if self.strange_lines and not self._collector.is_empty:
             self._source.report_damage(
                 f"{self._source.name} has {self.strange_lines} lines that are cut short or are not "
@@ -88,39 +91,51 @@ class _Parser:
             )
 
     def _steps(self) -> Iterator[None]:
-        number = 0
         for lines in self._lines():
+            self._source.admit(self._offset + _LEAST_WORK * (self._number + len(lines)))
             for line in lines:
-                number += 1
+                self._number += 1
                 if not self._read(line.rstrip(b"\r\n")):
                     self.strange_lines += 1
-                    where = f"line {number}, at offset {self.offset}"
+                    where = f"line {self._number}, at offset {self._offset}"
                     self._first_strange = self._first_strange or where
-                self.offset += len(line)
+                self._offset += len(line)
                 if self._copies:
-                    (count, sample), self._copies = self._copies, None
-                    for _ in range(count):
-                        self._collector.add_sample(*sample)
-                        yield
+                    yield from self._add_copies()
             self._collector.flush()
             yield
         self._end_sample()
+        yield from self._add_copies()
         self._collector.flush()
+
+    def _add_copies(self) -> Iterator[None]:
+        if not self._copies:
+            return
+        (count, (start, frames, entries)), self._copies = self._copies, None
+        self._repeated_bytes += count * (_LEAST_WORK + 8 * len(frames) + len(entries))
+        if self._repeated_bytes > _MOST_REPEATED_BYTES:
+            raise LimitError(f"{self._source.name} repeats its samples to more than 4 GB")
+        for _ in range(count):
+            self._collector.add_sample(start, frames, entries)
+            yield
 
     def _lines(self) -> Iterator[list[bytes]]:
         chunks = self._source.chunks(3 * self._source.start.startswith(codecs.BOM_UTF8))
         if self._source.start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             chunks = map(str.encode, codecs.iterdecode(chunks, "utf-16", "replace"))
-        rest = b""
+        rest = bytearray()
         for chunk in chunks:
-            lines = (rest + chunk).splitlines(keepends=True)
-            rest = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
             if len(rest) > _LONGEST_LINE:
-                raise FormatError(
-                    f"is not perf's text: a line is longer than {_LONGEST_LINE} bytes"
+                raise LimitError(
+                    f"{self._source.name} is not perf's text: a line is longer than 16 MB"
                 )
+            if b"\n" not in chunk and b"\r" not in chunk:
+                rest += chunk
+                continue
+            lines = b"".join((rest, chunk)).splitlines(keepends=True)
+            rest = bytearray(b"" if lines[-1].endswith(b"\n") else lines.pop())
             yield lines
-        yield [rest]
+        yield bytes(rest).splitlines()
 
     def _read(self, line: bytes) -> bool:
         """False if the line makes no sense."""
@@ -165,9 +180,7 @@ class _Parser:
         if self._chain or line.strip():
             self._end_sample()
         if line.isdigit():
-            if len(line) > 20 or int(line) > _MOST_REPEATS:
-                raise FormatError(f"repeats a sample more than {_MOST_REPEATS} times")
-            self._repeats = int(line)
+            self._repeats = int(line[:20])
         elif line.strip():
             self._start = start = read_start(line)
             return _is_sample(start) or line.endswith(b" ")

@@ -5,7 +5,7 @@ import struct
 
 from brstack.formats.perf_script.lines import Start
 from brstack.model.description import NO_TYPE, Description, SampledEvent
-from brstack.model.errors import FormatError
+from brstack.model.errors import LimitError
 from brstack.model.events import KERNEL_PID, Comm, Event, Fork, Lost, Mapping, SideBand
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import ABSENT, CONTIGUOUS, ENTRY, HEADER, MODE_KERNEL, MODE_USER, RunBatch
@@ -110,7 +110,7 @@ class Collector:
 
     def _add_event(self, start: Start) -> None:
         if len(self._indices) >= _MOST_EVENTS:
-            raise FormatError(f"names more than {_MOST_EVENTS} events")
+            raise LimitError(f"the text names more than {_MOST_EVENTS:,} events")
         self._indices[start.event] = len(self._indices)
         self._fields.update(
             name for name in _OPTIONAL_FIELDS if getattr(start, name) not in (None, b"")

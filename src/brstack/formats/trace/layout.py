@@ -5,8 +5,9 @@ import struct
 import sys
 from typing import Any, NamedTuple, get_args
 
+from brstack.formats.json_text import as_name, load
 from brstack.model.description import Description, SampledEvent
-from brstack.model.errors import FormatError, UnsupportedError
+from brstack.model.errors import FormatError, UnsupportedError, UsageError
 from brstack.model.events import SideBand, TraceOnly
 from brstack.model.filters import BranchFilter
 
@@ -18,10 +19,12 @@ CHUNK_HEADER = struct.Struct("<4sIIIQQQ")
 CHUNK = b"CHNK"
 END = b"END."
 LARGEST_PART = 1 << 26
+LARGEST_RUNS = 1 << 23
 
 Stored = SideBand | TraceOnly
 _KINDS = {kind.__name__.lower(): kind for kind in get_args(Stored)}
 _TEXTS = ("engine", "recorder", "arch", "hostname", "os_release", "cpu")
+_NARROW = {"pid", "tid", "parent_pid", "parent_tid", "protection", "major", "minor"}
 
 
 class ChunkHeader(NamedTuple):
@@ -50,11 +53,11 @@ def pack_description(description: Description) -> bytes:
 
 def unpack_description(text: bytes) -> Description:
     try:
-        fields = json.loads(text)
-        texts: dict[str, Any] = {name: str(fields[name]) for name in _TEXTS}
-        words = tuple(map(str, fields["command_line"]))
-        branch_filter = BranchFilter.parse(str(fields["filter"]))
-    except (ValueError, KeyError, TypeError, RecursionError):
+        fields = load(text, "the trace's description")
+        texts: dict[str, Any] = {name: as_name(fields[name]) for name in _TEXTS}
+        words = tuple(as_name(word, LARGEST_PART) for word in fields["command_line"])
+        branch_filter = BranchFilter.parse(as_name(fields["filter"]))
+    except (ValueError, KeyError, TypeError, UsageError):
         raise FormatError("has a damaged description") from None
     name = "branches" if BranchFilter.K in branch_filter else "branches:u"
     event = SampledEvent(name, branch_filter)
@@ -75,32 +78,29 @@ def unpack_events(text: bytes) -> list[tuple[int, Stored]]:
     """Each event, after the number of the runs that precede it. Unknown kinds are skipped."""
     try:
         return [
-            (_checked(int, runs_before), _event(_KINDS[name], fields))
-            for runs_before, name, fields in json.loads(text)
+            (_checked(int, "runs", runs_before), _event(_KINDS[name], fields))
+            for runs_before, name, fields in load(text, "a chunk of the trace")
             if name in _KINDS
         ]
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except (ValueError, TypeError, AttributeError):
         raise FormatError("an event is damaged") from None
 
 
 def _event(kind: Any, fields: dict[str, Any]) -> Stored:
     types = kind.__annotations__
-    values = {
-        name: value
-        if name.endswith(("pid", "tid")) and value == -1
-        else _checked(types[name], value)
-        for name, value in fields.items()
-        if name in types
-    }
+    values = {name: _checked(types[name], name, fields[name]) for name in fields.keys() & types}
     event: Stored = kind(**values)
     return event
 
 
-def _checked(kind: type, value: Any) -> Any:
+def _checked(kind: type, name: str, value: Any) -> Any:
     if kind is bytes:
         return bytes.fromhex(value)
     if kind is bool:
         return bool(value)
-    if type(value) is not kind or (isinstance(value, int) and not 0 <= value < 2**64):
-        raise ValueError(value)
+    if kind is str:
+        return as_name(value)
+    least, bits = -name.endswith(("pid", "tid")), 32 if name in _NARROW else 64
+    if kind is not int or type(value) is not int or not least <= value < 1 << bits:
+        raise ValueError(name)
     return value

@@ -14,7 +14,7 @@ from brstack.model.events import Event, Mapping
 
 class _Stream:
     def __init__(self, source: InputFile) -> None:
-        self.offset = 0
+        self.offset = self.event_bytes = 0
         self._pieces = source.chunks()
         self._buffer = bytearray()
 
@@ -78,8 +78,11 @@ class TraceReader:
         if header.magic != layout.CHUNK:
             raise FormatError("a chunk does not start where it should")
         events, runs = stream.take(header.events_size), stream.take(header.runs_size)
-        placed = layout.unpack_events(_decompress(events)) if events else []
-        decoder.load(_decompress(runs) if runs else bytes(12))
+        text = _decompress(events, layout.LARGEST_PART) if events else b"[]"
+        stream.event_bytes += len(text)
+        self._source.admit(stream.event_bytes)
+        placed = layout.unpack_events(text)
+        decoder.load(_decompress(runs, layout.LARGEST_RUNS) if runs else bytes(12))
         for runs_before, event in [*placed, (header.runs, None)]:
             while decoder.runs < min(runs_before, header.runs):
                 yield decoder.read(min(runs_before, header.runs))
@@ -89,7 +92,7 @@ class TraceReader:
                 yield event
 
 
-def _decompress(frame: bytes) -> bytes:
-    if not 0 <= zstandard.frame_content_size(frame) <= layout.LARGEST_PART:
+def _decompress(frame: bytes, largest: int) -> bytes:
+    if not 0 <= zstandard.frame_content_size(frame) <= largest:
         raise FormatError("a size is impossible")
     return zstandard.decompress(frame)

@@ -5,20 +5,18 @@ recorded over the same stretches as by hardware: from its exec to its exit, when
 """
 
 import struct
-from contextlib import suppress
 from functools import cache
 
 from brstack.engines.emulator.guest import exceptions, survey
 from brstack.engines.emulator.guest.kernel_code import KernelCode
 from brstack.engines.emulator.log import Message, Ring
 from brstack.engines.emulator.threads import Recorder, Thread
+from brstack.formats.perf_data.abi import Misc, Record
 from brstack.formats.perf_data.side_band import DECODED_TYPES, SideBandDecoder
-from brstack.model.errors import FormatError
 from brstack.model.events import KERNEL_PID, Code, Comm, Exit, Fork, Mapping, SideBand
 from brstack.symbols.elf import Elf
-from brstack.symbols.files import VDSO
+from brstack.symbols.files import VDSO, open_elf
 
-_SWITCH, _SWITCHED_OUT = 14, 1 << 13
 _PROT_WRITE = 2
 
 
@@ -85,11 +83,11 @@ class Tasks:
         while len(records) >= 16:
             kind, misc, size, _, tid = struct.unpack_from("<IHH2I", records)
             record, records = records[:size], records[max(size, 8) :]
-            if kind == _SWITCH:
+            if kind == Record.SWITCH:
                 if self._running:
                     self._running.follower.switch_out()
                     self._running.flush()
-                self._running = None if misc & _SWITCHED_OUT else self._threads.get(tid)
+                self._running = None if misc & Misc.SWITCH_OUT else self._threads.get(tid)
             elif kind in DECODED_TYPES and (event := self._decoder.decode(record)):
                 self._take_event(event._replace(time=self._recorder.now, origin=None))
 
@@ -152,6 +150,5 @@ class Tasks:
 
 
 def _build_id(path: str) -> bytes:
-    with suppress(OSError, FormatError), Elf.open(path) as image:
-        return image.build_id
-    return b""
+    image = open_elf(path)
+    return image.build_id if image else b""
