@@ -74,6 +74,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             note(f"{subject}{error.strerror or error}")
             _drop_output()
             return 1
+        except MemoryError:
+            note("out of memory")
+            return 1
         except KeyboardInterrupt:
             return _INTERRUPTED
         finally:

@@ -8,6 +8,7 @@ from functools import cache
 import cython
 
 from brstack.model.text import printable
+from brstack.symbols.name_bombs import is_bomb
 
 _RUST_LEGACY = re.compile(rb"_ZN([\w$.]+)17h[0-9a-f]{16}E(\..*)?")
 _RUST_ESCAPE = re.compile(rb"\$(\w+)\$|\.\.")
@@ -36,14 +37,15 @@ def printable_bytes(text: bytes) -> bytes:
 
 
 def demangle(name: bytes, parameters: bool = False) -> bytes:
-    """A name that is not mangled, or is mangled wrongly, comes back as it is."""
+    """A name that is not mangled, or is mangled wrongly or wildly, comes back as it is."""
     if name.startswith(b"_R"):
-        return _rust(name) or name
+        return name if is_bomb(name, _rust) else _rust(name) or name
     if not name.startswith(b"_Z"):
         return name
-    if b"17h" in name and (legacy := _RUST_LEGACY.fullmatch(name)):
+    if b"17h" in name and len(name) < 1 << 14 and (legacy := _RUST_LEGACY.fullmatch(name)):
         return _legacy_rust(legacy[1]) or name
-    whole = _itanium()(name.partition(b"@")[0].partition(b".")[0])
+    mangled, convert = name.partition(b"@")[0].partition(b".")[0], _itanium()
+    whole = None if is_bomb(mangled, convert) else convert(mangled)
     if not whole:
         return name
     # Virtual tables, thunks, guards and the like keep their whole description.
@@ -56,7 +58,8 @@ def _itanium() -> Callable[[bytes], bytes | None]:
     import ctypes
 
     runtime = ctypes.PyDLL("libstdc++.so.6")
-    convert, free = runtime["__cxa_demangle"], runtime["free"]
+    # The process's own `free`, which is not the C library's if another allocator was preloaded.
+    convert, free = runtime["__cxa_demangle"], ctypes.PyDLL(None)["free"]
     convert.restype = ctypes.c_size_t
     free.argtypes = [ctypes.c_size_t]
 

@@ -1,0 +1,45 @@
+"""Makes the sound inputs that the fuzzer starts from."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from brstack.formats.static_elf import CODE_ADDRESS, static_elf
+from brstack.symbols.elf import EM_PPC64
+
+_TEXTS = (
+    "-F brstack",
+    "-F comm,tid,pid,time,period,event,ip,sym,symoff,dso,brstack --ns",
+    "-F comm,tid,time,ip,sym,dso,brstacksym",
+    "-F pid,brstacksym",
+)
+
+
+def make(folder: Path) -> None:
+    """Keeps the seeds that are there, so that a case's number means the same from run to run."""
+    if (folder / "done").exists():
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+
+    def run(*words: str) -> bytes:
+        return subprocess.run(words, cwd=folder, check=True, stdout=subprocess.PIPE).stdout
+
+    def brstack(line: str) -> bytes:
+        return run(sys.executable, "-m", "brstack", *line.split())
+
+    source = str(Path(__file__).with_name("program.c"))
+    run("gcc", "-O1", "-g", "-Wl,--emit-relocs,-z,now", source, "-o", "program.elf")
+    (folder / "small.c").write_text("int g(void); int f(int n) { return n ? g() + 1 : 0; }")
+    run("gcc", "-m32", "-shared", "-fPIC", "-nostdlib", "small.c", "-o", "narrow.elf")
+    functions = {"f": range(CODE_ADDRESS, CODE_ADDRESS + 64)}
+    (folder / "big.elf").write_bytes(static_elf(EM_PPC64, ">", bytes(64), functions, bytes(8)))
+    brstack("trace -q --engine software --function work -o program.trace -- ./program.elf")
+    brstack("export perf -i program.trace -o program.data -c 19 --depth 12")
+    brstack("export intel-pt -i program.trace -o bundle")
+    brstack("merge program.data -o program.brprof")
+    for number, options in enumerate(_TEXTS):
+        text = brstack(f"script -i program.data --show-mmap-events --show-task-events {options}")
+        (folder / f"{number}.txt").write_bytes(text)
+    (folder / "done").touch()
