@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Each public name has one line here, for type checkers, and one in _HOMES.
 if TYPE_CHECKING:
     from brstack.analysis.samples import Only as Only
+    from brstack.api.annotate import annotate as annotate
     from brstack.api.diff import diff as diff
     from brstack.api.doctor import doctor as doctor
     from brstack.api.export import export as export
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from brstack.model.profile import Profile as Profile
     from brstack.model.runs import Run as Run
     from brstack.model.runs import RunBatch as RunBatch
+    from brstack.outputs.listing import Listing as Listing
     from brstack.outputs.table import Report as Report
     from brstack.symbols.options import SymbolOptions as SymbolOptions
 
@@ -44,12 +46,14 @@ _HOMES = {
     "BrstackWarning": "model.errors",
     "RecordResult": "api.recorder",
     "Recording": "api.open",
+    "Listing": "outputs.listing",
     "Only": "analysis.samples",
     "Profile": "model.profile",
     "Report": "outputs.table",
     "Run": "model.runs",
     "RunBatch": "model.runs",
     "SymbolOptions": "symbols.options",
+    "annotate": "api.annotate",
     "diff": "api.diff",
     "doctor": "api.doctor",
     "export": "api.export",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Generic, TypeVar
 
+from brstack.arch.instruction import Processor
 from brstack.arch.processors import processor
 from brstack.model.branch import BranchType, type_number
 from brstack.model.profile import DETAIL, SOURCE, SOURCE_BINARY, TYPE_BITS, Binary
@@ -52,10 +53,14 @@ def hexadecimal(column: Rows) -> list[str]:
 
 
 class Places:
-    """A place is a row of (binary, position). `binaries` may be replaced by a longer list."""
+    """A place is a row of (binary, position). `binaries` may be replaced by a longer list.
 
-    def __init__(self, binaries: Sequence[Binary], images: Images) -> None:
+    `machine` is the recorded processor, for code that lies in no ELF file.
+    """
+
+    def __init__(self, binaries: Sequence[Binary], images: Images, machine: str = "") -> None:
         self.binaries = binaries
+        self._machine = machine
         self._images = images
         self.symbol_name = cache(self._symbol_name)
         self._type = cache(self._find_type)
@@ -65,6 +70,10 @@ class Places:
 
     def dso(self, binary: int) -> str:
         return printable(self.image(binary).short_name)
+
+    def processor(self, binary: int) -> Processor | None:
+        file = self.image(binary).elf
+        return processor(_MACHINES.get((file.machine, file.order), "") if file else self._machine)
 
     def locate(self, places: Rows) -> Rows:
         """Rows of binary, symbol (or 0), offset in the symbol (or else address), and address."""
@@ -110,8 +119,7 @@ class Places:
     def _find_type(self, flags: int, binary: int, position: int) -> int:
         if flags or not binary:
             return type_number(flags)
-        image = self.image(binary)
-        decoder = image.elf and processor(_MACHINES.get((image.elf.machine, image.elf.order), ""))
+        image, decoder = self.image(binary), self.processor(binary)
         if not decoder:
             return BranchType.UNKNOWN
         instruction = decoder.decode(image.code(position, decoder.longest_instruction), position)

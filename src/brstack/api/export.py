@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from brstack.analysis.binary import BinaryCounts, counts_in
-from brstack.api.export_trace import TRACE_FORMATS, TraceExport, TraceOptions, check_options
+from brstack.api.export_trace import TRACE_FORMATS, TraceOptions, Written, check_options
 from brstack.api.open import Recording
 from brstack.api.profile import as_names, load_profile
 from brstack.formats.whole_file import check_writable, whole_file, write_whole
@@ -54,9 +54,7 @@ def _parquet(recording: Recording, output: str, tid: int | None) -> None:
         write_parquet(rows, file)
 
 
-# These turn one recording into another form. Each imports its writer only when it is called.
-_CONVERTERS: dict[str, Callable[[Recording, str, int | None], None]] = {"parquet": _parquet}
-FORMATS = (*_OPTIMISERS, *_CONVERTERS, *TRACE_FORMATS)
+FORMATS = (*_OPTIMISERS, "html", "parquet", *TRACE_FORMATS)
 
 
 def export(
@@ -73,12 +71,15 @@ def export(
     period: int | None = None,
     depth: int | None = None,
     symfs: Path | None = None,
-) -> Export | TraceExport | None:
+    functions: int | None = None,
+    source_folders: Path | Sequence[Path] = (),
+) -> Export | Written | None:
     """Does what `brstack export` does. `-` is standard output.
 
     `bolt`, `llvm` and `autofdo` need `binary`, and give the result of `export_counts`. The other
     formats take one recording, and `binary` is then a file that has moved since it was made.
-    The arguments after `tid` are for complete traces; `within` is `--range`, and `period` is `-c`.
+    `html` also sums several, and annotates the hottest `functions`. The arguments from `within`
+    to `depth` are for complete traces; `within` is `--range`, and `period` is `-c`.
     """
     if format not in FORMATS:
         raise UsageError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
@@ -86,22 +87,29 @@ def export(
     binaries = (os.fspath(binary),) if binary else ()
     options = TraceOptions(within, layers, max_events, axis, period, depth)
     check_options(format, options)
+    if format != "html" and (functions is not None or source_folders):
+        raise UsageError("--functions and --source are only for export html")
     if format != "intel-pt":  # that is a folder
         check_output(output, [*paths, *binaries])
     if format in _OPTIMISERS:
         if not binary:
             raise UsageError(f"export {format} needs --binary ELF: the file to optimise")
         return export_counts(format, paths, output, binary, tid)
+    symbols = SymbolOptions(os.fspath(symfs) if symfs else None, binaries=binaries)
+    if format == "html":
+        from brstack.api.export_html import export_html
+
+        shown = export_html(paths, output, tid, symbols, as_names(source_folders), functions)
+        return Written(shown, "annotated functions")
     if len(paths) != 1:
         raise UsageError(f"export {format} takes one recording, not {len(paths)}")
-    symbols = SymbolOptions(os.fspath(symfs) if symfs else None, binaries=binaries)
     if format in TRACE_FORMATS:
         from brstack.api.traces import Trace
 
         with Trace(paths[0], symbols) as trace:
             return TRACE_FORMATS[format].write(trace, output, tid, options)
     with Recording(paths[0], symbols) as recording:
-        _CONVERTERS[format](recording, output, tid)
+        _parquet(recording, output, tid)
     return None
 
 

@@ -22,14 +22,14 @@ class TraceOptions(NamedTuple):
     depth: int | None = None
 
 
-class TraceExport(NamedTuple):
+class Written(NamedTuple):
     """What was written, such as 31 events."""
 
     number: int
     unit: str
 
 
-def _ctf(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> TraceExport:
+def _ctf(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> Written:
     from brstack.analysis.execution import EVERYTHING, Choice
     from brstack.outputs.traces.ctf import MOST_EVENTS, write_ctf
 
@@ -38,10 +38,10 @@ def _ctf(trace: "Trace", output: str, tid: int | None, options: TraceOptions) ->
     execution = trace.execution(Choice(trace.name, tid), within)
     with whole_file(output) as file:
         events = write_ctf(execution, file.write, wanted, options.max_events or MOST_EVENTS)
-    return TraceExport(events, "events")
+    return Written(events, "events")
 
 
-def _perfetto(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> TraceExport:
+def _perfetto(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> Written:
     from brstack.analysis.execution import EVERYTHING, Choice
     from brstack.outputs.traces.perfetto import MOST_SLICES, Timeline
 
@@ -51,10 +51,10 @@ def _perfetto(trace: "Trace", output: str, tid: int | None, options: TraceOption
         timeline = Timeline(execution, file.write, options.axis)
         timeline.write_all(options.max_events or MOST_SLICES)
     axis = "time" if timeline.axis == "time" else "instructions (1 ns is one instruction)"
-    return TraceExport(timeline.slices, f"calls, on an axis of {axis}")
+    return Written(timeline.slices, f"calls, on an axis of {axis}")
 
 
-def _perf(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> TraceExport:
+def _perf(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> Written:
     from brstack.analysis.execution import Choice
     from brstack.outputs.traces.samples import write_samples
 
@@ -62,21 +62,21 @@ def _perf(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -
     samples = write_samples(
         trace.events(), trace.description, output, choice, options.period, options.depth
     )
-    return TraceExport(samples, "samples")
+    return Written(samples, "samples")
 
 
-def _intel_pt(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> TraceExport:
+def _intel_pt(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> Written:
     from brstack.analysis.execution import Choice
     from brstack.outputs.traces.bundle import write_bundle
 
     if trace.description.arch != "x86_64":
         raise BrstackError(f"Intel PT is for x86-64, and this trace is of {trace.description.arch}")
     size = write_bundle(trace.execution(Choice(trace.name, tid, takes_all=True)), output)
-    return TraceExport(size, "bytes of Intel PT")
+    return Written(size, "bytes of Intel PT")
 
 
 class _Format(NamedTuple):
-    write: Callable[["Trace", str, int | None, TraceOptions], TraceExport]
+    write: Callable[["Trace", str, int | None, TraceOptions], Written]
     options: tuple[str, ...]
 
 

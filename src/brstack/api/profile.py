@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 
-from brstack.analysis.counting import TraceCounter
+from brstack.analysis.counting import ContextOf, TraceCounter
 from brstack.api.open import Recording
 from brstack.api.open import open as open_recording
 from brstack.formats.profile_file import is_profile_file, read_profile_file
@@ -40,13 +40,13 @@ def as_names(paths: Path | Iterable[Path]) -> list[str]:
     return [os.fspath(path) for path in paths]
 
 
+def only_thread(tid: int | None) -> ContextOf | None:
+    return None if tid is None else lambda event, pid, thread, cpu: 0 if thread == tid else None
+
+
 def count(recording: Recording, tid: int | None = None) -> Profile:
     recording.require_branches()
-
-    def one_thread(event: int, pid: int, thread: int, cpu: int) -> int | None:
-        return 0 if thread == tid else None
-
-    counter = TraceCounter(recording.address_spaces(), None if tid is None else one_thread)
+    counter = TraceCounter(recording.address_spaces(), only_thread(tid))
     for event in recording.events():
         counter.add(event)
     return counter.finish()

@@ -64,12 +64,14 @@ def report(
         source = read_profile_file(os.fspath(source)).profile
     if isinstance(source, Profile):
         profile, drawn = source, _from_profile(source, view, sort, only, symbols)
+        is_trace = False
     else:
         with open_recording(source, symbols) as recording:
             profile, drawn = _from_recording(recording, view, sort, only, path_length)
+            is_trace = recording.description.is_trace
     facts: dict[str, Value] = {
         "view": view,
-        "samples": profile.samples,
+        "samples": None if is_trace else profile.samples,
         "branches": profile.branches,
     }
     return _tabulate(drawn, facts, limit, percent_limit)

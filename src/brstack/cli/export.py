@@ -3,10 +3,13 @@
 import argparse
 
 from brstack.api.export import FORMATS, Export, export
-from brstack.api.export_trace import TRACE_FORMATS, TraceExport
+from brstack.api.export_trace import TRACE_FORMATS, Written
 from brstack.cli.main import note
+from brstack.cli.symbol_options import add_source_option
 from brstack.cli.trace_options import add_range_option
 from brstack.formats.detect import DEFAULT_TRACE
+
+_PASSED_ON = "binary tid symfs functions source_folders within layers max_events axis depth"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +18,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", required=True, help="the file to write, or -")
     parser.add_argument("--binary", metavar="ELF", help="the program or library to optimise")
     parser.add_argument("--tid", type=int, help="take only this thread's branches")
+    parser.add_argument("--symfs", metavar="DIR", help="look for binaries under this root")
+    group = parser.add_argument_group("html")
+    group.add_argument("--functions", type=int, metavar="N", help="annotate the N hottest (50)")
+    add_source_option(group)
     group = parser.add_argument_group("complete traces (the default input is brstack.trace)")
     add_range_option(group)
     add = group.add_argument
@@ -23,7 +30,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-events", type=int, metavar="N", help="ctf (5,000,000) and perfetto (20,000,000)")
     add("-c", "--count", type=int, metavar="N", help="perf: sample after every N-th taken branch")
     add("--depth", type=int, metavar="N", help="perf: the most branches in a sample (32)")
-    add("--symfs", metavar="DIR", help="look for binaries under this root")
 
 
 def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:
@@ -36,10 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = arguments.inputs or [
         DEFAULT_TRACE if arguments.format in TRACE_FORMATS else "perf.data"
     ]
-    names = "binary", "tid", "within", "layers", "max_events", "axis", "depth", "symfs"
-    options = {name: getattr(arguments, name) for name in names}
+    options = {name: getattr(arguments, name) for name in _PASSED_ON.split()}
     result = export(arguments.format, inputs, arguments.output, period=arguments.count, **options)
-    if isinstance(result, TraceExport):
+    if isinstance(result, Written):
         note(f"wrote {result.number:,} {result.unit}")
     elif result:
         note(summary(result, arguments.binary))

@@ -22,6 +22,7 @@ COMMANDS = {
     "insns": "list the instructions that a trace executed",
     "calls": "show a trace's call tree",
     "report": "show the hot branches, blocks, loops and calls",
+    "annotate": "show a function's source and disassembly, with counts and taken rates",
     "info": "summarise a recording",
     "merge": "sum many recordings into one profile",
     "diff": "compare two recordings or profiles",

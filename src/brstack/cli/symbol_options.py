@@ -26,6 +26,17 @@ def add_symbol_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_source_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--source",
+        dest="source_folders",
+        action="append",
+        default=[],
+        metavar="DIR",
+        help="look for source files in this folder too (repeatable)",
+    )
+
+
 def symbol_options(arguments: argparse.Namespace) -> SymbolOptions:
     return SymbolOptions(
         arguments.symfs,

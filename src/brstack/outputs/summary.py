@@ -51,7 +51,7 @@ class Summary(NamedTuple):
         del own["description"]
         return json.dumps(header | own, indent=2)
 
-    def __str__(self) -> str:
+    def facts(self) -> list[tuple[str, str]]:
         about = self.description
         samples = None if about.is_trace else self.samples
         depth = f" ({self.branches / samples:.1f} a sample)" if samples else ""
@@ -74,7 +74,10 @@ class Summary(NamedTuple):
             ("recorded", ", ".join(self.recorded)),
             ("ranges", ranges if self.branches else None),
         ]
-        lines = [f"{name:12}{value}" for name, value in facts if value not in (None, "")]
+        return [(name, printable(str(value))) for name, value in facts if value not in (None, "")]
+
+    def __str__(self) -> str:
+        lines = [f"{name:12}{value}" for name, value in self.facts()]
         if self.binaries:
             lines += ["", f"{'branches':>12}  {'symbols':>7}  {'build id':40}  binary"]
         for path, build_id, branches, symbols in self.binaries[:_LISTED]:

@@ -76,13 +76,7 @@ class BlockTable:
         image = region.image
         if self.code(address, 1):
             return f"no instruction at {address:#x}: {image.path} is not the code that ran"
-        if not image.binary.in_kernel and image.path.startswith(("/tmp/perf-", "//", "[")):
-            return f"no code at {address:#x}: the trace holds no copy of that memory"
-        if image.elf:
-            return f"no code at {address:#x}: that is beyond the end of {image.path}"
-        flaw = "is another build" if os.path.isfile(image.path) else "is missing"
-        option = "--vmlinux" if image.binary.in_kernel else "--binary"
-        return f"no code at {address:#x}: {image.path} {flaw}; give it with {option} or --symfs"
+        return f"no code at {address:#x}: {image.why_no_code()}"
 
     def forget(self, start: int, end: int) -> None:
         pages = pages_in(self._by_page, pages_of(start, end))

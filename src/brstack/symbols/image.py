@@ -66,6 +66,18 @@ class Image:
     def code(self, position: int, size: int) -> bytes:
         return b""
 
+    def why_no_code(self) -> str:
+        """With the remedy, if there is one."""
+        if self.binary.symbol:
+            return "the recording has names but no addresses: print it with `-F brstack`"
+        if self.elf:
+            return f"that is beyond the end of {self.path}"
+        if not self.binary.in_kernel and self.path.startswith(("/tmp/perf-", "//", "[")):
+            return "no copy of that memory is at hand"
+        flaw = "is another build" if os.path.isfile(self.path) else "is missing"
+        option = "--vmlinux" if self.path.startswith("[kernel") else "--binary"
+        return f"{self.path} {flaw}; give it with {option} or --symfs"
+
     def frames(self, position: int) -> "list[Frame]":
         return []
 

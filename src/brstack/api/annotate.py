@@ -1,0 +1,38 @@
+"""One function's source and disassembly, with counts."""
+
+import os
+from collections.abc import Iterable
+
+from brstack.analysis.annotation import Annotator
+from brstack.analysis.naming import find_function
+from brstack.api.profile import Path, as_names
+from brstack.api.survey import survey
+from brstack.model.errors import warn
+from brstack.model.profile import Profile
+from brstack.outputs.listing import Listing
+from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+from brstack.symbols.sources import SourceFiles
+
+
+def annotate(
+    function: str | None = None,
+    source: Path | Iterable[Path] | Profile = "perf.data",
+    *,
+    dso: Path | None = None,
+    tid: int | None = None,
+    source_folders: Path | Iterable[Path] = (),
+    symbols: SymbolOptions = DEFAULT_OPTIONS,
+) -> Listing:
+    """Annotates a function from recordings, traces, merged profiles or a Profile.
+
+    `function` is a name or an ELF address such as "0x1139", and by default the hottest one. `dso`
+    says which binary it is in. `source_folders` hold source files that have moved.
+    """
+    files = SourceFiles(as_names(source_folders))
+    functions = survey(source, symbols, tid).functions
+    heat = find_function(functions, function, None if dso is None else os.fspath(dso))
+    listing = Listing._make(Annotator(functions, files)(heat))
+    files.warn()
+    if not any(each.source for block in listing.blocks for each in block.instructions):
+        warn(f"no source lines for {listing.name}: build with -g, or give --binary a debug file")
+    return listing

@@ -1,0 +1,92 @@
+"""`export html`."""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+
+from brstack.analysis import flames
+from brstack.analysis.annotation import Annotation, Annotator
+from brstack.analysis.execution import Choice, Execution
+from brstack.analysis.functions import Function
+from brstack.api.open import Recording
+from brstack.api.survey import survey
+from brstack.formats.whole_file import write_whole
+from brstack.model import progress
+from brstack.model.errors import BrstackError, UsageError, warn
+from brstack.model.events import Event
+from brstack.outputs.html.page import page
+from brstack.outputs.summary import Summary
+from brstack.symbols.blocks import CodeBook
+from brstack.symbols.options import SymbolOptions
+from brstack.symbols.sources import SourceFiles
+
+_USUAL_FUNCTIONS = 50
+_LISTED = 3
+
+
+def export_html(
+    paths: Sequence[str],
+    output: str,
+    tid: int | None,
+    symbols: SymbolOptions,
+    source_folders: Sequence[str],
+    most_functions: int | None,
+) -> int:
+    """Returns the number of annotated functions."""
+    if most_functions is not None and most_functions < 1:
+        raise UsageError(f"--functions must be more than 0, not {most_functions}")
+    # A page gets passed around, so it takes no source from wherever a binary points.
+    sources = SourceFiles(source_folders, confined=True)
+    stacks = _Stacks(tid)
+    description, functions = survey(paths, symbols, tid, stacks.watch)
+    annotator, profile = Annotator(functions, sources), functions.profile
+    annotations: dict[Function, Annotation] = {}
+    # One reason for each binary says enough.
+    refusals: dict[int, str] = {}
+    hottest = functions.hottest[: most_functions or _USUAL_FUNCTIONS]
+    for heat in progress.each(hottest, "annotating", "functions"):
+        try:
+            annotations[heat.function] = annotator(heat)
+        except BrstackError as error:
+            refusals.setdefault(heat.function.binary, str(error))
+    notes = list(dict.fromkeys([*stacks.notes, *refusals.values()]))
+    for note in notes[:_LISTED]:
+        warn(note)
+    sources.warn()
+    summary = Summary(description, profile.samples, profile.branches, profile.contiguous, (), ())
+    title = _title(description.command_line) or ", ".join(map(os.path.basename, paths[:_LISTED]))
+    drawn = stacks.flames or flames.estimated(functions)
+    write_whole(
+        output, page(title, summary.facts(), functions, annotations, drawn, notes), sync=False
+    )
+    return len(annotations)
+
+
+def _title(recorder_words: Sequence[str]) -> str:
+    """The recorded command, if the recorder's own sets it apart."""
+    words = recorder_words[recorder_words.index("--") + 1 :] if "--" in recorder_words else ()
+    return shlex.join(words)
+
+
+class _Stacks:
+    """Follows the call stacks of a recording that has them."""
+
+    def __init__(self, tid: int | None) -> None:
+        self.flames: flames.Flames | None = None
+        self.notes: list[str] = []
+        self._tid = tid
+
+    def watch(self, recording: Recording, events: Iterator[Event]) -> None:
+        description, spaces = recording.description, recording.address_spaces()
+        if description.is_trace:
+            choice = Choice(recording.name, self._tid, takes_all=True)
+            execution = Execution(events, CodeBook(spaces, description.arch), choice)
+            try:
+                self.flames = flames.of_trace(execution)
+            except BrstackError as error:
+                # With no code at hand there is still the estimate, but a reader's failure stands.
+                if not choice.seen or choice.counts.total():
+                    raise
+                self.notes.append(str(error))
+        elif flames.stacked_events(description):
+            self.flames = flames.of_samples(events, description, spaces, self._tid)

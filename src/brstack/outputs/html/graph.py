@@ -1,0 +1,166 @@
+"""A function's control-flow graph. Graphviz places it, and is given only numbers."""
+
+import heapq
+import json
+from collections import Counter
+from typing import NamedTuple
+
+import pygraphviz
+
+from brstack.analysis.annotation import CONDITIONAL, JUMPS, Annotation, Block
+from brstack.model.branch import BranchType
+
+# More would be slow to lay out, and no easier to read.
+_MOST_NODES, _MOST_EDGES = 80, 200
+_LONGEST_TEXT, _MOST_CALLS = 30, 2
+# In points, for page.css's font.
+_CHARACTER, _LINE, _PADDING = 6.7, 14, 12
+_INCH = 72
+_CALLS = {kind.name for kind in (BranchType.CALL, BranchType.IND_CALL, BranchType.SYSCALL)}
+
+
+class Node(NamedTuple):
+    """Blocks that only calls part. `x` and `y` are its centre."""
+
+    first: str
+    last: str
+    percent: float
+    lines: list[str]
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Edge(NamedTuple):
+    """`points` are a cubic spline's, and then the tip of the arrow."""
+
+    source: int
+    target: int
+    times: int
+    is_taken: bool
+    points: list[list[float]]
+    label: str
+    label_at: list[float]
+
+
+class Graph(NamedTuple):
+    width: float
+    height: float
+    nodes: list[Node]
+    edges: list[Edge]
+    hidden: int
+
+
+def flow_graph(annotation: Annotation) -> Graph:
+    """Of the code that was seen to run, or of the hottest part of that."""
+    groups = _groups(annotation.blocks)
+    seen = [group for group in groups if _weight(group)]
+    shown = sorted(heapq.nlargest(_MOST_NODES, seen, key=lambda group: group[0].times), key=_start)
+    flows = _flows(groups, {_start(group): number for number, group in enumerate(shown)})
+    texts = list(map(_text, shown))
+    sizes = [
+        (max(map(len, text)) * _CHARACTER + _PADDING, len(text) * _LINE + _PADDING / 2)
+        for text in texts
+    ]
+    layout = json.loads(pygraphviz.AGraph(string=_dot(sizes, flows)).draw(None, "json0", "dot"))
+    width, height = map(float, layout["bb"].split(",")[2:])
+
+    def point(text: str) -> list[float]:
+        x, y = map(float, text.split(",")[-2:])
+        return [round(x, 1), round(height - y, 1)]
+
+    nodes = []
+    for group, text, size, placed in zip(
+        shown, texts, sizes, layout.get("objects", ()), strict=True
+    ):
+        ends = f"{_start(group):x}", f"{group[-1].instructions[-1].address:x}"
+        x, y = point(placed["pos"])
+        nodes.append(Node(*ends, 100 * _weight(group) / annotation.executed, text, x, y, *size))
+    edges = []
+    for placed in layout.get("edges", ()):
+        (source, target, is_taken), times = flows[int(placed["id"])]
+        if "pos" in placed:
+            tip, *spline = map(point, placed["pos"].split())
+            label = _short(times), point(placed["lp"])
+            edges.append(Edge(source, target, times, is_taken, [*spline, tip], *label))
+    return Graph(width, height, nodes, edges, len(seen) - len(shown))
+
+
+def _groups(blocks: list[Block]) -> list[list[Block]]:
+    jumps = (block.exit for block in blocks if block.exit and block.exit.type in JUMPS)
+    heads = {target.address for exit in jumps for target in exit.targets}
+    groups: list[list[Block]] = []
+    for block in blocks:
+        exit = groups[-1][-1].exit if groups else None
+        if not groups or block.address in heads or (exit and exit.type not in _CALLS):
+            groups.append([])
+        groups[-1].append(block)
+    return groups
+
+
+def _flows(
+    groups: list[list[Block]], numbers: dict[int, int]
+) -> list[tuple[tuple[int, int, bool], int]]:
+    """Each edge's two nodes and whether it is a jump, with its count."""
+    flows: Counter[tuple[int, int, bool]] = Counter()
+    for group, following in zip(groups, [*map(_start, groups[1:]), -1], strict=True):
+        source, (times, _, exit) = numbers.get(_start(group)), group[-1]
+        if source is None:
+            continue
+        if exit and exit.type in JUMPS:
+            for target in exit.targets:
+                if target.address is not None and target.address in numbers:
+                    share = 1 if exit.is_direct else target.times / max(exit.recorded, 1)
+                    flows[source, numbers[target.address], True] = round(exit.taken * share)
+        if following in numbers and (not exit or exit.type in _CALLS):
+            flows[source, numbers[following], False] = times
+        elif following in numbers and exit and exit.type in CONDITIONAL:
+            flows[source, numbers[following], False] = times - exit.taken
+    return (+flows).most_common(_MOST_EDGES)
+
+
+def _dot(sizes: list[tuple[float, float]], flows: list[tuple[tuple[int, int, bool], int]]) -> str:
+    lines = [
+        'digraph { nodesep=0.2; ranksep=0.2; node [shape=box, fixedsize=true, label=""];',
+        "edge [arrowsize=0.7];",
+        *(
+            f"{n} [width={w / _INCH:.3f}, height={h / _INCH:.3f}];"
+            for n, (w, h) in enumerate(sizes)
+        ),
+    ]
+    for number, ((source, target, _), times) in enumerate(flows):
+        # An empty table keeps room for the count. Text would make Graphviz look for fonts.
+        room = f'width="{int(len(_short(times)) * _CHARACTER) + 4}" height="{_LINE}"'
+        label = f'<<table fixedsize="true" border="0" {room}><tr><td></td></tr></table>>'
+        weight = 1 + 9 * times // flows[0][1]
+        lines.append(f"{source} -> {target} [id={number}, weight={weight}, label={label}];")
+    return "\n".join([*lines, "}"])
+
+
+def _text(group: list[Block]) -> list[str]:
+    lines = [f"{_start(group):x}  \N{MULTIPLICATION SIGN}{group[0].times:,}"]
+    source = group[0].instructions[0].source
+    if source and source.line:
+        lines.append(f"{source.file.rpartition('/')[2]}:{source.line}")
+    exits = [block.exit for block in group if block.exit]
+    calls = [f"call {e.targets[0].name}" for e in exits if e.type in _CALLS and e.targets]
+    lines += calls[:_MOST_CALLS]
+    if exits and exits[-1].type == BranchType.RET.name:
+        lines.append("return")
+    return [line[: _LONGEST_TEXT - 1] + "…" if line[_LONGEST_TEXT:] else line for line in lines]
+
+
+def _start(group: list[Block]) -> int:
+    return group[0].address
+
+
+def _weight(group: list[Block]) -> int:
+    return sum(block.times * len(block.instructions) for block in group)
+
+
+def _short(count: int) -> str:
+    for unit, suffix in (10**9, "G"), (10**6, "M"), (10**3, "K"):
+        if count >= 10 * unit:
+            return f"{count / unit:.{count < 100 * unit:d}f}{suffix}"
+    return f"{count:,}"
