@@ -131,6 +131,7 @@ class FunctionTable:
     def _function(self, binary: int, symbol: int, position: int) -> Function:
         if symbol:
             symbols = self.places.image(binary).symbols
+            symbol = symbols.outermost(symbol)
             return Function(binary, symbol, symbols.start(symbol), symbols.end(symbol))
         bounds = self._bounds(binary)
         address = self.address(binary, position) if bounds else 0

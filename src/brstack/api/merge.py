@@ -13,6 +13,7 @@ from brstack.api.open import open as open_recording
 from brstack.api.profile import Path, as_names, count
 from brstack.formats.profile_file import MergedProfile, encode, is_profile_file, read_profile_file
 from brstack.formats.whole_file import check_writable, write_whole
+from brstack.model import progress
 from brstack.model.errors import BrstackError, BrstackWarning, FormatError, UsageError, warn
 from brstack.model.profile import Profile, sum_profiles
 
@@ -138,12 +139,12 @@ def _run(
     """Each task's sum, in order. Only a few are ever waiting, whatever the number of files."""
     # A pipe can be read only by the process that was given it.
     here = [chosen.path for chosen in inputs if executor is None or chosen.size is None]
-    yield from _load_each(here, failures)
+    yield from _load_each(progress.each(here, "merging", "files") if here[1:] else here, failures)
     if executor is None:
         return
     waiting: deque[Future[tuple[Profile, list[Problem]]]] = deque()
     tasks = deque(_tasks(inputs, workers))
-    while tasks or waiting:
+    for _ in progress.each(range(len(tasks)), "merging", "tasks"):
         while tasks and len(waiting) < 2 * workers:
             waiting.append(executor.submit(sum_files, tasks.popleft(), os.getcwd()))
         profile, problems = waiting.popleft().result()
@@ -171,7 +172,9 @@ def sum_files(paths: list[str], folder: str) -> tuple[Profile, list[Problem]]:
     return sum_profiles(_load_each(paths, failures, folder)), failures
 
 
-def _load_each(paths: list[str], failures: list[Problem], folder: str = "") -> Iterator[Profile]:
+def _load_each(
+    paths: Iterable[str], failures: list[Problem], folder: str = ""
+) -> Iterator[Profile]:
     for path in paths:
         whole = os.path.join(folder, path)
         try:

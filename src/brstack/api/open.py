@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from brstack.formats.detect import reader_for
+from brstack.formats.detect import ThreadReader, reader_for
 from brstack.formats.input_file import InputFile
+from brstack.model import progress
 from brstack.model.description import Description
 from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Event, TraceError
@@ -149,11 +150,24 @@ class Recording:
         self.close()
 
     def _while_intact(self, events: Iterator[Event]) -> Iterator[Event]:
-        for event in events:
+        for event in self._with_progress(events):
             if not self._source.check_intact():
                 return
             yield event
         self._source.check_intact()
+
+    def _with_progress(self, events: Iterator[Event]) -> Iterator[Event]:
+        doing, branches = f"reading {os.path.basename(self.name)}", 0
+
+        def decoded(event: Event) -> tuple[int, None]:
+            nonlocal branches
+            branches += event.entry_count if isinstance(event, RunBatch) else 0
+            return branches, None
+
+        # Intel PT lies in several places at once.
+        if progress.display and isinstance(self.reader, ThreadReader):
+            return progress.along(events, doing, "branches", decoded)
+        return progress.along(events, doing, "B", lambda _: self._source.progress)
 
     def _refined(
         self, events: Iterator[Event], branch_filter: Filter, spaces: "AddressSpaces | None"

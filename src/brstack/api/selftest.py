@@ -22,6 +22,7 @@ from brstack.engines.emulator.guest.boards import kernel_machine
 from brstack.engines.emulator.targets import TARGETS, Target
 from brstack.engines.request import Request
 from brstack.formats.whole_file import write_whole
+from brstack.model import progress
 from brstack.model.errors import BrstackError, BrstackWarning, UnsupportedError, UsageError
 from brstack.model.filters import BranchFilter
 
@@ -72,7 +73,8 @@ def selftest(
         with warnings.catch_warnings(action="ignore", category=BrstackWarning):
             pool = ThreadPoolExecutor(workers)
             try:
-                outcomes = list(pool.map(bench.check, *zip(*cases, strict=True)))
+                checks = [pool.submit(bench.check, *case) for case in cases]
+                outcomes = [each.result() for each in progress.each(checks, "checking", "checks")]
             finally:
                 pool.shutdown(cancel_futures=True)
     return SelfTest(bench.engine, target.machine, outcomes)

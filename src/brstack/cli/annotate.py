@@ -9,7 +9,7 @@ from brstack.cli.symbol_options import add_source_option, add_symbol_options, sy
 
 EXAMPLES = """
 brstack annotate                          # the hottest function
-brstack annotate deflate_slow --dso libz.so.1
+brstack annotate deflate --dso gzip
 brstack annotate 0x4c10 -i brstack.trace  # by address, in a stripped binary
 FORCE_COLOR=1 brstack annotate main | less -RS
 """

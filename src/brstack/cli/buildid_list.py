@@ -1,4 +1,4 @@
-"""`brstack buildid-list`."""
+"""`brstack buildid-list`"""
 
 import argparse
 import contextlib
@@ -9,6 +9,10 @@ from brstack.model.errors import FormatError
 from brstack.model.events import Mapping
 from brstack.model.text import printable
 from brstack.symbols.elf import Elf
+
+EXAMPLES = """
+brstack buildid-list -i perf.data
+"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""brstack calls"""
+"""`brstack calls`"""
 
 import argparse
 import sys
@@ -9,6 +9,11 @@ from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.trace_options import add_trace_options
 from brstack.model.errors import UsageError
 from brstack.outputs.traces.calls import print_calls
+
+EXAMPLES = """
+brstack calls --depth 3
+brstack calls --tid 1235 --range 5M:6M
+"""
 
 _ANY_DEPTH = 2**60
 

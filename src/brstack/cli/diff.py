@@ -9,6 +9,11 @@ from brstack.api.diff import diff
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.table_options import add_table_options
 
+EXAMPLES = """
+brstack diff before.data after.data       # one build, edge by edge
+brstack diff -s symbol_to old.data new.data  # two builds, by name
+"""
+
 _ROWS = 20
 
 

@@ -1,10 +1,14 @@
-"""brstack doctor"""
+"""`brstack doctor`"""
 
 import argparse
 import os
 import textwrap
 
 from brstack.api.doctor import doctor
+
+EXAMPLES = """
+brstack doctor
+"""
 
 _SUBJECT_WIDTH = 24
 

@@ -1,21 +1,29 @@
-"""brstack export"""
+"""`brstack export`"""
 
 import argparse
 
 from brstack.api.export import FORMATS, Export, export
 from brstack.api.export_trace import TRACE_FORMATS, Written
-from brstack.cli.main import note
 from brstack.cli.symbol_options import add_source_option
+from brstack.cli.terminal import note
 from brstack.cli.trace_options import add_range_option
 from brstack.formats.detect import DEFAULT_TRACE
+
+EXAMPLES = """
+brstack export html -o profile.html       # one page for a browser
+brstack export bolt --binary ./app -o app.profile
+brstack export perfetto -i brstack.trace -o timeline.pftrace
+"""
 
 _PASSED_ON = "binary tid symfs functions source_folders within layers max_events axis depth"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("format", choices=FORMATS)
+    parser.add_argument("format", choices=FORMATS, metavar="FORMAT", help=", ".join(FORMATS))
     add_inputs(parser, "a recording or merged profile (repeatable; default: perf.data)")
-    parser.add_argument("-o", "--output", required=True, help="the file to write, or -")
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="the file to write, or -"
+    )
     parser.add_argument("--binary", metavar="ELF", help="the program or library to optimise")
     parser.add_argument("--tid", type=int, help="take only this thread's branches")
     parser.add_argument("--symfs", metavar="DIR", help="look for binaries under this root")

@@ -6,6 +6,11 @@ from brstack.api.info import info
 from brstack.cli.input_option import add_input_option, input_path
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 
+EXAMPLES = """
+brstack info
+brstack info brstack.trace --format json
+"""
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", nargs="?", metavar="FILE", help="a recording or merged profile")

@@ -1,4 +1,4 @@
-"""brstack insns"""
+"""`brstack insns`"""
 
 import argparse
 import sys
@@ -9,6 +9,11 @@ from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.trace_options import add_trace_options
 from brstack.model.errors import UsageError
 from brstack.outputs.traces.insns import print_addresses, print_listing
+
+EXAMPLES = """
+brstack insns --range :1000 --lines       # the first thousand, with source lines
+brstack insns --count --all               # how many each thread executed
+"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

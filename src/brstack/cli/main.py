@@ -7,13 +7,15 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from brstack import __version__
+from brstack.cli.terminal import note, showing_progress
 from brstack.model.errors import BrstackError, BrstackWarning, UsageError
-from brstack.model.text import printable
+from brstack.outputs.colour import RED, YELLOW
 
-# Each is a module of this package with `configure(parser)` and `run(arguments) -> int`,
+# Each is a module of this package with `EXAMPLES`, `configure(parser)`, `run(arguments) -> int`,
 # and perhaps `rewrite(words)`, for spellings of perf's that argparse cannot read.
 COMMANDS = {
     "record": "sample a program's branch stacks into perf.data",
@@ -31,12 +33,19 @@ COMMANDS = {
     "buildid-list": "list the build ids in a recording",
     "doctor": "show what this machine can record, and why",
     "selftest": "check an engine against workloads whose branches are known",
+    "completion": "print a script that completes these commands in a shell",
 }
 
+_EXAMPLES = """
+brstack record -- ./app input
+brstack report
+brstack annotate
+brstack export html -o profile.html
+"""
 _INTERRUPTED = 130
 
 
-class _Help(argparse.HelpFormatter):
+class _Help(argparse.RawDescriptionHelpFormatter):
     def __init__(self, prog: str) -> None:
         # To find the terminal's width, argparse would import shutil at every start.
         super().__init__(prog, width=100)
@@ -45,11 +54,6 @@ class _Help(argparse.HelpFormatter):
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
-
-
-def note(message: str) -> None:
-    """Tells the user something, on one line of standard error."""
-    print(f"brstack: {printable(message)}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -65,14 +69,14 @@ def main(argv: Sequence[str] | None = None) -> int:
                 sys.stdout.flush()
             return status
         except BrstackError as error:
-            note(str(error))
+            note(str(error), RED)
             return error.exit_status
         except BrokenPipeError:
             _drop_output()
             return 0
         except OSError as error:
             subject = f"{error.filename}: " if error.filename else ""
-            note(f"{subject}{error.strerror or error}")
+            note(f"{subject}{error.strerror or error}", RED)
             _drop_output()
             return 1
         except MemoryError:
@@ -92,23 +96,33 @@ def _dispatch(argv: Sequence[str]) -> int:
             return _dispatch([argv[1], "--help"])
         print("usage: brstack COMMAND [OPTIONS]\n")
         print(*(f"  {command:14}{job}" for command, job in COMMANDS.items()), sep="\n")
-        print("\n`brstack COMMAND --help` lists a command's options.")
+        print(f"\n{_examples(_EXAMPLES)}\n\n`brstack COMMAND --help` lists a command's options.")
         return 0 if argv else UsageError.exit_status
     if name in ("-v", "--version", "version"):
         print(f"brstack {__version__}")
         return 0
     if name not in COMMANDS:
         raise UsageError(f"unknown command {name!r}; the commands are {', '.join(COMMANDS)}")
-    command = importlib.import_module(f"brstack.cli.{name.replace('-', '_')}")
+    command = command_module(name)
     parser = _Parser(prog=f"brstack {name}", description=COMMANDS[name], formatter_class=_Help)
     command.configure(parser)
+    parser.epilog = "\n\n".join(filter(None, (parser.epilog, _examples(command.EXAMPLES))))
     words = getattr(command, "rewrite", list)(argv[1:])
-    status: int = command.run(parser.parse_args(words))
+    with showing_progress(name):
+        status: int = command.run(parser.parse_args(words))
     return status
 
 
+def command_module(name: str) -> ModuleType:
+    return importlib.import_module(f"brstack.cli.{name.replace('-', '_')}")
+
+
+def _examples(lines: str) -> str:
+    return "examples:" + lines.rstrip().replace("\n", "\n  ")
+
+
 def _show_warning(message: Warning | str, *_where: object, **_how: object) -> None:
-    note(f"warning: {message}")
+    note(f"warning: {message}", YELLOW)
 
 
 def _drop_output() -> None:

@@ -4,7 +4,12 @@ import argparse
 import sys
 
 from brstack.api.merge import merge
-from brstack.cli.main import note
+from brstack.cli.terminal import note
+
+EXAMPLES = """
+brstack merge recordings/ -o fleet.brprof
+find . -name '*.data' | brstack merge --files-from -
+"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,11 +1,16 @@
-"""brstack optimize"""
+"""`brstack optimize`"""
 
 import argparse
 
 from brstack.api.optimize import optimize
 from brstack.cli.export import add_inputs, summary
-from brstack.cli.main import note
+from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
+
+EXAMPLES = """
+brstack optimize ./app -- ./app input     # writes ./app.bolt
+brstack optimize libwork.so -i fleet.brprof -o fast.so
+"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +23,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.set_defaults(parser=parser)
     add_inputs(parser, "train on this recording or merged profile instead (repeatable)")
-    parser.add_argument("-o", "--output", help="the file to write (default: BINARY.bolt)")
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="the file to write (default: BINARY.bolt)"
+    )
     parser.add_argument("-F", "--freq", type=int, metavar="HZ", help="as for record")
     parser.add_argument("--engine", choices=ENGINE_NAMES, default="auto", help="as for record")
     parser.add_argument("--bolt", metavar="PROGRAM", help="the llvm-bolt to run")

@@ -1,19 +1,25 @@
-"""brstack record"""
+"""`brstack record`"""
 
 import argparse
 import sys
 
 from brstack.api.recorder import Job, run_job
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
-from brstack.cli.main import note
+from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.request import Request
 from brstack.model.filters import BranchFilter
 
+EXAMPLES = """
+brstack record -- ./app input             # bursts, at little cost
+brstack record -c 10007 -- gzip -k big    # exact and repeatable
+brstack record -j any_call,u -- ./app     # only calls
+brstack record -p 1234 --duration 30      # a running process
+"""
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "brstack record [OPTIONS] [-p PID] [-- COMMAND...]"
-    parser.epilog = "Example: brstack record -j any,save_type,u -c 10007 -- gzip -k big.file"
     add = parser.add_argument
     add("-o", "--output", default="perf.data", metavar="FILE", help="`-` is standard output")
     which = parser.add_mutually_exclusive_group().add_argument

@@ -10,6 +10,12 @@ from brstack.cli.input_option import add_input_option, input_path
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.table_options import add_table_options, words
 
+EXAMPLES = """
+brstack report
+brstack report --view loops -d app        # trip counts, in one binary
+brstack report -s symbol_from,type --format csv
+"""
+
 _SCREENFUL = 40
 
 

@@ -1,4 +1,4 @@
-"""`brstack script`."""
+"""`brstack script`"""
 
 import argparse
 import contextlib
@@ -19,6 +19,12 @@ from brstack.model.filters import BranchFilter, keeps_every_branch
 from brstack.outputs.script.fields import ALL_FIELDS, STACK_FIELDS, Fields
 from brstack.outputs.script.options import ScriptOptions
 from brstack.outputs.script.script import Script, needs_spaces
+
+EXAMPLES = """
+brstack script -F brstacksym | head
+brstack script -F pid,time,brstack -j any_call
+perf record -b -o - -- ./app | brstack script
+"""
 
 _SHOWN = {"mmap": (Mapping,), "task": (Comm, Fork, Exit), "lost": (Lost,)}
 _PIPE_SIZE = 1 << 20

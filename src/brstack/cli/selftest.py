@@ -1,4 +1,4 @@
-"""brstack selftest"""
+"""`brstack selftest`"""
 
 import argparse
 import os
@@ -8,18 +8,23 @@ from collections import Counter
 from brstack.analysis.conformance.workloads import WORKLOADS
 from brstack.api.recorder import Job, run_job
 from brstack.api.selftest import PERF, SelfTest, selftest, target_for, write_workload
-from brstack.cli.main import note
+from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.request import Request
 from brstack.model.errors import UsageError
 from brstack.model.text import printable
 
+EXAMPLES = """
+brstack selftest --engine software
+brstack selftest --arch aarch64 --only 'branches any_call'
+brstack selftest --kernel bzImage --format tap
+"""
+
 _DEFAULT_LOOPS = 1_000_000
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.epilog = "workloads:\n" + "".join(f"  {n:12}{what}\n" for n, what in WORKLOADS.items())
+    parser.epilog = "workloads:" + "".join(f"\n  {n:12}{what}" for n, what in WORKLOADS.items())
     add = parser.add_argument
     add("--engine", choices=(*ENGINE_NAMES, PERF), default="auto", help="perf is the installed one")
     add("--arch", help="the workloads' processor, such as aarch64")

@@ -1,20 +1,25 @@
-"""brstack trace"""
+"""`brstack trace`"""
 
 import argparse
 import sys
 
 from brstack.api.tracer import TraceJob, run_trace
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
-from brstack.cli.main import note
 from brstack.cli.record import command_of, process_ids
+from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.request import Request
 from brstack.formats.detect import DEFAULT_TRACE
 
+EXAMPLES = """
+brstack trace -- ./app input
+brstack trace --function parse -- ./app   # only the calls of one function
+brstack trace --last 16M -- ./crashes     # what led up to the end
+"""
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "brstack trace [OPTIONS] [-p PID] [-- COMMAND...]"
-    parser.epilog = "Example: brstack trace --last 16M -- ./crashes"
     add = parser.add_argument
     add("-o", "--output", default=DEFAULT_TRACE, metavar="FILE", help="`-` is standard output")
     add("-p", "--pid", type=process_ids, default=(), metavar="PID,...", help="running processes")

@@ -46,6 +46,9 @@ class InputFile:
         self._maps: list[MappedFile] = []
         self._compression = ""
         self._taken = 0
+        self._size = os.fstat(self._descriptor).st_size if self._can_rewind else None
+        # Bytes read and in all. A reader that maps the file keeps this up to date itself.
+        self.progress = 0, self._size
         self._unread: Iterator[bytes] | None = self._read()
         self.head = _gather(self._unread)
         self.start = self.head[:_START_SIZE]
@@ -133,7 +136,7 @@ class InputFile:
             else os.read(self._descriptor, size)
         ):
             offset, size = offset + len(piece), _CHUNK
-            self._taken = offset
+            self._taken, self.progress = offset, (offset, self._size)
             yield piece
 
     def _decompress(self, file: "io.BufferedReader[_Rejoined]") -> Iterator[bytes]:

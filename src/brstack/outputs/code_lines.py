@@ -80,7 +80,7 @@ def _lines(annotation: Annotation, everything: bool) -> Iterator[Line]:
             for statement in block.instructions:
                 if statement.source and statement.source.line and statement.source != source:
                     source = statement.source
-                    yield Line("source", _source_text(source))
+                    yield Line("source", _source_text(source), 100 * share)
                 line = Line("code", statement.text, 100 * share, address=f"{statement.address:x}")
                 if statement is block.instructions[0]:
                     shown = percentage(share) if share else ""
@@ -112,10 +112,10 @@ def _exit_lines(line: Line, block: Block, exit: Exit) -> Iterator[Line]:
     if exit.is_direct or not exit.recorded:
         return
     for name, _, times in exit.targets[:_MOST_TARGETS]:
-        yield Line("target", f"  → {name}", taken=percentage(times / exit.recorded))
+        yield Line("target", f"  → {name}", line.percent, taken=percentage(times / exit.recorded))
     if rest := exit.targets[_MOST_TARGETS:]:
         share = sum(target.times for target in rest) / exit.recorded
-        yield Line("target", f"  → {len(rest):,} more", taken=percentage(share))
+        yield Line("target", f"  → {len(rest):,} more", line.percent, taken=percentage(share))
 
 
 def _arrows(sources: dict[int, list[int]], height: int) -> list[str]:

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import TextIO
 
 from brstack.analysis.grouping import Value
+from brstack.outputs import colour
 
 FORMATS = ("text", "csv", "json")
 
@@ -41,19 +42,24 @@ class Report:
         return "".join(self._text())
 
     def write(self, file: TextIO, format: str = "text") -> None:
-        file.writelines({"text": self._text, "csv": self._csv, "json": self._json}[format]())
+        forms = {"text": self._text, "csv": self._csv, "json": self._json}
+        is_coloured = format == "text" and colour.wants_colour(file)
+        file.writelines(self._text(is_coloured) if is_coloured else forms[format]())
 
     def _rows(self) -> Iterator[tuple[Value, ...]]:
         return zip(*self.columns.values(), strict=True)
 
-    def _text(self) -> Iterator[str]:
+    def _text(self, is_coloured: bool = False) -> Iterator[str]:
         for name, value in self.facts.items():
             if value is not None:
                 yield f"# {name.replace('_', ' ')}: {_cell(name, value)}\n"
         shown = [name for name, values in self.columns.items() if not _is_blank(values)]
         columns = [_Column(name, self.columns[name], name == shown[-1]) for name in shown]
         template = "  ".join(column.template for column in columns) + "\n"
-        yield template % tuple(shown)
+        heading = template % tuple(shown)
+        yield colour.paint(heading[:-1], colour.BOLD) + "\n" if is_coloured else heading
+        if is_coloured:
+            template = "  ".join(column.colour() for column in columns) + "\n"
         lines = map(template.__mod__, zip(*(column.cells for column in columns), strict=True))
         while block := "".join(islice(lines, _BLOCK)):
             yield block
@@ -87,7 +93,7 @@ class _Column(dict[Value, str]):
     """A column's cells. Numbers go right and are spelt once each, since few of them differ."""
 
     def __init__(self, name: str, values: Sequence[Value], is_last: bool) -> None:
-        self._name = name
+        self._name, self._is_coloured = name, False
         top = values[:_MEASURED]
         is_text = bool(top) and isinstance(top[0], str)
         self.cells = values if is_text else map(self.__getitem__, values)
@@ -95,8 +101,16 @@ class _Column(dict[Value, str]):
         width = max(len(name), min(longest, _WIDEST))
         self.template = f"%{width}s" if not is_text else "%s" if is_last else f"%-{width}s"
 
+    def colour(self) -> str:
+        """Makes the shares and their changes stand out, and returns the template for that."""
+        self._is_coloured = self._name in _PERCENTAGES
+        return "%s" if self._is_coloured else self.template
+
     def __missing__(self, value: Value) -> str:
-        self[value] = cell = _cell(self._name, value)
+        cell = _cell(self._name, value)
+        if self._is_coloured and isinstance(value, float):
+            cell = colour.paint(self.template % cell, colour.heat(abs(value)))
+        self[value] = cell
         return cell
 
 

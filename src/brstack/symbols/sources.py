@@ -15,6 +15,8 @@ _SUFFIXES = (
 )
 # The C++ library's headers have no suffix.
 _HEADERS = "/usr/include"
+_SYSTEM = ("/usr/lib", "/lib")
+_ABSENT = "no source for {}: give its folder with --source"
 _LARGEST_FILE = 32 << 20
 _LONGEST_LINE = 300
 _LISTED = 3
@@ -29,7 +31,7 @@ class SourceFiles:
         for folder in folders:
             if not os.path.isdir(folder):
                 raise UsageError(f"--source {folder!r} is not a folder")
-        self._folders = folders
+        self._folders, self._is_confined = folders, confined
         self._roots = list(map(os.path.realpath, (*folders, ".", _HEADERS) if confined else "/"))
         self._files: dict[str, list[bytes]] = {}
         self._problems: dict[str, list[str]] = {}
@@ -50,7 +52,7 @@ class SourceFiles:
             warn(problem.format(", ".join(paths[:_LISTED]) + more))
 
     def _read(self, path: str, binary: str) -> list[bytes]:
-        problem = "no source for {}: give its folder with --source"
+        problem = _ABSENT
         for place in filter(os.path.isfile, self._places(path)):
             real = PurePath(os.path.realpath(place))
             if real.suffix.lower() not in _SUFFIXES.split() and not real.is_relative_to(_HEADERS):
@@ -61,7 +63,9 @@ class SourceFiles:
                 if place == path and _is_newer(path, binary) and not path.startswith(_HEADERS):
                     self._note("{} changed after the binary was built, so lines may be off", path)
                 return lines
-        self._note(problem, path)
+        # Few people have the source of the system's own libraries, or miss it on a page.
+        if not (problem == _ABSENT and self._is_confined and binary.startswith(_SYSTEM)):
+            self._note(problem, path)
         return []
 
     def _places(self, path: str) -> Iterator[str]:

@@ -97,6 +97,17 @@ class SymbolTable:
             place -= 1
         return 0
 
+    def outermost(self, place: cython.Py_ssize_t) -> int:
+        """The place itself, or the function in which it is only a label."""
+        self.check(place)
+        start: uint64_t = self.starts[place]
+        earlier: cython.Py_ssize_t = place - 1
+        while earlier and start < self.reaches[earlier]:
+            if start < self.end(earlier):
+                place = earlier
+            earlier -= 1
+        return place
+
     def surroundings(self, position: uint64_t) -> tuple[int, int, bytes, int | None]:
         """How many positions below and above surely share the symbol; its name; the offset."""
         place: cython.Py_ssize_t = self.find(position)

@@ -41,6 +41,8 @@ class PerfDataReader:
         walk.decoder.is_unwanted = self.is_unwanted
         yield from walk.ready()
         for _ in steps:
+            if self._map:
+                self._source.progress = walk.walked, self.mapped_size
             yield from walk.ready()
         yield from walk.decoder.finish()
         name = self._source.name

@@ -40,6 +40,7 @@ class Walk:
     def __init__(self, header: Header) -> None:
         self.decoder = Decoder(byte_order=header.order)
         self.overflowed = False
+        self.walked = 0
         self._header = header
         self._record_header = struct.Struct(f"{header.order}I2xH")
         self._mapped_bytes = self._copied_bytes = 0
@@ -74,6 +75,7 @@ class Walk:
             if not used or at + used > end:
                 break
             at += used
+            self.walked += used
             yield
         inflater.finish(at)
         return at

@@ -4,8 +4,8 @@ const BASES = {
   instructions: "Widths are executed instructions, from the complete trace.",
   samples: "Widths are samples, from their call stacks.",
   estimate:
-    "An estimate: samples hold no call stacks, so each function's branches are shared among " +
-    "its callers by their calls. `brstack trace` gives exact stacks.",
+    "Estimated: each function's branches are shared among its callers by their numbers of calls. " +
+    "A trace gives exact stacks.",
 };
 
 function flameGraph({ basis, labels, frames: rows, pages }) {

@@ -144,8 +144,8 @@ def _text(group: list[Block]) -> list[str]:
     if source and source.line:
         lines.append(f"{source.file.rpartition('/')[2]}:{source.line}")
     exits = [block.exit for block in group if block.exit]
-    calls = [f"call {e.targets[0].name}" for e in exits if e.type in _CALLS and e.targets]
-    lines += calls[:_MOST_CALLS]
+    for targets in [e.targets for e in exits if e.type in _CALLS and e.targets][:_MOST_CALLS]:
+        lines.append(f"call {targets[0].name}" + ", …" * (len(targets) > 1))
     if exits and exits[-1].type == BranchType.RET.name:
         lines.append("return")
     return [line[: _LONGEST_TEXT - 1] + "…" if line[_LONGEST_TEXT:] else line for line in lines]

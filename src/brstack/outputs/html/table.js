@@ -45,8 +45,9 @@ function rankedTable(place, { headings, rows, total }, linked) {
       words.every((word) => textual.some((column) => row[column].toLowerCase().includes(word))),
     );
     const share = found.reduce((sum, row) => sum + row[0], 0).toFixed(1);
-    const cut = total > rows.length ? ` (the page holds the hottest ${grouped(rows.length)})` : "";
-    status.textContent = `${grouped(found.length)} of ${grouped(total)}${cut}, with ${share}% of the taken branches`;
+    const cut = total > rows.length ? `the hottest ${grouped(rows.length)} of ` : "";
+    const part = words.length ? `${grouped(found.length)} of ` : "";
+    status.textContent = `Showing ${part}${cut}${grouped(total)}: ${share}% of the branches`;
     body.replaceChildren();
     extend();
   }

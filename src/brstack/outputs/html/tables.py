@@ -8,7 +8,6 @@ from brstack.analysis.grouping import Value
 from brstack.analysis.places import type_name
 from brstack.model.profile import COUNT, MISPREDICTS, SOURCE, SOURCE_BINARY, TARGET, TARGET_BINARY
 from brstack.model.rows import Rows
-from brstack.model.text import printable
 
 _MOST_ROWS = 10_000
 
@@ -60,12 +59,12 @@ def branch_table(functions: FunctionTable, pages: dict[Function, int]) -> Table:
 
 
 def binary_table(functions: FunctionTable) -> Table:
-    branches: Counter[str] = Counter()
+    branches: Counter[int] = Counter()
     for heat in functions.hottest:
-        branches[printable(functions.places.image(heat.function.binary).path)] += heat.branches
+        branches[heat.function.binary] += heat.branches
     scale = 100 / max(functions.profile.branches, 1)
     rows: list[list[Value]] = [
-        [round(count * scale, 4), count, path, None]
-        for path, count in branches.most_common(_MOST_ROWS)
+        [round(count * scale, 4), count, functions.places.dso(binary), None]
+        for binary, count in branches.most_common(_MOST_ROWS)
     ]
-    return Table(["Share", "Branches", "Path"], rows, len(branches))
+    return Table(["Share", "Branches", "Binary"], rows, len(branches))

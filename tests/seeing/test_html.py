@@ -1,0 +1,219 @@
+"""`export html`, as Chromium shows it."""
+
+import json
+import os
+import re
+from collections import Counter
+
+import pytest
+from support.browser import chromium
+from support.synthetic import BASE, addresses, compile_program, mapping, stack, write_recording
+from support.tools import brstack, corpus, needs_x86_64, record, run, tool
+
+import brstack as api
+from brstack.model.description import BASIC_FIELDS, SampledEvent
+
+pytestmark = needs_x86_64
+
+
+class Page:
+    def __init__(self, driver):
+        self.driver = driver
+
+    def open(self, path, view=""):
+        self.driver.get("about:blank")
+        self.driver.get(f"{path.as_uri()}#{view}")
+
+    def all(self, selector):
+        return self.driver.find_elements("css selector", selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
+        return self.driver.execute_script(script, selector)
+
+    def click(self, selector, text):
+        self.all(selector)[self.texts(selector).index(text)].click()
+        self.driver.execute_async_script("requestAnimationFrame(() => setTimeout(arguments[0]))")
+
+
+@pytest.fixture(scope="module")
+def driver():
+    with chromium() as started:
+        yield started
+
+
+@pytest.fixture
+def page(driver):
+    yield Page(driver)
+    # An exception in a script, or anything that the policy blocks, is logged.
+    assert driver.get_log("browser") == []
+
+
+@pytest.fixture(scope="module")
+def traced(trips):
+    brstack("export", "html", "--functions", "8", "-o", "trips.html", cwd=trips)
+    return trips / "trips.html"
+
+
+def export(folder, *arguments, **options):
+    done = brstack("export", "html", "-o", "page.html", *arguments, cwd=folder, **options)
+    return folder / "page.html", done.stderr
+
+
+def flame_weights(path):
+    """The flame graph's basis, and each call stack's total."""
+    flames = json.loads(re.search(r'id="data">(.*?)</script>', path.read_text())[1])["flames"]
+    weights, names = Counter(), []
+    for depth, label, weight in flames["frames"]:
+        names[depth:] = [flames["labels"][label][1]]
+        weights[";".join(names)] += weight
+    return flames["basis"], weights
+
+
+def ending(weights, tail):
+    return sum(weight for names, weight in weights.items() if names.endswith(tail))
+
+
+def test_tables_sort_and_search(page, traced):
+    page.open(traced)
+    names = "#function-table td:nth-child(4)"
+    assert page.texts(names)[0] == "work" and "software" in page.texts("dd")
+    page.click("#function-table th button", "Calls")
+    assert page.texts("#function-table tr:first-child td")[1:4] == ["2,000", "2,000", "third"]
+    page.all("#function-table input")[0].send_keys("TRIPS od")
+    assert page.texts(names) == ["odd"]
+    page.click("nav a", "Branches")
+    assert len(page.all("#branches-view tbody tr")) == 100
+    page.click("#branches-view .more", "Show more")
+    assert len(page.all("#branches-view tbody tr")) == 200
+    page.all("#branches-view input")[0].send_keys("ind_call work")
+    assert page.texts("#branches-view td:nth-child(2)") == ["1,125", "375"]
+    page.all("#branches-view td a")[0].click()
+    page.click("#zoom-in", "+")
+    assert "call even, …" in page.texts(".node.chosen text")
+
+
+def test_the_graph_conserves_flow_and_leads_to_the_code(page, traced):
+    page.open(traced)
+    page.click("#function-table a", "work")
+    assert Counter(page.texts(".edge title")) >= Counter(["2,000", "2,000", "1,500", "1,500"])
+    page.click(".node text", "call third")
+    assert any(text.endswith("<third>") for text in page.texts("#listing .chosen td"))
+    assert "trips.c:20  third(i); /* third */" in page.texts("#listing .source td")
+    graph = json.loads(page.texts("#function-0")[0])["graph"]
+    for number, (_, _, _, lines, *_) in enumerate(graph["nodes"]):
+        times = int(lines[0].split("\N{MULTIPLICATION SIGN}")[1].replace(",", ""))
+        assert sum(e[2] for e in graph["edges"] if e[1] == number) + 5 * (number == 0) == times
+        assert (
+            sum(e[2] for e in graph["edges"] if e[0] == number) + 5 * ("return" in lines) == times
+        )
+
+
+def test_a_traces_flame_graph_counts_instructions(page, trips, traced):
+    basis, weights = flame_weights(traced)
+    own = {
+        n: api.annotate(n, trips / "perf.data").executed for n in ("work", "third", "even", "odd")
+    }
+    assert basis == "instructions"
+    assert weights["all"] == int(brstack("insns", "--count", "-i", trips / "perf.data").stdout)
+    assert ending(weights, "main;work") == sum(own.values())
+    assert ending(weights, "main;work;odd") == own["odd"]
+    page.open(traced, "flames")
+    page.click(".frame", "third")
+    assert f"{own['third']:,} instructions" in page.texts("#flame-focus")[0]
+    assert page.texts(".frame:not(.above)") == ["third"]
+    page.click("#flame-focus a", " Show its code")
+    assert page.texts("option:checked")[0].endswith("third")
+
+
+@pytest.mark.parametrize("kind, basis", [("any", "estimate"), ("stack", "samples")])
+def test_flame_graphs_of_samples(trips, tmp_path, kind, basis):
+    record("-j", f"{kind},u", "-c", "101", "--", trips / "trips", "40000", cwd=tmp_path)
+    found, weights = flame_weights(export(tmp_path, "--functions", "1")[0])
+    assert found == basis
+    assert ending(weights, "work;third") / ending(weights, "work;even") == pytest.approx(
+        16 / 9, 0.2
+    )
+
+
+def test_a_flame_graph_of_call_chains(trips, tmp_path):
+    at = {name: BASE + address + 2 for name, address in addresses(trips / "trips").items()}
+    chains = [("third", "work", "main")] * 3 + [("work", "main")]
+    user = 2**64 - 512
+    runs = [stack((at["work"],) * 2, call_chain=(user, *map(at.get, chain))) for chain in chains]
+    event = SampledEvent(period=1, fields=BASIC_FIELDS | {"callchain"})
+    write_recording(tmp_path / "perf.data", mapping(trips / "trips"), *runs, events=(event,))
+    expected = {"all": 4, "all;main": 4, "all;main;work": 4, "all;main;work;third": 3}
+    assert flame_weights(export(tmp_path)[0]) == ("samples", expected)
+
+
+HOSTILE = "</script><img src=x onerror=document.title=1><!--{{7*7}}&amp;'\\"
+
+
+def test_names_stay_text(page, trips, tmp_path):
+    source = (trips / "trips.c").read_text().replace("/* third */", f"/* {HOSTILE} */")
+    program = compile_program(tmp_path, source, "-O1", "-g", name="<img src=x>")
+    program = program.rename(tmp_path / "<b id=x>&'\"\x1b[2J")
+    run(tool("objcopy"), "--redefine-sym", f"work={HOSTILE.replace('=', ':')}", program)
+    brstack("trace", "-o", "perf.data", "--", program, "1200", HOSTILE, "\udcff", cwd=tmp_path)
+    path, _ = export(tmp_path, "--functions", "3")
+    for view, place in (
+        ("functions", "td"),
+        ("flames", ".frame"),
+        ("branches", "td"),
+        ("code", "td"),
+    ):
+        page.open(path, view)
+        assert any(HOSTILE.replace("=", ":") in text for text in page.texts(place))
+        assert not page.all("img, #x") and "<b id=x>" in page.driver.title
+    assert any(HOSTILE in text for text in page.texts(".source td"))
+    assert b"\x1b" not in path.read_bytes()
+
+
+def test_the_policy_blocks_other_scripts_and_all_loading(page, traced, tmp_path):
+    added = '<script>document.title = "ran"</script><img src="picture.png"></body>'
+    (tmp_path / "changed.html").write_text(traced.read_text().replace("</body>", added))
+    page.open(tmp_path / "changed.html")
+    blocked = [entry["message"] for entry in page.driver.get_log("browser")]
+    assert page.driver.title != "ran" and len(blocked) == 2
+    assert all("Content Security Policy" in message for message in blocked)
+
+
+def test_a_binary_cannot_put_other_files_on_the_page(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    for name in "outside.c", "work/notes.txt", "work/plain.c":
+        (tmp_path / name).write_text(f"contents of {name}\n")
+    (work / "link.c").symlink_to("../outside.c")
+    (work / "disguised.c").symlink_to("notes.txt")
+    os.mkfifo(work / "pipe.c")
+    names = "../outside.c notes.txt plain.c link.c disguised.c pipe.c /dev/zero"
+    lines = "".join(f'#line 1 "{work / name}"\nsink++;\n' for name in names.split())
+    source = f"volatile int sink; int main() {{ while (sink < 900000) {{\n{lines}}} }}"
+    record("-c", "101", "--", compile_program(work, source, "-g"), cwd=work)
+    path, warnings = export(work, "--functions", "1")
+    assert re.findall(r"contents of ([\w/.]+)", path.read_text()) == ["work/plain.c"]
+    assert "outside the current folder" in warnings and "not the name of a source" in warnings
+    assert "contents of outside.c" in export(work, "--source", tmp_path)[0].read_text()
+
+
+def test_a_recording_whose_binaries_are_elsewhere(page, tmp_path):
+    path, warnings = export(tmp_path, "-i", corpus() / "perf-data" / "perf.data.branch-4.14")
+    page.open(path, "code")
+    assert "Mispredicts" in page.texts("#function-table th") and "Code" not in page.texts("nav a")
+    assert page.texts(".note")[0] in warnings
+
+
+def test_a_recording_with_no_samples(page, tmp_path):
+    write_recording(tmp_path / "perf.data")
+    page.open(export(tmp_path)[0])
+    assert page.texts(".status")[0].startswith("Showing 0")
+
+
+def test_pipes_and_several_inputs(trips, traced, tmp_path):
+    data = (trips / "perf.data").read_bytes()
+    path, _ = export(tmp_path, "-i", "-", "--functions", "1", input=data, text=False)
+    assert flame_weights(path) == flame_weights(traced)
+    record("-c", "101", "--", trips / "trips", cwd=tmp_path)
+    inputs = [trips / "perf.data", tmp_path / "perf.data"]
+    assert api.export("html", inputs, path, functions=1, source_folders=trips).number == 1
+    assert flame_weights(path)[0] == "estimate" and "/* third */" in path.read_text()
