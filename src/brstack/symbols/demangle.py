@@ -2,16 +2,24 @@
 """C++ and Rust names as perf shows them: without parameters, return types or hashes."""
 
 import re
-from collections.abc import Callable
-from functools import cache
 
 import cython
+from cython.cimports.brstack.model.bits import bytes_start
+from cython.cimports.brstack.symbols.runtime import (
+    RTLD_LAZY,
+    Demangler,
+    dlopen,
+    dlsym,
+    free,
+    text_before,
+)
 
+from brstack.model.errors import UnsupportedError
 from brstack.model.text import printable
 from brstack.symbols.name_bombs import is_bomb
 
-_RUST_LEGACY = re.compile(rb"_ZN([\w$.]+)17h[0-9a-f]{16}E(\..*)?")
-_RUST_ESCAPE = re.compile(rb"\$(\w+)\$|\.\.")
+_RUST_LEGACY = rb"_ZN([\w$.]+)17h[0-9a-f]{16}E(\..*)?"
+_RUST_ESCAPE = rb"\$(\w+)\$|\.\."
 _RUST_ESCAPES = {
     None: b"::",
     b"SP": b"@",
@@ -25,8 +33,10 @@ _RUST_ESCAPES = {
 }
 _OPERATOR = re.compile(rb"operator(?:<=>|<<=?|>>=?|->\*?|[<>]=?| ) ?")
 _QUALIFIERS = re.compile(rb"\)(?: const| volatile| restrict| &&?)*")
+_convert = cython.declare(Demangler)
 
 
+@cython.ccall
 def printable_bytes(text: bytes) -> bytes:
     characters = cython.cast(cython.p_uchar, text)
     at: cython.Py_ssize_t
@@ -36,42 +46,41 @@ def printable_bytes(text: bytes) -> bytes:
     return text
 
 
-def demangle(name: bytes, parameters: bool = False) -> bytes:
+def spell(demangles: bool, parameters: bool, name: bytes) -> bytes:
+    return printable_bytes(demangle(name, parameters) if demangles else name)
+
+
+@cython.ccall
+def demangle(name: bytes, parameters: cython.bint = False) -> bytes:
     """A name that is not mangled, or is mangled wrongly or wildly, comes back as it is."""
     if name.startswith(b"_R"):
         return name if is_bomb(name, _rust) else _rust(name) or name
     if not name.startswith(b"_Z"):
         return name
-    if b"17h" in name and len(name) < 1 << 14 and (legacy := _RUST_LEGACY.fullmatch(name)):
+    if b"17h" in name and len(name) < 1 << 14 and (legacy := re.fullmatch(_RUST_LEGACY, name)):
         return _legacy_rust(legacy[1]) or name
-    mangled, convert = name.partition(b"@")[0].partition(b".")[0], _itanium()
-    whole = None if is_bomb(mangled, convert) else convert(mangled)
+    mangled = name[: text_before(bytes_start(name), bytes_start(b"@."))]
+    whole = None if is_bomb(mangled, _itanium) else _itanium(mangled)
     if not whole:
         return name
     # Virtual tables, thunks, guards and the like keep their whole description.
     return whole if parameters or name.startswith((b"_ZT", b"_ZG")) else _bare_name(whole)
 
 
-@cache
-def _itanium() -> Callable[[bytes], bytes | None]:
+def _itanium(name: bytes) -> bytes | None:
     """The C++ runtime's demangler, which is also perf's. LLVM's spells names differently."""
-    import ctypes
-
-    runtime = ctypes.PyDLL("libstdc++.so.6")
-    # The process's own `free`, which is not the C library's if another allocator was preloaded.
-    convert, free = runtime["__cxa_demangle"], ctypes.PyDLL(None)["free"]
-    convert.restype = ctypes.c_size_t
-    free.argtypes = [ctypes.c_size_t]
-
-    def itanium(name: bytes) -> bytes | None:
-        address: cython.size_t = convert(name, None, None, None)
-        if not address:
-            return None
-        text = cython.cast(bytes, cython.cast(cython.p_char, address))
-        free(address)
-        return text
-
-    return itanium
+    global _convert
+    if not _convert:
+        runtime = dlopen(bytes_start(b"libstdc++.so.6"), RTLD_LAZY)
+        if not runtime:
+            raise UnsupportedError("C++ names need libstdc++: install it, or give --no-demangle")
+        _convert = cython.cast(Demangler, dlsym(runtime, bytes_start(b"__cxa_demangle")))
+    converted = _convert(bytes_start(name), cython.NULL, cython.NULL, cython.NULL)
+    if not converted:
+        return None
+    text = cython.cast(bytes, converted)
+    free(converted)
+    return text
 
 
 @cython.cfunc
@@ -143,7 +152,7 @@ def _legacy_rust(path: bytes) -> bytes | None:
             return None
         end = digits.end() + int(digits[0])
         part, path = path[digits.end() : end], path[end:]
-        parts.append(_RUST_ESCAPE.sub(_unescape, part[1:] if part.startswith(b"_$") else part))
+        parts.append(re.sub(_RUST_ESCAPE, _unescape, part[1:] if part.startswith(b"_$") else part))
     return b"::".join(parts)
 
 

@@ -6,13 +6,13 @@ offset in an ELF file, an offset from a reference in the kernel, and the address
 
 import os
 import re
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from brstack.model.errors import FormatError
 from brstack.model.profile import UNKNOWN, Binary
 from brstack.model.rows import ALL_BITS, Rows
-from brstack.symbols.demangle import demangle, printable_bytes
+from brstack.symbols.demangle import spell
 from brstack.symbols.elf import Elf, open_regular
 from brstack.symbols.elf_symbols import offset_shift, read_symbols
 from brstack.symbols.files import BuildFiles
@@ -33,6 +33,8 @@ class Image:
         self.binary = binary
         self.options = options
         self.path = binary.path
+        # Choosing among aliases spells each, and two tables often hold the same name.
+        self.spell = lru_cache(8)(partial(spell, options.demangle, options.parameters))
 
     @property
     def build_id(self) -> bytes:
@@ -80,10 +82,6 @@ class Image:
 
     def frames(self, position: int) -> "list[Frame]":
         return []
-
-    def spell(self, name: bytes) -> bytes:
-        options = self.options
-        return printable_bytes(demangle(name, options.parameters) if options.demangle else name)
 
     def read_text(self, path: str) -> bytes:
         try:

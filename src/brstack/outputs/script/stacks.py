@@ -1,7 +1,9 @@
 # cython: boundscheck=False, infer_types=True
-"""Spells branch stacks: the hot loop of `script`. An entry is spelled once, and then copied."""
+"""Spells branch stacks: the hot loop of `script`. Each entry is a few copies of a fixed size.
 
-import contextlib
+A copy may run past the text's end, since that costs less than a mispredicted branch.
+"""
+
 import mmap
 from collections.abc import Callable
 
@@ -9,13 +11,13 @@ import cython
 from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, leading_zeros, prefetch
 from cython.cimports.brstack.model.layout import Bytes, Entry, WritableBytes
 from cython.cimports.brstack.model.memo import Memo, claim, clear, release
+from cython.cimports.brstack.outputs.script.span import Span
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
-from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.libc.string import memcpy
 
 from brstack.model.runs import Buffer
 from brstack.outputs.script import spelling
 
-_HALF = cython.declare(uint64_t, 0xFFFFFFFF)
 _CYCLES = cython.declare(uint64_t, spelling.CYCLES)
 _PRINTED_BITS = cython.declare(uint64_t, spelling.PRINTED_BITS)
 # The privilege is not printed, so its bits can mark a tag as filled, and a text as tailless.
@@ -23,17 +25,32 @@ _FILLED = cython.declare(uint64_t, 1 << 30)
 _TAILLESS = cython.declare(uint64_t, 1 << 31)
 
 # The output holds a whole batch, which another process may have to precede (see turns.py).
-# A known entry and its tail fit in what is spare.
-_SPARE = cython.declare(int64_t, 4096)
-_OUTPUT_SIZE = cython.declare(int64_t, (4 << 20) - _SPARE)
-_LONGEST_KNOWN = cython.declare(int64_t, 3968)
-# Up to this many known entries stay in the processor's cache.
-_FEW = cython.declare(int64_t, 4096)
-_MOST_KNOWN = cython.declare(int64_t, 3 << 17)
-_KNOWN_BYTES = cython.declare(int64_t, 62 << 20)
-_INDEX_BITS = cython.declare(int64_t, 19)
+_OUTPUT_SIZE = cython.declare(int64_t, 4 << 20)
+# This many entries with short texts fit in what is spare after the output.
+_STRIDE = cython.declare(int64_t, 32)
+_SPARE = 16 << 10
 _MOST_SPAN_BYTES = cython.declare(int64_t, 32 << 20)
 _MOST_PAGES = cython.declare(uint64_t, 100_000)
+# Entries are looked up among the known ones while that pays: each earns 1, and a miss costs more.
+_COST_OF_A_MISS = cython.declare(int64_t, 16)
+_CREDIT_A_WRITE = cython.declare(int64_t, 200)
+_MOST_CREDIT = cython.declare(int64_t, 20_000)
+_HINTS = 1 << 19
+
+
+@cython.final
+@cython.cclass
+class _Memory:
+    """Zeros that take no room until they are used."""
+
+    mapping: mmap.mmap
+    start: cython.p_char
+    _view: WritableBytes
+
+    def __init__(self, size: int) -> None:
+        self.mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self._view = memoryview(self.mapping)
+        self.start = cython.cast(cython.p_char, cython.address(self._view[0]))
 
 
 @cython.final
@@ -41,95 +58,115 @@ _MOST_PAGES = cython.declare(uint64_t, 100_000)
 class _Spans:
     """The spans that have been found, cut at page boundaries and listed by page.
 
-    A span is stored as five words and then its two texts. The words are: its first address; the
-    key of its mappings above its extent; its base; the sizes of its texts; and whether it shows
-    a number above the place of the next span in the same page.
+    Each is stored with its two texts after it. Place 0 holds one that covers nothing, since no key
+    is 0. A hint is the place of the span that was last found for some 16 addresses.
     """
 
+    store: cython.p_char
+    hints: cython.pointer[uint32_t]
+    # Earlier stores, until the caller clears this: it may still hold a span of theirs.
+    retired: list[_Memory]
+    _used: int64_t
     _span_of: Callable[[int, int], spelling.Span]
-    _store: bytearray
+    _storage: _Memory
+    _hint_storage: _Memory
     _pages: Memo
-    _latest: uint64_t
 
     def __init__(self, span_of: Callable[[int, int], spelling.Span]) -> None:
-        self._span_of = span_of
-        self._forget()
+        self._span_of, self.retired = span_of, []
+        self._forget(0)
 
     def __dealloc__(self) -> None:
         release(cython.address(self._pages))
 
-    def _forget(self) -> None:
-        # Place 0 holds a span that covers nothing, since no key is 0.
-        self._store, self._latest = bytearray(40), 0
-        clear(cython.address(self._pages))
-
     @cython.cfunc
-    def find(self, pid: uint64_t, key: uint64_t, address: uint64_t) -> cython.pointer[uint64_t]:
-        if not _covers(self._at(self._latest), key, address):
-            if len(self._store) > _MOST_SPAN_BYTES or self._pages.used > _MOST_PAGES:
-                self._forget()
-            page = claim(cython.address(self._pages), address >> 12, 0, 0, key)
-            place: uint64_t = page[0].values[0]
-            while place and not _covers(self._at(place), key, address):
-                place = self._at(place)[4] & _HALF
-            if not place:
-                place = page[0].values[0] = self._add(pid, key, address, page[0].values[0])
-            self._latest = place
-        return self._at(self._latest)
+    @cython.inline
+    @cython.exceptval(check=False)
+    def hint(self, key: uint64_t, address: uint64_t) -> cython.pointer[uint32_t]:
+        """Neighbours in the code have neighbouring hints."""
+        return self.hints + ((address >> 4) + (address >> 23) + key * 4099 & (1 << 19) - 1)
 
     @cython.cfunc
     @cython.inline
     @cython.exceptval(check=False)
-    def _at(self, place: uint64_t) -> cython.pointer[uint64_t]:
-        return _words(bytearray_start(self._store) + place)
+    def hinted(self, key: uint64_t, address: uint64_t) -> cython.pointer[Span]:
+        return self._at(self.hint(key, address)[0])
 
     @cython.cfunc
-    def _add(self, pid: uint64_t, key: uint64_t, address: uint64_t, link: uint64_t) -> int64_t:
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _at(self, place: uint64_t) -> cython.pointer[Span]:
+        return cython.cast(cython.pointer[Span], self.store + place)
+
+    @cython.cfunc
+    def _forget(self, extra: int64_t) -> cython.void:
+        self.retired.append(self._storage)
+        self._storage = _Memory(_MOST_SPAN_BYTES + extra + _SPARE)
+        self._hint_storage = _Memory(4 * _HINTS)
+        self.store, self._used = self._storage.start, cython.sizeof(Span)
+        self.hints = cython.cast(cython.pointer[uint32_t], self._hint_storage.start)
+        clear(cython.address(self._pages))
+
+    @cython.cfunc
+    def search(self, pid: uint64_t, key: uint64_t, address: uint64_t) -> cython.pointer[Span]:
+        place: uint64_t = self._list(key, address)[0]
+        while place and not _covers(self._at(place), key, address):
+            place = self._at(place)[0].next
+        if not place:
+            place = self._add(pid, key, address)
+        self.hint(key, address)[0] = place
+        return self._at(place)
+
+    @cython.cfunc
+    @cython.inline
+    def _list(self, key: uint64_t, address: uint64_t) -> cython.pointer[uint64_t]:
+        return claim(cython.address(self._pages), address >> 12, 0, 0, key)[0].values
+
+    @cython.cfunc
+    def _add(self, pid: uint64_t, key: uint64_t, address: uint64_t) -> int64_t:
         before: bytes
         after: bytes
         first: uint64_t
         last: uint64_t
         first, last, before, base, after = self._span_of(pid, address)
         first, last = max(first, address >> 12 << 12), min(last, address | 0xFFF)
-        place: int64_t = len(self._store)
-        self._store += bytes(40) + before + after + bytes(-(len(before) + len(after)) & 7)
-        span = self._at(place)
-        span[0], span[1], span[2] = first, key << 32 | last - first, base or 0
-        span[3] = len(before) | len(after) << 32
-        span[4] = cython.cast(uint64_t, base is not None) << 32 | link
+        size: int64_t = cython.sizeof(Span) + (len(before) + len(after) + 7 & -8)
+        if self._used + size > _MOST_SPAN_BYTES or self._pages.used > _MOST_PAGES:
+            self._forget(size)
+        place, self._used = self._used, self._used + size
+        span, newest = self._at(place), self._list(key, address)
+        span[0].first, span[0].extent, span[0].key = first, last - first, key
+        span[0].base, span[0].shown = base or 0, 0 if base is None else -1
+        span[0].before, span[0].after = len(before), len(after)
+        span[0].next, newest[0] = newest[0], place
+        memcpy(_texts(span), bytes_start(before), len(before))
+        memcpy(_texts(span) + len(before), bytes_start(after), len(after))
+        at: uint64_t
+        for at in range(first >> 4, (last >> 4) + 1):
+            self.hint(key, at << 4)[0] = place
         return place
 
 
 @cython.final
 @cython.cclass
 class StackWriter:
-    """Without `span_of`, addresses are bare. With it, they are spelled as their span says.
-
-    A known entry is stored as four words and then its text. The words are: its source; its target;
-    its tag, which is the key of its mappings above its flags; and its text's size. Entries lie in
-    the order in which they first came, which keeps those of one stretch of code close together.
-    """
+    """Without `span_of`, addresses are bare. With it, they are spelled as their span says."""
 
     _write: Callable[[memoryview], object]
     _spans: _Spans
     _lead: cython.bint
-    # The output, the index and the known entries, one after the other.
-    _memory: WritableBytes
-    _mapping: mmap.mmap
-    _output: cython.p_char
+    _output: _Memory
     _used: int64_t
+    _flushes: int64_t
     # The four hex digits of each 16 bits.
-    _digits: bytearray
+    _digits: _Memory
     # Lossy caches, whose slots start with what they are for and end with their text's size: the
     # digits of an address above its low 16 bits, and what follows an entry's target.
-    _highs: bytearray
-    _tails: bytearray
-    # A hash table of the known entries' places. Place 0 holds an entry that matches none.
-    _index: cython.pointer[uint32_t]
-    _known: cython.p_char
-    _known_count: int64_t
-    _known_end: int64_t
-    _spelt: bytearray
+    _highs: _Memory
+    _tails: _Memory
+    # Another, whose slots hold a source, a target, a tag, a size, and then the entry's text.
+    _known: _Memory
+    _credit: int64_t
 
     def __init__(
         self,
@@ -139,23 +176,14 @@ class StackWriter:
     ) -> None:
         self._write, self._lead = write, leading_space
         self._spans = cython.cast(_Spans, _Spans(span_of) if span_of else None)
-        self._spelt = bytearray(_SPARE)
-        self._digits = bytearray(4 << 16)
-        digits, alphabet = bytearray_start(self._digits), bytes_start(b"0123456789abcdef")
+        self._output, self._digits = _Memory(_OUTPUT_SIZE + _SPARE), _Memory((4 << 16) + 4)
+        self._highs, self._tails = _Memory(32 << 12), _Memory(64 << 12)
+        self._known, self._credit = _Memory(128 << 12), _MOST_CREDIT
+        digits, alphabet = self._digits.start, bytes_start(b"0123456789abcdef")
         at: int64_t
         for at in range(1 << 16):
             digits[4 * at], digits[4 * at + 1] = alphabet[at >> 12], alphabet[at >> 8 & 15]
             digits[4 * at + 2], digits[4 * at + 3] = alphabet[at >> 4 & 15], alphabet[at & 15]
-        self._highs, self._tails = bytearray(32 << 12), bytearray(64 << 12)
-        known_at: int64_t = _OUTPUT_SIZE + _SPARE + (4 << _INDEX_BITS)
-        self._mapping = mmap.mmap(-1, known_at + _KNOWN_BYTES, mmap.MAP_PRIVATE)
-        # With small pages, a large program's entries miss the TLB more often than not.
-        with contextlib.suppress(OSError):
-            self._mapping.madvise(mmap.MADV_HUGEPAGE)
-        self._memory = memoryview(self._mapping)
-        self._output = cython.cast(cython.p_char, cython.address(self._memory[0]))
-        self._index = cython.cast(cython.pointer[uint32_t], self._output + _OUTPUT_SIZE + _SPARE)
-        self._known, self._known_end = self._output + known_at, 32
 
     def write(self, text: bytearray, plan: bytearray, runs: int64_t, entries: Buffer) -> None:
         """Writes `text` with stacks set into it.
@@ -168,35 +196,34 @@ class StackWriter:
         total: int64_t = len(entry_bytes) // cython.sizeof(Entry)
         step = cython.cast(cython.pointer[int64_t], bytearray_start(plan))
         done: int64_t = 0
+        self._credit += _CREDIT_A_WRITE
         for _ in range(runs):
             self._put(bytearray_start(text) + done, step[0] - done)
-            done, stack, count = step[0], first_entry + step[1], step[2]
-            if self._is_full():
-                memset(self._index, 0, 4 << _INDEX_BITS)
-                self._known_count, self._known_end = 0, 32
-            tag: uint64_t = _FILLED if self._spans is None else step[4] << 34 | _FILLED
-            if self._known_count < _FEW:
-                self._put_known(stack, count, step[3], tag, 0)
-            elif self._spans is None:
-                # Bare numbers are spelled sooner than they are found among many.
-                self._put_bare(stack, count)
-            else:
-                self._put_known(stack, count, step[3], tag, min(32, (total - step[1] - count) // 2))
+            done, first, count = step[0], step[1], step[2]
+            while count:
+                size: int64_t = min(count, _STRIDE)
+                count -= size
+                stack = first_entry + (first + count)
+                if self._credit > 0:
+                    self._put_known(stack, size, step[3], step[4])
+                    self._credit = min(self._credit + size, _MOST_CREDIT)
+                elif self._spans is None:
+                    self._put_bare(stack, size)
+                else:
+                    ahead: int64_t = min(size, (total - first - count - size) // 2)
+                    self._put_named(stack, size, step[3], step[4], ahead)
+                if self._used > _OUTPUT_SIZE:
+                    self._flush()
             step += 5
         self._put(bytearray_start(text) + done, step[0] - done)
         self._flush()
 
     @cython.cfunc
-    @cython.inline
-    @cython.exceptval(check=False)
-    def _is_full(self) -> cython.bint:
-        return self._known_count >= _MOST_KNOWN or self._known_end + 2 * _SPARE > _KNOWN_BYTES
-
-    @cython.cfunc
     @cython.exceptval(-1)
     def _flush(self) -> cython.int:
         used, self._used = self._used, 0
-        self._write(memoryview(self._mapping)[:used])
+        self._flushes += 1
+        self._write(memoryview(self._output.mapping)[:used])
         return 0
 
     @cython.cfunc
@@ -205,126 +232,166 @@ class StackWriter:
     def _put(self, text: cython.p_char, size: int64_t) -> cython.int:
         while self._used + size > _OUTPUT_SIZE:
             part: int64_t = max(0, _OUTPUT_SIZE - self._used)
-            memcpy(self._output + self._used, text, part)
+            memcpy(self._output.start + self._used, text, part)
             self._used, text, size = self._used + part, text + part, size - part
             self._flush()
         if size == 1:
-            self._output[self._used] = text[0]
+            self._output.start[self._used] = text[0]
         else:
-            memcpy(self._output + self._used, text, size)
+            memcpy(self._output.start + self._used, text, size)
         self._used += size
-        return 0
-
-    @cython.cfunc
-    @cython.exceptval(-1)
-    def _put_bare(self, stack: cython.pointer[Entry], count: int64_t) -> cython.int:
-        start, tails = self._output, bytearray_start(self._tails)
-        digits, highs = bytearray_start(self._digits), bytearray_start(self._highs)
-        at: int64_t
-        while count:
-            # As many as surely fit in what is spare.
-            left: int64_t = max(0, count - 32)
-            out = start + self._used
-            for at in range(count - 1, left - 1, -1):
-                out = _put_addresses(out, stack + at, highs, digits)
-                out = _put_tail(out, stack[at].flags, tails)
-            self._used, count = out - start, left
-            if self._used > _OUTPUT_SIZE:
-                self._flush()
         return 0
 
     @cython.cfunc
     @cython.inline
     @cython.exceptval(-1)
-    def _put_known(
-        self,
-        stack: cython.pointer[Entry],
-        count: int64_t,
-        pid: uint64_t,
-        owner: uint64_t,
-        ahead: int64_t,
-    ) -> cython.int:
-        """`owner` is the tag without flags. Prefetches for the entries `ahead` further on."""
-        start, known, index = self._output, self._known, self._index
-        tails = bytearray_start(self._tails)
-        out, end = start + self._used, start + _OUTPUT_SIZE
-        entry = stack + count
+    def _put_bare(self, stack: cython.pointer[Entry], count: int64_t) -> cython.int:
+        digits, highs, tails = self._digits.start, self._highs.start, self._tails.start
+        out, entry = self._output.start + self._used, stack + count
         while entry != stack:
             entry += -1
-            if ahead:
-                prefetch(index + _home(entry + 2 * ahead, owner))
-                text = known + index[_home(entry + ahead, owner)]
-                prefetch(text)
-                prefetch(text + 64)
-                prefetch(text + 128)
-            # Cycle counts would make too many different entries, so their tail comes separately.
-            flags: uint64_t = entry[0].flags
-            tag: uint64_t = owner | (_TAILLESS if flags & _CYCLES else flags & _PRINTED_BITS)
-            slot = _home(entry, owner)
-            text = known + index[slot]
-            while not _holds(_words(text), entry, tag) and text != known:
-                slot = slot + 1 & (1 << _INDEX_BITS) - 1
-                text = known + index[slot]
-            if text != known:
-                out = _copy(out, text + 32, _words(text)[3], ahead)
-            else:
-                self._used = out - start
-                self._put_new(entry, pid, tag, index + slot)
-                out = start + self._used
-            if flags & _CYCLES:
-                out = _put_tail(out, flags, tails)
-            if out - end > 0:
-                self._used, out = out - start, start
-                self._flush()
-        self._used = out - start
+            out = _put_address(out, ord(" "), entry[0].source, highs, digits)
+            out = _put_address(out, ord("/"), entry[0].target, highs, digits)
+            out = _put_tail(out, entry[0].flags, tails)
+        self._used = out - self._output.start
         return 0
 
     @cython.cfunc
     @cython.exceptval(-1)
-    def _put_new(
+    def _put_named(
+        self,
+        stack: cython.pointer[Entry],
+        count: int64_t,
+        pid: uint64_t,
+        key: uint64_t,
+        ahead: int64_t,
+    ) -> cython.int:
+        """Prefetches the spans of the entries `ahead` further on, and the hints beyond those."""
+        spans, digits, tails, lead = self._spans, self._digits.start, self._tails.start, self._lead
+        out, entry = self._output.start + self._used, stack + count
+        if len(spans.retired):
+            spans.retired.clear()
+        later = spans.hinted(key, stack[count - 1].target)
+        while entry != stack:
+            entry += -1
+            prefetch(spans.hint(key, entry[2 * ahead].source))
+            span = spans.hinted(key, entry[ahead].source)
+            prefetch(span)
+            prefetch(_texts(span) + 48)
+            source, target = entry[0].source, entry[0].target
+            span = _find(spans, pid, key, source)
+            out[0] = ord(" ")
+            out = _put_name(self, out + lead, span, source, digits)
+            out[0] = ord("/")
+            # The code ran straight on from the target to the later branch.
+            if not _covers(later, key, target):
+                later = _find(spans, pid, key, target)
+            out = _put_name(self, out + 1, later, target, digits)
+            out, later = _put_tail(out, entry[0].flags, tails), span
+        self._used = out - self._output.start
+        return 0
+
+    @cython.cfunc
+    @cython.exceptval(-1)
+    def _put_known(
+        self, stack: cython.pointer[Entry], count: int64_t, pid: uint64_t, key: uint64_t
+    ) -> cython.int:
+        """A small program has so few entries that each can be kept whole."""
+        known, tails = self._known.start, self._tails.start
+        out, entry = self._output.start + self._used, stack + count
+        printed_bits, cycles, tailless = _PRINTED_BITS, _CYCLES, _TAILLESS
+        owner: uint64_t = key << 34 | _FILLED
+        while entry != stack:
+            entry += -1
+            source, target, flags = entry[0].source, entry[0].target, entry[0].flags
+            # Cycle counts would make too many different entries, so their tail comes separately.
+            tag: uint64_t = owner | (tailless if flags & cycles else flags & printed_bits)
+            slot = _words(known + 128 * _slot_of(source ^ target << 23))
+            if slot[0] ^ source | slot[1] ^ target | slot[2] ^ tag:
+                self._used = out - self._output.start
+                self._learn(entry, pid, key, tag, slot)
+                out = self._output.start + self._used
+                continue
+            size: int64_t = slot[3]
+            memcpy(out, slot + 4, 48)
+            if size > 48:
+                memcpy(out + 48, slot + 10, 48)
+            out += size
+            if flags & cycles:
+                out = _put_tail(out, flags, tails)
+        self._used = out - self._output.start
+        return 0
+
+    @cython.cfunc
+    @cython.exceptval(-1)
+    def _learn(
         self,
         entry: cython.pointer[Entry],
         pid: uint64_t,
+        key: uint64_t,
         tag: uint64_t,
-        slot: cython.pointer[uint32_t],
+        slot: cython.pointer[uint64_t],
     ) -> cython.int:
-        size: int64_t
-        text = bytearray_start(self._spelt)
+        start, flushes = self._used, self._flushes
         if self._spans is None:
-            digits, highs = bytearray_start(self._digits), bytearray_start(self._highs)
-            size = _put_addresses(text, entry, highs, digits) - text
+            self._put_bare(entry, 1)
         else:
-            text[0] = ord(" ")
-            size = self._spell(self._lead, pid, tag >> 34, entry[0].source)
-            bytearray_start(self._spelt)[size] = ord("/")
-            size = self._spell(size + 1, pid, tag >> 34, entry[0].target)
-            text = bytearray_start(self._spelt)
-        if not tag & _TAILLESS:
-            size = _put_tail(text + size, entry[0].flags, bytearray_start(self._tails)) - text
-        if size <= _LONGEST_KNOWN and not self._is_full():
-            known = _words(self._known + self._known_end)
-            known[0], known[1], known[2], known[3] = entry[0].source, entry[0].target, tag, size
-            memcpy(known + 4, text, size)
-            slot[0] = self._known_end
-            self._known_count += 1
-            self._known_end += 32 + (size + 15) // 16 * 16
-        return self._put(text, size)
+            self._put_named(entry, 1, pid, key, 0)
+        size: int64_t = self._used - start
+        if tag & _TAILLESS:
+            size -= _tail_of(entry[0].flags, self._tails.start)[63]
+        if size <= 96 and flushes == self._flushes:
+            slot[0], slot[1], slot[2], slot[3] = entry[0].source, entry[0].target, tag, size
+            memcpy(slot + 4, self._output.start + start, size)
+        self._credit -= _COST_OF_A_MISS
+        return 0
 
     @cython.cfunc
-    def _spell(self, at: int64_t, pid: uint64_t, key: uint64_t, address: uint64_t) -> int64_t:
-        """Writes an address into `_spelt`, leaving room for a tail. Gives where it ends."""
-        span = self._spans.find(pid, key, address)
-        before: int64_t = span[3] & _HALF
-        after: int64_t = span[3] >> 32
-        if at + before + after + 128 > len(self._spelt):
-            self._spelt += bytes(before + after + 128)
-        start, texts = bytearray_start(self._spelt), cython.cast(cython.p_char, span + 5)
-        memcpy(start + at, texts, before)
-        out = start + at + before
-        if span[4] >> 32:
-            out = _put_hex(out, address - span[2], bytearray_start(self._digits))
-        memcpy(out, texts + before, after)
-        return out + after - start
+    def put_long_name(
+        self, out: cython.p_char, span: cython.pointer[Span], address: uint64_t
+    ) -> cython.p_char:
+        self._used = out - self._output.start
+        self._put(_texts(span), span[0].before)
+        if span[0].shown:
+            out = self._output.start + self._used
+            self._used += _put_hex(out, address - span[0].base, self._digits.start) - out
+        if span[0].after:
+            self._put(_texts(span) + span[0].before, span[0].after)
+        return self._output.start + self._used
+
+
+# These two are not methods, since Cython asks Python for an error after each method's pointer.
+@cython.cfunc
+@cython.inline
+def _find(spans: _Spans, pid: uint64_t, key: uint64_t, address: uint64_t) -> cython.pointer[Span]:
+    span = spans.hinted(key, address)
+    return span if _covers(span, key, address) else spans.search(pid, key, address)
+
+
+@cython.cfunc
+@cython.inline
+def _put_name(
+    writer: StackWriter,
+    out: cython.p_char,
+    span: cython.pointer[Span],
+    address: uint64_t,
+    digits: cython.p_char,
+) -> cython.p_char:
+    before, after, shown = span[0].before, span[0].after, span[0].shown
+    if before | after > 63:
+        return writer.put_long_name(out, span, address)
+    number: uint64_t = address - span[0].base & shown
+    memcpy(out, _texts(span), 64)
+    out += before
+    if number >> 16:
+        out = _put_hex(out, number, digits)
+    else:
+        size: int64_t = 67 - leading_zeros(number | 1) >> 2
+        memcpy(out, digits + 4 * number + (4 - size), 4)
+        out += size & shown
+    if after:
+        memcpy(out, _texts(span) + before, 64)
+    return out + after
 
 
 @cython.cfunc
@@ -337,58 +404,34 @@ def _words(start: cython.p_char) -> cython.pointer[uint64_t]:
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def _hash(word: uint64_t, bits: int64_t) -> uint64_t:
+def _texts(span: cython.pointer[Span]) -> cython.p_char:
+    return cython.cast(cython.p_char, span + 1)
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _covers(span: cython.pointer[Span], key: uint64_t, address: uint64_t) -> cython.bint:
+    return span[0].key == key and address - span[0].first <= span[0].extent
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _slot_of(word: uint64_t) -> uint64_t:
     golden_ratio: uint64_t = 0x9E3779B97F4A7C15
-    return word * golden_ratio >> 64 - bits
+    return word * golden_ratio >> 52
 
 
 @cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _home(entry: cython.pointer[Entry], owner: uint64_t) -> uint64_t:
-    return _hash(entry[0].source ^ entry[0].target << 23 ^ owner, _INDEX_BITS)
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _holds(
-    known: cython.pointer[uint64_t], entry: cython.pointer[Entry], tag: uint64_t
-) -> cython.bint:
-    return known[0] == entry[0].source and known[1] == entry[0].target and known[2] == tag
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _covers(span: cython.pointer[uint64_t], key: uint64_t, address: uint64_t) -> cython.bint:
-    return span[1] >> 32 == key and address - span[0] <= span[1] & 0xFFF
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _copy(out: cython.p_char, text: cython.p_char, size: int64_t, varies: int64_t) -> cython.p_char:
-    """Where sizes vary, copying too much costs less than a mispredicted branch."""
-    memcpy(out, text, 48)
-    if varies or size > 48:
-        memcpy(out + 48, text + 48, 80)
-        if size > 128:
-            memcpy(out + 128, text + 128, size - 128)
-    return out + size
-
-
-@cython.cfunc
-@cython.inline
 @cython.exceptval(check=False)
 def _put_hex(out: cython.p_char, number: uint64_t, digits: cython.p_char) -> cython.p_char:
     zeros: uint64_t = leading_zeros(number | 1) & 60
     number <<= zeros
     memcpy(out, digits + 4 * (number >> 48), 4)
-    if zeros < 48:
-        memcpy(out + 4, digits + 4 * (number >> 32 & 0xFFFF), 4)
-        memcpy(out + 8, digits + 4 * (number >> 16 & 0xFFFF), 4)
-        memcpy(out + 12, digits + 4 * (number & 0xFFFF), 4)
+    memcpy(out + 4, digits + 4 * (number >> 32 & 0xFFFF), 4)
+    memcpy(out + 8, digits + 4 * (number >> 16 & 0xFFFF), 4)
+    memcpy(out + 12, digits + 4 * (number & 0xFFFF), 4)
     return out + (16 - (zeros >> 2))
 
 
@@ -396,41 +439,49 @@ def _put_hex(out: cython.p_char, number: uint64_t, digits: cython.p_char) -> cyt
 @cython.inline
 @cython.exceptval(check=False)
 def _put_address(
-    out: cython.p_char, address: uint64_t, highs: cython.p_char, digits: cython.p_char
+    out: cython.p_char,
+    lead: cython.char,
+    address: uint64_t,
+    highs: cython.p_char,
+    digits: cython.p_char,
 ) -> cython.p_char:
-    slot = highs + 32 * _hash(address >> 16, 12)
+    out[0] = lead
+    slot = highs + 32 * _slot_of(address | 0xFFFF)
     if _words(slot)[0] != address | 0xFFFF:
-        memcpy(out, bytes_start(b"0x"), 2)
-        end = _put_hex(out + 2, address, digits)
-        if address >> 16:
-            _words(slot)[0], _words(slot)[3] = address | 0xFFFF, end - out - 4
-            memcpy(slot + 8, out, 16)
-        return end
+        return _put_new_address(out + 1, address, slot, digits)
     size: int64_t = _words(slot)[3]
-    memcpy(out, slot + 8, 16)
-    memcpy(out + size, digits + 4 * (address & 0xFFFF), 4)
-    return out + size + 4
+    memcpy(out + 1, slot + 8, 16)
+    memcpy(out + 1 + size, digits + 4 * (address & 0xFFFF), 4)
+    return out + size + 5
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _put_new_address(
+    out: cython.p_char, address: uint64_t, slot: cython.p_char, digits: cython.p_char
+) -> cython.p_char:
+    memcpy(out, bytes_start(b"0x"), 2)
+    end = _put_hex(out + 2, address, digits)
+    if address >> 16:
+        _words(slot)[0], _words(slot)[3] = address | 0xFFFF, end - out - 4
+        memcpy(slot + 8, out, 16)
+    return end
 
 
 @cython.cfunc
 @cython.inline
-@cython.exceptval(check=False)
-def _put_addresses(
-    out: cython.p_char, entry: cython.pointer[Entry], highs: cython.p_char, digits: cython.p_char
-) -> cython.p_char:
-    out[0] = ord(" ")
-    out = _put_address(out + 1, entry[0].source, highs, digits)
-    out[0] = ord("/")
-    return _put_address(out + 1, entry[0].target, highs, digits)
+def _tail_of(flags: uint64_t, tails: cython.p_char) -> cython.p_char:
+    flags |= _FILLED
+    slot = tails + 64 * _slot_of(flags)
+    if _words(slot)[0] != flags:
+        _learn_tail(slot, flags)
+    return slot
 
 
 @cython.cfunc
 @cython.inline
 def _put_tail(out: cython.p_char, flags: uint64_t, tails: cython.p_char) -> cython.p_char:
-    flags |= _FILLED
-    slot = tails + 64 * _hash(flags, 12)
-    if _words(slot)[0] != flags:
-        _learn_tail(slot, flags)
+    slot = _tail_of(flags, tails)
     size: int64_t = slot[63]
     memcpy(out, slot + 8, 32)
     if size > 32:

@@ -1,0 +1,9 @@
+class Span:
+    first: int
+    base: int
+    key: int
+    before: int
+    after: int
+    next: int
+    extent: int
+    shown: int
