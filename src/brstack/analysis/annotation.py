@@ -134,7 +134,8 @@ class Annotator:
         if image.elf and not function.end:
             raise UnsupportedError(f"{image.path} has no symbols or unwind tables for this code")
         if not processor or not image.code(function.start, 1):
-            raise UnsupportedError(f"cannot annotate {name}: {image.why_no_code()}")
+            what = name if function.end else "the code"
+            raise UnsupportedError(f"cannot annotate {what}: {image.why_no_code()}")
         if function.end - function.start > _LARGEST_FUNCTION:
             raise UnsupportedError(f"cannot annotate {name}: it is over 4 MiB long")
         ranges = _rows_in(self._ranges, function, _LONGEST_RUN_UP)
@@ -237,7 +238,9 @@ class _Code:
                 self._mispredicts[source] += mispredicts
                 continue
             self._interrupted[source] += count
-            if binary == self._function.binary and type_number(flags) not in INTERRUPTIONS:
+            # Where no type was saved, an interrupt is known by where it leads.
+            is_to_user = binary and not self._functions.profile.binaries[binary].in_kernel
+            if is_to_user and type_number(flags) not in INTERRUPTIONS:
                 unfitting += count
         if unfitting > fitting and not self._image.binary.in_kernel:
             raise FormatError(

@@ -1,6 +1,5 @@
 """The functions that a profile touches, and how hot each is."""
 
-from bisect import bisect_right
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -18,7 +17,9 @@ from brstack.model.profile import (
     Profile,
 )
 from brstack.model.rows import ALL_BITS, Rows
-from brstack.symbols.unwind import function_bounds
+from brstack.symbols.image import NO_SYMBOLS
+from brstack.symbols.table import locate
+from brstack.symbols.unwind import unnamed_functions
 
 _UNNAMED = "[unknown]"
 
@@ -49,7 +50,7 @@ class FunctionTable:
     def __init__(self, profile: Profile, places: Places) -> None:
         self.profile, self.places = profile, places
         self._numbers: Numbering[Function] = Numbering()
-        self._bounds = cache(self._read_bounds)
+        self._unnamed = cache(lambda binary: unnamed_functions(places.image(binary).elf))
 
     @cached_property
     def hottest(self) -> list[Heat]:
@@ -74,7 +75,7 @@ class FunctionTable:
 
     def at(self, binary: int, position: int) -> Function:
         symbol = self.places.image(binary).symbols.find(position)
-        return self._function(binary, symbol, position)
+        return self._function(binary, symbol, 0 if symbol else self._unnamed(binary).find(position))
 
     def address(self, binary: int, position: int) -> int:
         """As objdump shows it, or the position if the binary is not at hand."""
@@ -98,18 +99,18 @@ class FunctionTable:
     @cached_property
     def _ends(self) -> tuple[Rows, Rows]:
         """The numbers of the functions that each trace leaves and enters."""
-
-        def numbers(places: Rows) -> Rows:
-            located = self.places.locate(places).select(0, 1)
-            nameless = places.select(1).masked(located.select(1).between(0, 0))
-            return Rows.join(located, nameless).map(lambda *at: self._numbers(self._function(*at)))
-
         traces = self.profile.traces
-        sources, targets = (
-            traces.select(SOURCE_BINARY, SOURCE),
-            traces.select(TARGET_BINARY, TARGET),
-        )
-        return numbers(sources), numbers(targets)
+        sources = self._numbered(traces.select(SOURCE_BINARY, SOURCE))
+        return sources, self._numbered(traces.select(TARGET_BINARY, TARGET))
+
+    def _numbered(self, places: Rows) -> Rows:
+        symbols = self.places.locate(places).select(0, 1)
+        nameless = places.masked(symbols.select(1).between(0, 0))
+        tables = [NO_SYMBOLS] * len(self.places.binaries)
+        for (binary,) in nameless.select(0).summed(1):
+            tables[binary] = self._unnamed(binary)
+        unnamed = locate(nameless, tables, [Rows(3)] * len(tables)).select(1)
+        return Rows.join(symbols, unnamed).map(lambda *at: self._numbers(self._function(*at)))
 
     @cached_property
     def _calls(self) -> Rows:
@@ -128,22 +129,15 @@ class FunctionTable:
         )
         return rows.where(kept)
 
-    def _function(self, binary: int, symbol: int, position: int) -> Function:
+    def _function(self, binary: int, symbol: int, unnamed: int) -> Function:
         if symbol:
             symbols = self.places.image(binary).symbols
             symbol = symbols.outermost(symbol)
             return Function(binary, symbol, symbols.start(symbol), symbols.end(symbol))
-        bounds = self._bounds(binary)
-        address = self.address(binary, position) if bounds else 0
-        after = bisect_right(bounds, address)
-        if not 0 < after < len(bounds) or bounds[after - 1] - address + position < 0:
-            return Function(binary)
-        shift = position - address
-        return Function(binary, 0, bounds[after - 1] + shift, min(bounds[after] + shift, ALL_BITS))
-
-    def _read_bounds(self, binary: int) -> list[int]:
-        elf = self.places.image(binary).elf
-        return function_bounds(elf) if elf else []
+        if unnamed:
+            table = self._unnamed(binary)
+            return Function(binary, 0, table.start(unnamed), table.end(unnamed))
+        return Function(binary)
 
 
 def _as_dict(pairs: Rows) -> dict[int, int]:

@@ -72,6 +72,8 @@ class Image:
         """With the remedy, if there is one."""
         if self.binary.symbol:
             return "the recording has names but no addresses: print it with `-F brstack`"
+        if self.binary == UNKNOWN:
+            return "the recording has no mapping for it; perf's text needs --show-mmap-events"
         if self.elf:
             return f"that is beyond the end of {self.path}"
         if not self.binary.in_kernel and self.path.startswith(("/tmp/perf-", "//", "[")):

@@ -2,23 +2,31 @@
 
 import struct
 
+from brstack.model.rows import ALL_BITS, Rows
 from brstack.symbols.elf import SHF_EXECINSTR, Elf
+from brstack.symbols.image import NO_SYMBOLS
+from brstack.symbols.table import SymbolTable
 
 # Version 1, then the encodings that every linker uses: the rows are pairs of signed 32-bit offsets.
 _USUAL_HEADER = b"\x01\x1b\x03\x3b"
 _HEADER_SIZE = 12
 
 
-def function_bounds(elf: Elf) -> list[int]:
-    """ELF addresses in order. The code between two neighbours is one function and its padding."""
-    index = elf.section(".eh_frame_hdr")
-    table = elf.contents(index) if index else b""
-    if not index or not table.startswith(_USUAL_HEADER):
-        return []
+def unnamed_functions(elf: Elf | None) -> SymbolTable:
+    """By position. Each runs up to the next, or to the end of its section."""
+    index = elf.section(".eh_frame_hdr") if elf else None
+    table = elf.contents(index) if elf and index else b""
+    if not elf or not index or not table.startswith(_USUAL_HEADER):
+        return NO_SYMBOLS
     rows = table[_HEADER_SIZE:]
-    offsets = struct.iter_unpack(f"{elf.order}i4x", rows[: len(rows) - len(rows) % 8])
-    bounds = {index.address + offset for (offset,) in offsets}
+    offsets = struct.unpack_from(f"{elf.order}{len(rows) // 8 * 2}i", rows)
+    bounds = [(index.address + offset) & ALL_BITS for offset in offsets[::2]]
     for section in elf.sections:
         if section.flags & SHF_EXECINSTR:
-            bounds |= {section.address, section.address + section.size}
-    return sorted(bounds)
+            bounds += [section.address, (section.address + section.size) & ALL_BITS]
+    spans = [
+        (s.address, s.file_size + 1, s.offset - s.address) for s in elf.segments if s.executable
+    ]
+    starts = Rows.of(bounds).shifted(Rows.of((n & ALL_BITS for span in spans for n in span), 3))
+    starts = starts.where(starts)
+    return SymbolTable(Rows.join(starts, Rows(3, bytes(24 * len(starts)))), lambda _: b"")
