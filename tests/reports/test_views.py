@@ -161,6 +161,15 @@ def test_loop_entered_at_its_test_with_code_out_of_line(program, tmp_path):
     assert pick(brstack.report(path, "loops"), "head", "trip_count") == [("work+0x28", 8)]
 
 
+def test_inner_loop_of_a_loop_whose_entry_was_not_sampled(program, tmp_path):
+    work = program.work
+    turn = [(work + 0x40, work + 0x10, COND), *[(work + 0x30, work + 0x20, COND)] * 3]
+    stacks = at_base([*turn * 5, turn[0]])
+    path = write_recording(tmp_path / "data", mapping(program.path), stacks)
+    loops = pick(brstack.report(path, "loops"), "head", "depth", "trip_count")
+    assert loops == [("work+0x20", 2, 4), ("work+0x10", 1, None)]
+
+
 @needs_x86_64
 @pytest.mark.parametrize("level", ["-O0", "-O1", "-O2"])
 def test_trip_counts_of_a_real_program(level, tmp_path):

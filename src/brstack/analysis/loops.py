@@ -74,7 +74,8 @@ def _loops(binary: int, traces: list[_Trace]) -> Iterator[Loop]:
                 block: sum(n for before, n in inflows[block].items() if before not in body)
                 for block in body
             }
-            head = max(sorted(body), key=lambda b: (entries[b], sum(inflows[b].values())))
+            # If no entry was sampled, the first block: the busiest may be an inner loop's head.
+            head = max(sorted(body), key=entries.__getitem__)
             iterations = sum(inflows[head].values())
             yield Loop(binary, starts[head], iterations, sum(entries.values()), depth)
             waiting.append((body - {head}, depth + 1))
