@@ -21,7 +21,7 @@ _ODD_VALUES = None, True, -1, -(2**63), 2**64, 1.5, -1.0, "", "\ud800", "\0", "x
 
 
 def few(random: Random) -> range:
-    return range(random.choice((1, 1, 1, 2, 2, 3, 6)))
+    return range(random.choice((1, 1, 1, 2, 2, 3, 6, 12)))
 
 
 def mutated(

@@ -188,7 +188,7 @@ def trace(random: Random, seeds: Path) -> Case:
 
 
 def _event(random: Random, event: Any) -> Any:
-    if not isinstance(event, list) or len(event) != 3 or not isinstance(event[2], dict):
+    if not isinstance(event, list) or list(map(type, event)) != [int, str, dict]:
         return event
     number, name, fields = event
     where = {"time": 1, "pid": fields.get("pid"), "address": fields.get("start", 2**64 - 2)}
