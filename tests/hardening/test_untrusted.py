@@ -53,6 +53,7 @@ def hostile(tmp_path_factory):
     code = mapping(program.path, 0)._replace(path=str(folder / NAME))
     symbol = NAME.replace("=", "@")
     run(tool("objcopy"), f"--redefine-sym=called={symbol}", program.path, code.path)
+    pt.assemble(folder, SOURCE + "nop", name="unrelated")
     other_build = code._replace(start=0x900000, build_id=b"other")
     texts = dict.fromkeys(("hostname", "os_release"), NAME) | {"command_line": (NAME,)}
     events = Comm(0, 1, 1, NAME), code, TraceError(1, 1, 1, 0, NAME)
@@ -95,7 +96,7 @@ def assert_inert(text):
         "info trace",
         "info profile",
         "buildid-list -i data",
-        "export bolt -i data -o - --binary /bin/true",
+        "export bolt -i data -o - --binary unrelated",
         "insns -i trace --lines",
         "calls -i trace",
         "insns -i trace.json",
@@ -209,7 +210,8 @@ def test_a_fifo_in_a_bundle_or_among_a_folders_parts(trap, tmp_path):
     description = pt.bundle_of(trap.program, pt.psb(trap.program.main) + pt.tnt("t"))
     description["processes"][0]["modules"][0]["file"] = "module"
     with never_opened(tmp_path / "module"):
-        assert "is missing" in brstack("insns", "-i", pt.save(description, tmp_path)).stderr
+        done = brstack("insns", "-i", pt.save(description, tmp_path), check=False)
+        assert "is missing" in done.stderr
     (tmp_path / "parts").mkdir()
     (tmp_path / "parts" / "data").write_bytes((tmp_path / "input").read_bytes()[:-1])
     with never_opened(tmp_path / "parts" / "data.0"):

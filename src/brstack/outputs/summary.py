@@ -49,7 +49,7 @@ class Summary(NamedTuple):
         ]
         own = self._asdict() | {"binaries": [binary._asdict() for binary in self.binaries]}
         del own["description"]
-        return json.dumps(header | own, indent=2)
+        return json.dumps(_as_text(header | own), indent=2)
 
     def facts(self) -> list[tuple[str, str]]:
         about = self.description
@@ -85,6 +85,15 @@ class Summary(NamedTuple):
         if len(self.binaries) > _LISTED:
             lines.append(f"and {len(self.binaries) - _LISTED} more; --format json lists all")
         return "\n".join(map(printable, lines))
+
+
+def _as_text(value: object) -> object:
+    """Bytes that are not UTF-8 would become lone surrogates, which strict parsers refuse."""
+    if isinstance(value, dict):
+        return {key: _as_text(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_text, value))
+    return printable(value) if isinstance(value, str) else value
 
 
 def _event(event: SampledEvent) -> str:

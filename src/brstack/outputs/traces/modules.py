@@ -69,7 +69,8 @@ class ModuleStore:
         self._files: dict[object, str] = {}
 
     def copy(self, elf: Elf, path: str, bias: int) -> Module:
-        name = os.path.basename(path)
+        # The recording chose this name, and the file may have been found under another.
+        name = os.fsdecode(os.fsencode(os.path.basename(path))[:255]).lstrip(".") or "module"
         file = self._save(elf.build_id or path, name, lambda: elf.read(0, elf.size))
         address = (bias + min(segment.address for segment in elf.segments)) % 2**64
         module = {"systemPath": path, "file": file}
