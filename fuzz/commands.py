@@ -21,6 +21,8 @@ def for_profile(random: Random) -> str:
             f"info input --format {random.choice(('text', 'json'))}",
             f"export {optimiser} -i input -o output --binary ../seeds/program.elf",
             f"diff input ../seeds/program.brprof {form}",
+            f"annotate -i input {random.choice(('', 'fib'))}",
+            "export html -i input -o output",
             "merge -j 1 input -o output",
         )
     )

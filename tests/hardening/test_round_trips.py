@@ -199,7 +199,9 @@ def wander(maker, folder):
             executed.append(place[at])
             word, following = code[at], at + 1
             if word != "nop" and (word != "jz" or maker.random() < 0.5):
-                following = targets[at] if word in ("jz", "jmp", "call") else maker.randrange(0, 80, 8)
+                following = (
+                    targets[at] if word in ("jz", "jmp", "call") else maker.randrange(0, 80, 8)
+                )
                 if word == "ret" and returns and maker.random() < 0.9:
                     following = returns.pop()
                 returns += [at + 1] * word.startswith("call")
