@@ -97,6 +97,7 @@ def test_the_graph_conserves_flow_and_leads_to_the_code(page, traced):
     page.open(traced)
     page.click("#function-table a", "work")
     assert Counter(page.texts(".edge title")) >= Counter(["2,000", "2,000", "1,500", "1,500"])
+    assert page.texts(".node.chosen text")[1] == "trips.c:12"
     page.click(".node text", "call third")
     assert any(text.endswith("<third>") for text in page.texts("#listing .chosen td"))
     assert "trips.c:20  third(i); /* third */" in page.texts("#listing .source td")

@@ -1,4 +1,4 @@
-"""The file that `merge` writes. docs/reports.md gives its layout."""
+"""The file that `merge` writes. docs/formats.md gives its layout."""
 
 import os
 import struct

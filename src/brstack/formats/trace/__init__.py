@@ -1,1 +1,1 @@
-"""The trace file: every branch of every thread, in chunks. docs/traces.md describes it."""
+"""The trace file: every branch of every thread, in chunks. docs/formats.md describes it."""

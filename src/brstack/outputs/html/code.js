@@ -3,7 +3,9 @@ function showCode(number, address) {
   const details = stored(`function-${number}`);
   const lines = records("line", details.lines);
   const figures = data.figures.filter(([field]) => lines.some((line) => line[field]));
-  const hottest = lines.reduce((best, line) => (line.percent > best.percent ? line : best));
+  const hottest = lines
+    .filter((line) => line.address)
+    .reduce((best, line) => (line.percent > best.percent ? line : best), { percent: 0 });
   const graph = flowGraph(details.graph, (first) => choose(first, false, true));
 
   function choose(at, scrollsGraph, scrollsCode) {

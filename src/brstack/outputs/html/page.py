@@ -56,7 +56,7 @@ def page(
 
 def _details(annotation: Annotation) -> dict[str, object]:
     return {
-        "about": f"{printable(annotation.path)}; {describe(annotation)}",
+        "about": f"{printable(annotation.path.rpartition('/')[2])}; {describe(annotation)}",
         "lines": [
             line._replace(percent=float(f"{line.percent:.2g}")) for line in code_lines(annotation)
         ],
