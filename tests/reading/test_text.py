@@ -68,7 +68,13 @@ def test_spellings(saved, entry, flags):
         bz2.compress,
         lzma.compress,
         zstandard.compress,
+        lambda text: b"P*M\x18\4\0\0\0size" + zstandard.compress(text),
         lambda text: text.replace(b"\n", b"\r\n"),
+        lambda text: text.replace(b"\n", b"\r"),
+        lambda text: text.replace(b"\n", b" \t\n\n"),
+        lambda text: text.replace(b" \n", b"\n"),
+        lambda text: gzip.compress(text.replace(b"\n", b"\r\n").decode().encode("utf-16")),
+        lambda text: TEXT.decode().encode("utf-8-sig") * 2,
         lambda text: text.decode().encode("utf-8-sig"),
         lambda text: text.decode().encode("utf-16"),
     ],
@@ -78,6 +84,21 @@ def test_as_people_save_it(saved, save):
     assert first == second
     assert (first.tid, first.cpu, first.time, first.period) == (12, 1, 3_000_004_000, 5)
     assert (first.ip, [branch.source for branch in first.branches]) == (0x401000, [1, 3])
+
+
+@pytest.mark.parametrize(
+    ("first", "count"), [("3", 3), ("3 ", 3), ("10000\r", 10000), ("10000  ", 10000), ("10000 ", 1)]
+)
+def test_a_lone_number_is_a_count_unless_perf_printed_it_as_a_task(saved, first, count):
+    text = f"{first}\n\t          4005dc\n 0x1/0x2/P/-/-/1\n"
+    assert sum(map(len, brstack.open(saved(text.encode())).batches())) == count
+
+
+def test_zeros_left_by_a_crash_do_not_pass_for_the_end_of_a_line(saved):
+    with pytest.warns(BrstackWarning, match="line 2"):
+        assert (
+            len(list(brstack.open(saved(TEXT + b" 0x1/0x2/P/-/-/1\0\0\0 0x3/0x4/P/-/-/1\n")))) == 1
+        )
 
 
 def test_a_cut_line_is_reported(saved):

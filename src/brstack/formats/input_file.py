@@ -15,7 +15,14 @@ if TYPE_CHECKING:
 
 _CHUNK = 1 << 20
 _START_SIZE = 16
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma", b"(\xb5/\xfd": "zstd"}
+# The libraries, by magic number. pzstd begins with a frame that holds no data.
+_COMPRESSIONS = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bz2",
+    b"\xfd7zXZ\0": "lzma",
+    b"(\xb5/\xfd": "zstandard",
+    b"P*M\x18": "zstandard",
+}
 
 
 class InputFile:
@@ -142,8 +149,7 @@ class InputFile:
     def _decompress(self, file: "io.BufferedReader[_Rejoined]") -> Iterator[bytes]:
         import importlib
 
-        library = "zstandard" if self._compression == "zstd" else self._compression
-        stream = importlib.import_module(library).open(file, "rb")
+        stream = importlib.import_module(self._compression).open(file, "rb")
         offset = 0
         while True:
             try:

@@ -135,6 +135,12 @@ static void release_ring(void *ring)
     STORE(((struct ring *)ring)->state, ENDED);
 }
 
+static void end_with_recorder(void)
+{
+    if (kill(shared->recorder, 0) && errno == ESRCH)
+        kill(getpid(), SIGKILL);
+}
+
 static bool make_room(u64 count)
 {
     if (self.ring == &no_ring && !claim_ring())
@@ -144,8 +150,7 @@ static bool make_room(u64 count)
         ring->limit = LOAD(ring->tail) + RING_WORDS;
         if (ring->limit - ring->head >= count)
             break;
-        if (kill(shared->recorder, 0) && errno == ESRCH)
-            kill(getpid(), SIGKILL);
+        end_with_recorder();
         usleep(100);
     }
     return true;
@@ -283,8 +288,22 @@ static void before_fork(void)
     self.parent_tid = syscall(SYS_gettid);
 }
 
+static void *watch_recorder(void *unused)
+{
+    for (;; sleep(1))
+        end_with_recorder();
+    return NULL;
+}
+
+/* The kernel tells only the recorder's own child of its death. QEMU must get every signal. */
 static void after_fork_in_child(void)
 {
+    pthread_t watcher;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_create(&watcher, NULL, watch_recorder, NULL);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
     self.ring = &no_ring;
     pthread_setspecific(ring_owner, NULL);
 }

@@ -95,7 +95,8 @@ class _Parser:
             self._source.admit(self._offset + _LEAST_WORK * (self._number + len(lines)))
             for line in lines:
                 self._number += 1
-                if not self._read(line.rstrip(b"\r\n")):
+                # Files that were joined have a byte-order mark each.
+                if not self._read(line.rstrip(b"\r\n").removeprefix(codecs.BOM_UTF8)):
                     self.strange_lines += 1
                     where = f"line {self._number}, at offset {self._offset}"
                     self._first_strange = self._first_strange or where
@@ -120,7 +121,7 @@ class _Parser:
             yield
 
     def _lines(self) -> Iterator[list[bytes]]:
-        chunks = self._source.chunks(3 * self._source.start.startswith(codecs.BOM_UTF8))
+        chunks = self._source.chunks()
         if self._source.start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             chunks = map(str.encode, codecs.iterdecode(chunks, "utf-16", "replace"))
         rest = bytearray()
@@ -179,8 +180,9 @@ class _Parser:
             return True
         if self._chain or line.strip():
             self._end_sample()
-        if line.isdigit():
-            self._repeats = int(line[:20])
+        # perf pads a task's id to five columns, and ends it with one space.
+        if (word := line.rstrip()).isdigit() and (len(word) < 5 or line != word + b" "):
+            self._repeats = int(word[:20])
         elif line.strip():
             self._start = start = read_start(line)
             return _is_sample(start) or line.endswith(b" ")
