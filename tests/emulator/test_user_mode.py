@@ -179,13 +179,49 @@ def test_requests_that_cannot_be_honoured_name_the_remedy(tmp_path):
         assert not (tmp_path / "perf.data").exists()
 
 
-def test_a_script_runs_under_its_interpreter_and_an_exec_is_reported(tmp_path):
+def test_a_script_runs_under_its_interpreter_and_an_exec_of_one_is_reported(tmp_path):
     script = tmp_path / "script"
-    script.write_text('#!/bin/sh\nread line; echo "$line $1"; exec /bin/sh -c "exit 9"\n')
+    script.write_text('#!/bin/sh\n[ $1 ] || exit 9; read line; echo "$line $1"; exec $0\n')
     script.chmod(0o755)
     done = brstack("record", *EVERY_BRANCH, script, "two", input="one\n", check=False, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (9, "one two\n")
     assert "ran unrecorded" in done.stderr
+
+
+EXECS = """
+    #include <pthread.h>
+    #include <stdio.h>
+    #include <stdlib.h>
+    #include <unistd.h>
+    __attribute__((noipa)) counted() {}
+    void *again(void *path) { execle(path, "third", "-0", "", NULL, (char *[]){"A=b", NULL}); }
+    main(int count, char **words) {
+        for (int n = 0; n < 10 * count; n++) counted();
+        pthread_t thread;
+        if (count == 1 && execl("absent", "", NULL) && !fork())
+            usleep(200000), execl("./next", "second", words[0], NULL);
+        if (count == 2) pthread_create(&thread, NULL, again, "/proc/self/exe"), pause();
+        if (count == 3) printf("%s %s %s %d\\n", words[0], words[1], getenv("A"), dup(0));
+    }"""
+
+
+@pytest.mark.parametrize("machine", ["aarch64", "ppc64", "x86_64"])
+def test_an_exec_is_followed_even_from_a_thread_of_an_orphan(machine, tmp_path):
+    program = cross_compile(tmp_path, machine, EXECS)
+    cross_compile(tmp_path, machine, EXECS, "-static", name="next")
+    done = brstack("record", "-q", *EVERY_BRANCH, program, cwd=tmp_path)
+    assert (done.stdout, done.stderr) == ("third -0 b 3\n", "")
+    entries = named_branches(tmp_path / "perf.data")
+    calls = Counter(entry[1] for entry in entries if entry[3:] == ("counted", "CALL"))
+    assert calls == {"program": 10, "next": 20, "exe": 30}
+
+
+def test_a_trace_goes_on_through_an_exec(tmp_path):
+    program = cross_compile(tmp_path, "aarch64", EXECS)
+    cross_compile(tmp_path, "aarch64", EXECS, "-static", name="next")
+    brstack("trace", "-q", program, cwd=tmp_path)
+    done = brstack("insns", "--all", "--count", cwd=tmp_path)
+    assert (len(done.stdout.splitlines()), done.stderr) == (3, "")
 
 
 def test_a_crash_gives_its_status_and_every_branch_before_it(tmp_path):
@@ -206,9 +242,10 @@ def test_a_child_that_outlasts_the_command_finishes_recorded(tmp_path):
     assert any(entry[3] == "late" for entry in named_branches(data))
 
 
+@pytest.mark.parametrize("work", ["", "pause()"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_no_qemu_outlives_a_signalled_recorder(number, tmp_path):
-    source = 'main() { if (!fork()) write(1, "up\\n", 3); for (;;); }'
+def test_no_qemu_outlives_a_signalled_recorder(number, work, tmp_path):
+    source = f'main() {{ if (!fork()) write(1, "up\\n", 3); for (;;) {work}; }}'
     program, data = cross_compile(tmp_path, "aarch64", source), tmp_path / "data"
     command = BRSTACK, "record", "-q", "-o", data, program
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as recorder:

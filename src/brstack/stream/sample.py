@@ -13,8 +13,6 @@ from brstack.model.branch import PRIVILEGE_SHIFT, TYPE_SHIFT, BranchType, Privil
 from brstack.model.filters import BranchFilter, kinds_of
 from brstack.model.runs import CONTIGUOUS, MODE_KERNEL, MODE_MASK, STARTS, STOPS, RunBatch
 
-# A flag of a run that is fed to a sampler: what the thread did next was not recorded.
-BEFORE_GAP = 1 << 32
 # An entry that is fed to a sampler may have its filter kinds here, if its type does not give them.
 KINDS_SHIFT = 40
 

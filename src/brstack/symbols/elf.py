@@ -14,7 +14,6 @@ from typing import BinaryIO, NamedTuple, Self
 
 from brstack.model.errors import FormatError
 
-ET_REL = 1
 ET_EXEC = 2
 ET_DYN = 3
 
@@ -26,10 +25,8 @@ EM_AARCH64 = 183
 EM_RISCV = 243
 
 SHT_SYMTAB = 2
-SHT_RELA = 4
 SHT_NOTE = 7
 SHT_NOBITS = 8
-SHT_REL = 9
 SHT_DYNSYM = 11
 
 SHF_ALLOC = 2

@@ -48,6 +48,7 @@ class Message(IntEnum):
     RETURN = 1
     QEMU_LOG = 2
     GUEST_RECORDS = 3
+    NEXT_PROGRAM = 4
 
 
 class Role(IntEnum):
@@ -57,6 +58,7 @@ class Role(IntEnum):
     UNMAPS = 2
     MAPS = 3
     SETS_HANDLER = 4
+    EXECS = 5
 
 
 class Ring:

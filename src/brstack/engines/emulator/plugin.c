@@ -1,6 +1,6 @@
 /* A QEMU plug-in that passes the executed blocks to brstack through shared memory.
  *
- * It interprets nothing. log.py describes the memory from the reader's side.
+ * It interprets none of them. log.py describes the memory from the reader's side.
  * Distributions ship no header for the plug-in interface, so the part in use is declared here.
  */
 #define _GNU_SOURCE
@@ -16,6 +16,7 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -50,9 +51,12 @@ int qemu_plugin_num_vcpus(void) __attribute__((weak));
 
 EXPORTED int qemu_plugin_version;
 
+static char **qemu_words;
+
 /* QEMU 9 refuses version 1, and QEMU 8 any later one. Both look before calling us. */
-__attribute__((constructor)) static void choose_version(void)
+__attribute__((constructor)) static void choose_version(int count, char **words)
 {
+    qemu_words = words;
     qemu_plugin_version = qemu_plugin_num_vcpus ? 2 : 1;
 }
 
@@ -60,8 +64,8 @@ __attribute__((constructor)) static void choose_version(void)
 
 enum { RINGS = 2048, RING_WORDS = 1 << 20, CELL = 64, HANDLERS = 1024, CALLS = 512 };
 enum { FREE, CLAIMED, LIVE, ENDED };
-enum { CALL, RETURN, QEMU_LOG, GUEST_RECORDS };
-enum { IGNORED, REPORTED, UNMAPS, MAPS, SETS_HANDLER };
+enum { CALL, RETURN, QEMU_LOG, GUEST_RECORDS, NEXT_PROGRAM };
+enum { IGNORED, REPORTED, UNMAPS, MAPS, SETS_HANDLER, EXECS };
 
 struct ring {
     u64 state, serial, pid, tid, parent_pid, parent_tid;
@@ -253,6 +257,84 @@ static void note_handler(u64 signal, u64 address)
     }
 }
 
+/* An exec of a program for the same processor becomes an exec of QEMU, with the same options.
+ * user.py ends those with: -plugin SETTINGS -0 NAME -- PROGRAM */
+
+enum { SETTINGS = 1, NAME = 3, PROGRAM = 5, ELF_START = 20 };
+static int plugin_word;
+static char *own_program, own_start[ELF_START];
+static const char *log_path;
+
+/* Leaves out what programs for one processor can differ in: their ABI and type. */
+static bool read_elf_start(const char *path, char *start)
+{
+    struct stat status;
+    if (access(path, X_OK) || stat(path, &status)
+        || (status.st_mode & (S_IFMT | S_ISUID | S_ISGID)) != S_IFREG)
+        return false;
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    bool is_whole = read(file, start, ELF_START) == ELF_START;
+    close(file);
+    memset(start + 7, 0, 11);
+    return is_whole;
+}
+
+/* A copy of a list of the guest's strings, after some free places. */
+static char **host_list(u64 address, int places)
+{
+    u64 count = 0;
+    while (address && read_guest(address + 8 * count))
+        count++;
+    char **list = calloc(places + count + 2, sizeof *list);
+    for (u64 index = 0; list && index < count; index++) {
+        u64 word = read_guest(address + 8 * index);
+        bool is_big_endian = own_start[5] == 2;
+        list[places + index] = (char *)guest_base + (is_big_endian ? __builtin_bswap64(word) : word);
+    }
+    return list;
+}
+
+/* Returns only if it cannot, and then QEMU makes the call as it is. */
+static void exec_emulated(char *path, u64 arguments, u64 environment)
+{
+    char start[ELF_START], *settings = NULL;
+    struct rlimit addresses;
+    getrlimit(RLIMIT_AS, &addresses);
+    if (!own_program || addresses.rlim_cur < 2 * sizeof *shared || access(path, F_OK))
+        return;
+    char *program = strcmp(path, "/proc/self/exe") ? path : own_program;
+    if (!read_elf_start(program, start) || memcmp(start, own_start, ELF_START))
+        return;
+    /* The next plug-in takes this lock over, so that the reader does not stop in between. */
+    int held = open(log_path, O_RDWR);
+    char *own_settings = qemu_words[plugin_word + SETTINGS], *old = strstr(own_settings, ",held=");
+    char **words = host_list(arguments, plugin_word + PROGRAM);
+    char **variables = host_list(environment, 0);
+    int length = old ? old - own_settings : (int)strlen(own_settings);
+    if (words && variables && !flock(held, LOCK_SH | LOCK_NB)
+        && asprintf(&settings, "%.*s,held=%d", length, own_settings, held) > 0) {
+        memcpy(words, qemu_words, (plugin_word + PROGRAM) * sizeof *words);
+        words[plugin_word + SETTINGS] = settings;
+        words[plugin_word + NAME] = words[plugin_word + PROGRAM] ?: "";
+        words[plugin_word + PROGRAM] = program;
+        send_message(NEXT_PROGRAM, path, strlen(path));
+        execve(words[0], words, variables);
+        free(settings);
+    }
+    close(held);
+    free(words);
+    free(variables);
+}
+
+static void prepare_for_execs(const char *log)
+{
+    log_path = strdup(strchr(log, '=') + 1);
+    while (qemu_words[plugin_word] && strcmp(qemu_words[plugin_word], "-plugin"))
+        plugin_word++;
+    if (qemu_words[plugin_word] && read_elf_start(qemu_words[plugin_word + PROGRAM], own_start))
+        own_program = realpath(qemu_words[plugin_word + PROGRAM], NULL);
+}
+
 static u64 role_of(int64_t number)
 {
     return (u64)number < CALLS ? shared->roles[number] : IGNORED;
@@ -262,7 +344,9 @@ static void called(u64 id, unsigned cpu, int64_t number, u64 first, u64 second, 
                    u64 fourth, u64 fifth, u64 sixth, u64 seventh, u64 eighth)
 {
     u64 role = role_of(number);
-    if (role == REPORTED) {
+    if (role == EXECS)
+        exec_emulated((char *)guest_base + first, second, third);
+    if (role == REPORTED || role == EXECS) {
         u64 report[] = { number, first, read_guest(second), read_guest(second + 8) };
         send_message(CALL, report, sizeof report);
     } else if (role == SETS_HANDLER && first && second) {
@@ -278,7 +362,7 @@ static void called(u64 id, unsigned cpu, int64_t number, u64 first, u64 second, 
 
 static void returned(u64 id, unsigned cpu, int64_t number, int64_t result)
 {
-    if (role_of(number) == REPORTED)
+    if (role_of(number) == REPORTED || role_of(number) == EXECS)
         send_message(RETURN, (int64_t[]){ number, result }, 16);
 }
 
@@ -296,7 +380,7 @@ static void *watch_recorder(void *unused)
 }
 
 /* The kernel tells only the recorder's own child of its death. QEMU must get every signal. */
-static void after_fork_in_child(void)
+static void start_watcher(void)
 {
     pthread_t watcher;
     sigset_t all, before;
@@ -304,6 +388,11 @@ static void after_fork_in_child(void)
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_create(&watcher, NULL, watch_recorder, NULL);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static void after_fork_in_child(void)
+{
+    start_watcher();
     self.ring = &no_ring;
     pthread_setspecific(ring_owner, NULL);
 }
@@ -400,16 +489,20 @@ static void *map_file(const char *argument, u64 least_size)
     return memory;
 }
 
-/* The arguments name the shared memory and, in system mode, the guest's memory and QEMU's log. */
+/* The arguments name the shared memory and, in system mode, the guest's memory and QEMU's log.
+ * After an exec, a second one gives the descriptor that held the lock. */
 EXPORTED int qemu_plugin_install(u64 id, const struct qemu_info *info, int count, char **arguments)
 {
     version = info->version;
     is_system = info->is_system;
-    if (version > 6 || count != (is_system ? 3 : 1))
+    if (version > 6 || count < (is_system ? 3 : 1))
         return EINVAL;
     if ((shared = map_file(arguments[0], 0)) == MAP_FAILED)
         return errno;
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (is_system || (u64)getppid() == shared->recorder)
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+    else
+        start_watcher();
     pthread_key_create(&ring_owner, release_ring);
     if (is_system) {
         guest_memory = map_file(arguments[1], 0);
@@ -417,6 +510,9 @@ EXPORTED int qemu_plugin_install(u64 id, const struct qemu_info *info, int count
         qemu_plugin_register_vcpu_tb_trans_cb(id, translated_while_booting);
         return guest_memory == MAP_FAILED || qemu_log == MAP_FAILED ? errno : 0;
     }
+    if (count > 1)
+        close(atoi(strchr(arguments[1], '=') + 1));
+    prepare_for_execs(arguments[0]);
     pthread_atfork(before_fork, NULL, after_fork_in_child);
     qemu_plugin_register_vcpu_tb_trans_cb(id, translated);
     qemu_plugin_register_vcpu_syscall_cb(id, called);

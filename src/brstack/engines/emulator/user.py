@@ -19,7 +19,8 @@ from brstack.model.errors import UnsupportedError
 from brstack.model.events import Code, Comm, Exit, Fork
 
 _ROLES = {
-    Role.REPORTED: ("execve", "execveat", "prctl", "rt_sigreturn"),
+    Role.REPORTED: ("execveat", "prctl", "rt_sigreturn"),
+    Role.EXECS: ("execve",),
     Role.UNMAPS: ("munmap", "mremap"),
     Role.MAPS: ("mmap",),
     Role.SETS_HANDLER: ("rt_sigaction",),
@@ -34,7 +35,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE, _GRACE = 0.001, 0.004, 2.0
 
 
 def qemu_for(program: Program) -> str:
-    return find_qemu(f"qemu-{program.target.machine}", "qemu-user")
+    return os.path.abspath(find_qemu(f"qemu-{program.target.machine}", "qemu-user"))
 
 
 def record(request: Request, program: Program, sink: Sink, notify: Notify) -> int:
@@ -42,8 +43,9 @@ def record(request: Request, program: Program, sink: Sink, notify: Notify) -> in
     for role, names in _ROLES.items():
         for name in names:
             log.set_role(program.target.system_call(name), role)
-    options = ["-plugin", log.plugin_option(), "-0", program.arguments[0]]
-    options += ["-L", program.sysroot] if program.sysroot else []
+    options = ["-L", program.sysroot] if program.sysroot else []
+    # The plug-in relies on this order, to start QEMU again at an exec.
+    options += ["-plugin", log.plugin_option(), "-0", program.arguments[0]]
     command = Command((qemu, *options, "--", program.files[-1], *program.arguments[1:]))
     with HeldSignals() as signals:
         command.start()
@@ -97,10 +99,13 @@ class _Family:
         self._deaths = select.epoll()
         self._gone: set[int] = set()
         self._in_exec: set[int] = set()
+        # The program that each of these processes is starting QEMU again for.
+        self._next_programs: dict[int, str] = {}
         self._sent: set[tuple[int, int]] = set()
         self._areas: dict[int, list[CodeArea]] = {}
         self._announced: dict[int, set[tuple[int, int]]] = {}
-        self._calls = {program.target.system_call(name): name for name in _ROLES[Role.REPORTED]}
+        reported = *_ROLES[Role.REPORTED], *_ROLES[Role.EXECS]
+        self._calls = {program.target.system_call(name): name for name in reported}
 
     def read(self, pause: float) -> float:
         """Waits a moment, and reads every ring. Returns how long to wait next time."""
@@ -121,6 +126,8 @@ class _Family:
                 self._remove(ring)
         for pid in dead:
             self._announced.pop(pid, None)
+            self._next_programs.pop(pid, None)
+            self._in_exec.discard(pid)
             if pid in self._processes:
                 os.close(self._processes.pop(pid))
         if most:
@@ -143,6 +150,11 @@ class _Family:
 
     def _add(self, ring: Ring) -> None:
         recorder = self.recorder
+        program = "" if ring.serial else self._program.files[0]
+        if ring.tid in self._next_programs:
+            program = self._next_programs.pop(ring.tid)
+            for old in [old for old in self._threads if old.pid == ring.pid]:
+                self._remove(old, goes_on=old.tid == ring.tid)
         thread = self._threads[ring] = Thread(recorder, ring.pid, ring.tid, self._on_new_block)
         if ring.pid not in self._processes:
             try:
@@ -152,20 +164,24 @@ class _Family:
                 self._gone.add(ring.pid)
         if not ring.serial:
             recorder.begin()
-            name = os.fsdecode(os.fsencode(os.path.basename(self._program.files[0]))[:15])
+        elif recorder.is_over:
+            return
+        if program:
+            name = os.fsdecode(os.fsencode(os.path.basename(program))[:15])
             thread.write(Comm(recorder.now, ring.pid, ring.tid, name, is_exec=True))
-        elif not recorder.is_over:
+        else:
             thread.write(Fork(recorder.now, ring.pid, ring.tid, ring.parent_pid, ring.parent_tid))
 
-    def _remove(self, ring: Ring) -> None:
+    def _remove(self, ring: Ring, goes_on: bool = False) -> None:
         thread, recorder = self._threads.pop(ring), self.recorder
         if not recorder.is_over:
             thread.stop()
+        if not recorder.is_over and not goes_on:
             thread.write(Exit(recorder.now, ring.pid, ring.tid, ring.parent_pid, ring.parent_tid))
         if ring.pid in self._in_exec:
             recorder.output.warn(
-                "the program called exec, and QEMU's user mode does not follow that: what it "
-                "started ran unrecorded. Record that program itself, or use --kernel"
+                "the program started a script, a set-id program or one for another processor, "
+                "which ran unrecorded. Record that program itself, or use --kernel"
             )
         recorder.log.free(ring)
 
@@ -187,9 +203,13 @@ class _Family:
         return count
 
     def _obey(self, thread: Thread, kind: int, body: bytes) -> None:
+        if kind == Message.NEXT_PROGRAM:
+            self._next_programs[thread.pid] = os.fsdecode(body)
+            return
         number, value = struct.unpack_from("2q", body)
         name = self._calls.get(number, "")
         if name.startswith("exec"):
+            self._next_programs.pop(thread.pid, None)
             (self._in_exec.add if kind == Message.CALL else self._in_exec.discard)(thread.pid)
         elif name == "rt_sigreturn" and kind == Message.RETURN and value != _RESTARTED:
             thread.follower.return_from_signal()

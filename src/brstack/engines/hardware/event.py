@@ -4,24 +4,13 @@ import re
 from typing import NamedTuple
 
 from brstack.engines.hardware.host import Pmu, number_list, read_setting
+from brstack.formats.perf_data.event_names import GENERIC_NAMES
 from brstack.model.errors import UnsupportedError, UsageError
 from brstack.model.filters import BranchFilter
 
 _HARDWARE = 0
-_GENERIC = {
-    "cycles": 0,
-    "cpu-cycles": 0,
-    "instructions": 1,
-    "cache-references": 2,
-    "cache-misses": 3,
-    "branches": 4,
-    "branch-instructions": 4,
-    "branch-misses": 5,
-    "bus-cycles": 6,
-    "stalled-cycles-frontend": 7,
-    "stalled-cycles-backend": 8,
-    "ref-cycles": 9,
-}
+_GENERIC = {name: config for config, name in enumerate(GENERIC_NAMES[_HARDWARE].split())}
+_GENERIC |= {"cpu-cycles": _GENERIC["cycles"], "branch-instructions": _GENERIC["branches"]}
 _CONFIGS = ("config", "config1", "config2")
 _LEVELS = {"u": BranchFilter.U, "k": BranchFilter.K, "h": BranchFilter.HV}
 _SYNTAX = re.compile(

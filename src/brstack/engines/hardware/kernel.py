@@ -7,13 +7,14 @@ import os
 import struct
 from typing import NamedTuple
 
+from brstack.formats.perf_data.abi import ReadFormat
 from brstack.formats.perf_data.attr import Attr
 
 EVERY_PROCESS = -1
 # Bits of perf_event_attr that matter only to a recorder.
 ENABLE_ON_EXEC = 1 << 12
 BUILD_ID = 1 << 34
-READ_LOST = 1 << 4
+READ_LOST = ReadFormat.LOST
 
 _SYSCALL_NUMBERS = {"x86_64": 298, "i686": 336, "aarch64": 241, "riscv64": 241, "ppc64le": 319}
 _CLOSE_ON_EXEC = 8

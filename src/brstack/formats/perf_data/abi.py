@@ -21,14 +21,11 @@ class Record:
     LOST_SAMPLES = 13
     SWITCH = 14
     SWITCH_CPU_WIDE = 15
-    KSYMBOL = 17
     # The kernel's records end here, and the perf tool's begin.
     ATTR = 64
-    EVENT_TYPE = 65
     TRACING_DATA = 66
     BUILD_ID = 67
     FINISHED_ROUND = 68
-    ID_INDEX = 69
     AUXTRACE_INFO = 70
     AUXTRACE = 71
     EVENT_UPDATE = 78
@@ -127,6 +124,8 @@ class Feature:
     DIRECTORY_FORMAT = 24
 
 
+# The type and config of the event that counts nothing.
+DUMMY_EVENT = 1, 9
 MAP_SHARED = 1
 MAP_PRIVATE = 2
 BUILD_ID_LIMIT = 20

@@ -12,7 +12,6 @@ from brstack.formats.perf_data.header import DataSection, Header, is_pipe_mode
 from brstack.model.errors import FormatError
 
 _INTEL_PT = struct.pack("<I", 1)
-_SOFTWARE, _DUMMY = 1, 9
 # perf describes the trace after the events and features, and before any of the kernel's records.
 _MOST_BEFORE_INFO = 1 << 15
 
@@ -34,7 +33,7 @@ class AuxFile:
     def has_samples_too(self) -> bool:
         pmu = int.from_bytes(self.info[:8], "little")
         others = [attr for attr in self.header.attrs if attr.type != pmu]
-        return any((attr.type, attr.config) != (_SOFTWARE, _DUMMY) for attr in others)
+        return any((attr.type, attr.config) != abi.DUMMY_EVENT for attr in others)
 
     def records(self) -> Iterator[tuple[int, bytes, int]]:
         """Each record's type, its bytes, and the offset after it. They add to `header`."""

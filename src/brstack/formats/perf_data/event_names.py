@@ -4,7 +4,7 @@ from brstack.formats.perf_data.abi import AttrFlag
 from brstack.formats.perf_data.attr import Attr
 
 _HARDWARE, _SOFTWARE, _RAW = 0, 1, 4
-_NAMES = {
+GENERIC_NAMES = {
     _HARDWARE: "cycles instructions cache-references cache-misses branches branch-misses "
     "bus-cycles stalled-cycles-frontend stalled-cycles-backend ref-cycles",
     _SOFTWARE: "cpu-clock task-clock page-faults context-switches cpu-migrations minor-faults "
@@ -15,7 +15,7 @@ _SIDES = {"H": AttrFlag.EXCLUDE_HOST, "G": AttrFlag.EXCLUDE_GUEST}
 
 
 def default_name(attr: Attr) -> str:
-    known = _NAMES.get(attr.type, "").split()
+    known = GENERIC_NAMES.get(attr.type, "").split()
     if attr.config < len(known):
         name = known[attr.config]
     elif attr.type == _RAW:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from brstack.engines.emulator.guest.files import MOUNTS
 from brstack.engines.emulator.guest.init import AT_CURRENT_FOLDER, MAILBOX, PAGE
 from brstack.engines.emulator.guest.remote import Call, Remote, touched_pages
-from brstack.formats.perf_data.abi import AttrFlag, Sample
+from brstack.formats.perf_data.abi import DUMMY_EVENT, AttrFlag, Sample
 from brstack.formats.perf_data.attr import WRITTEN_SIZE, Attr
 from brstack.model.errors import UnsupportedError
 from brstack.model.events import KERNEL_PID, Mapping
@@ -18,7 +18,7 @@ from brstack.symbols.elf import Elf, find_build_id
 from brstack.symbols.kernel import KERNEL
 
 _CONTEXT_SWITCH = 1 << 26
-_SOFTWARE, _DUMMY = 1, 9
+_SOFTWARE, _DUMMY = DUMMY_EVENT
 _A = AttrFlag
 _SIDE_BAND = _A.TASK | _A.COMM | _A.COMM_EXEC | _A.MMAP | _A.MMAP2 | _CONTEXT_SWITCH
 # An event that counts nothing, and reports what init and its descendants do.
