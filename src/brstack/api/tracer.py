@@ -11,6 +11,7 @@ from brstack.formats.trace.writer import TraceWriter
 from brstack.model.description import Description
 from brstack.model.errors import UsageError, warn
 from brstack.model.events import Event
+from brstack.stream.logged import LoggedRuns, expanded
 
 _LEAST_KEPT = 1024
 
@@ -51,6 +52,9 @@ class _Inside:
     def write(self, event: Event) -> None:
         for kept in self.filter.apply(event):
             self._sink.write(kept)
+
+    def write_logged(self, runs: LoggedRuns) -> None:
+        self.write(expanded(runs))
 
     def end_round(self) -> None:
         self._sink.end_round()

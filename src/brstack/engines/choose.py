@@ -3,7 +3,7 @@
 import importlib
 from typing import Protocol, cast
 
-from brstack.engines.request import Notify, Request, Sink
+from brstack.engines.request import Notify, Request, Sink, TraceSink
 from brstack.model.description import SampledEvent
 from brstack.model.errors import UnsupportedError, UsageError
 
@@ -29,7 +29,7 @@ class Engine(Protocol):
 class Tracer(Engine, Protocol):
     """An engine whose `check` has passed a request for a complete trace."""
 
-    def trace(self, request: Request, sink: Sink, notify: Notify) -> int:
+    def trace(self, request: Request, sink: TraceSink, notify: Notify) -> int:
         """As `record`, but the runs are TRACED ones."""
 
 

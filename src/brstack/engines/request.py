@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from brstack.model.events import Event
 from brstack.model.filters import BranchFilter
+
+if TYPE_CHECKING:
+    from brstack.stream.logged import LoggedRuns
 
 _Path = str | os.PathLike[str]
 
@@ -51,6 +54,11 @@ class Sink(Protocol):
 
     def end_round(self) -> None:
         """Promises that no later event is older than those before the previous round's end."""
+
+
+class TraceSink(Sink, Protocol):
+    def write_logged(self, runs: "LoggedRuns") -> None:
+        """As `write`, for runs that have not been made into a batch."""
 
 
 Notify = Callable[[str], None]

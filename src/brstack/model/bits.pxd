@@ -7,6 +7,7 @@ cdef extern from "Python.h" nogil:
     int count_ones "__builtin_popcountll"(uint64_t word)
     uint64_t swap_bytes "__builtin_bswap64"(uint64_t word)
     void prefetch "__builtin_prefetch"(const void *address)
+    bint unlikely(uint64_t condition)
     size_t text_length "strnlen"(const char *text, size_t most)
     const bint HOST_IS_BIG_ENDIAN "PY_BIG_ENDIAN"
 

@@ -1,10 +1,12 @@
 """Where the engine's events and warnings go."""
 
 from collections.abc import Callable
+from typing import cast
 
-from brstack.engines.request import Sink
+from brstack.engines.request import Sink, TraceSink
 from brstack.model.errors import warn
 from brstack.model.events import Event
+from brstack.stream.logged import LoggedRuns
 
 
 class Output:
@@ -21,6 +23,10 @@ class Output:
 
     def write(self, event: Event) -> None:
         self._try(lambda: self._sink.write(event))
+
+    def write_logged(self, runs: LoggedRuns) -> None:
+        """Only for a trace."""
+        self._try(lambda: cast(TraceSink, self._sink).write_logged(runs))
 
     def end_round(self, now: int) -> None:
         self._try(self._sink.end_round)

@@ -11,6 +11,7 @@ from brstack.engines.software.doorbell import answer
 from brstack.engines.software.task import Mode, Release, Space, Task
 
 _BLOCKS_AHEAD = 2
+_HALF_OUTBOX = layout.OUTBOX_SIZE // 2
 _ARGUMENTS = ("rdi", "rsi", "rdx", "r10")
 
 
@@ -18,12 +19,14 @@ def serve(task: Task, mode: Mode) -> None:
     space, area = task.space, task.area
     if space is None or space.cache is None or area is None:
         return
-    reason, log = area[Slot.REQUEST], task.log
-    must_drain = area[Slot.HALF_FULL] or (log and log.backlog > layout.OUTBOX_SIZE // 2)
+    log, must_drain = task.log, area[Slot.HALF_FULL]
     area[Slot.HALF_FULL] = False
     if log and must_drain:
-        log.drain()
+        log.drain(_HALF_OUTBOX)  # the thread can fill that while we take the rest
+    reason = area[Slot.REQUEST]
     if reason and reason != Reason.HELD:
+        if log and log.backlog > _HALF_OUTBOX:
+            log.drain(_HALF_OUTBOX)
         _answer(task, space, space.cache, area, reason, mode)
     if log and must_drain:
         log.flush()

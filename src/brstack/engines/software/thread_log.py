@@ -15,6 +15,7 @@ from brstack.engines.software.output import Output
 from brstack.model.branch import Branch
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import CONTIGUOUS, MODE_USER, STARTS, STOPS, TRACED, Run, RunBatch
+from brstack.stream.logged import LoggedRuns, expanded
 from brstack.stream.sample import Sampler, needs_every_branch
 
 NEVER = 1 << 62
@@ -55,16 +56,16 @@ class ThreadLog(ABC):
     def backlog(self) -> int:
         return self._area[Slot.HEAD] - self._area[Slot.TAIL]
 
-    def drain(self) -> None:
-        """Empties the outbox. The thread may be running."""
-        area, sites = self._area, self._cache.translator.sites
-        head, tail = area[Slot.HEAD], area[Slot.TAIL]
-        if head != tail:
+    def drain(self, most: int = layout.OUTBOX_SIZE) -> None:
+        """Takes about `most` bytes from the outbox. The thread may be running."""
+        area, sites, backlog = self._area, self._cache.translator.sites, self.backlog
+        if 0 < backlog <= layout.OUTBOX_SIZE:
             self.reader.not_before(self._output.earliest)
-            outbox = area.address + layout.OUTBOX
-            runs = self.reader.read_outbox(outbox, tail, head, sites, self._clock.reading())
-            area[Slot.TAIL] = head
+            outbox, clock = area.address + layout.OUTBOX, self._clock.reading()
+            size = min(backlog, most)
+            runs, tail = self.reader.read_outbox(outbox, area[Slot.TAIL], size, sites, clock)
             self._feed(runs)
+            area[Slot.TAIL] = tail
 
     def collect(self, log_end: int) -> None:
         """Takes all that a thread has logged, once it has been taken out of the cache."""
@@ -76,7 +77,7 @@ class ThreadLog(ABC):
     def add(self, branch: Branch) -> None:
         """Logs a branch that the thread took outside the cache."""
         site = self._cache.translator.add_site(*branch)
-        self._area.write(0, struct.pack("QQ", site, branch.target))
+        self._area.write(0, struct.pack("Q8x", site))
         self._read_log(0, self.reader.position, 1)
 
     def resume_at(self, pc: int) -> None:
@@ -95,7 +96,7 @@ class ThreadLog(ABC):
         return False
 
     @abstractmethod
-    def _feed(self, runs: RunBatch) -> None: ...
+    def _feed(self, logged: LoggedRuns) -> None: ...
 
     def _read_log(self, offset: int, first: int, count: int) -> None:
         self.reader.not_before(time.monotonic_ns())
@@ -131,8 +132,8 @@ class SampledLog(ThreadLog):
             self._output.write(samples)
         return bool(len(samples))
 
-    def _feed(self, runs: RunBatch) -> None:
-        fed = 0
+    def _feed(self, logged: LoggedRuns) -> None:
+        runs, fed = expanded(logged), 0
         while (fed := self._sampler.feed(runs, fed)) < len(runs):
             self.flush()
 
@@ -161,10 +162,10 @@ class CompleteLog(ThreadLog):
         self._settle_return()
         self._stop(self.pc)
 
-    def _feed(self, runs: RunBatch) -> None:
-        if runs.entry_count:
+    def _feed(self, logged: LoggedRuns) -> None:
+        if logged.branches:
             self._settle_return(has_branched=True)
-            self._output.write(runs)
+            self._output.write_logged(logged)
 
     def _settle_return(self, has_branched: bool = False) -> None:
         if not has_branched:  # branches that followed the return are older than now

@@ -1,5 +1,5 @@
 # What the encoder and the decoder of a chunk must agree on.
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint16_t, uint32_t, uint64_t
 
 cdef struct Slot:
     uint64_t source
@@ -7,10 +7,18 @@ cdef struct Slot:
     uint64_t flags
     uint64_t number
 
+# The number of the edge that a log entry stood for, in one table of sites.
+cdef struct Recent:
+    uint64_t target
+    uint32_t site
+    uint16_t table
+    uint16_t number
+
 cdef enum:
     EDGE_NUMBERS = 65536
     CONTEXTS = 65536
     LONGEST_RUN = 4096
+    RECENTS = 32768
     # The bits of a run's first byte.
     RUN_STARTS = 1
     RUN_STOPS = 2

@@ -14,7 +14,8 @@ from brstack.formats.trace.encoder import LARGEST_CHUNK, ChunkEncoder
 from brstack.formats.trace.layout import CHUNK_HEADER, ChunkHeader
 from brstack.model.description import Description
 from brstack.model.events import Code, Event
-from brstack.model.runs import RunBatch
+from brstack.model.runs import HEADER, RunBatch
+from brstack.stream.logged import LoggedRuns
 
 _MOST_EVENT_BYTES = 1 << 20
 # A recorder that is killed loses no more than this.
@@ -66,6 +67,13 @@ class TraceWriter:
             self._event_bytes += len(self._events[-1])
             if self._event_bytes >= _MOST_EVENT_BYTES:
                 self._end_chunk()
+
+    def write_logged(self, runs: LoggedRuns) -> None:
+        if self.failure:
+            raise self.failure
+        done = 0
+        while (done := self._encoder.add_logged(runs, done)) < len(runs.headers) // HEADER.size:
+            self._end_chunk()
 
     def end_round(self) -> None:
         if self.failure:

@@ -202,7 +202,8 @@ def _select(mnemonic: str, operands: list[_Operand]) -> Instruction:
         if operand.kind == "imm":
             forms.append(["IMM8"] * (-128 <= operand.value < 128) + ["IMM32", "IMM16"])
         else:
-            forms.append([f"RM{width}", f"R{width}" if operand.kind == "reg" else "M"])
+            plain = [f"R{width}"] if operand.kind == "reg" else ["M", f"M{width}"]
+            forms.append([f"RM{width}", *plain])
     names = ("_".join((mnemonic.upper(), *form)) for form in itertools.product(*forms))
     code = next(getattr(Code, name) for name in names if hasattr(Code, name))
     kinds = (operand.kind.replace("imm", "i32") for operand in operands)

@@ -161,7 +161,7 @@ class Cache:
     def _undo_branch(self, site: int, registers: Registers) -> None:
         """A branch to something that is no address faults at the branch, and not at its target."""
         sites = self.translator.sites
-        branch = Branch(*ENTRY.unpack_from(sites, site % 2**32 * ENTRY.size % len(sites)))
+        branch = Branch(*ENTRY.unpack_from(sites, site % 2**32 // 2 * ENTRY.size % len(sites)))
         registers.rip = branch.source
         registers.rsp += {BranchType.IND_CALL: 8, BranchType.RET: -8}.get(branch.type, 0)
 

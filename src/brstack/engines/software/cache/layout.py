@@ -35,13 +35,15 @@ LOG_SLACK = 4
 SAVED_REGISTERS = 0x100
 RETURNS = 0x400
 VECTORS = PAGE
-OUTBOX = 6 * PAGE
+TARGETS = 6 * PAGE  # where a chunk's targets are gathered
+OUTBOX = 8 * PAGE
 
-# The outbox is a ring of chunks: first branch's number, TSC, count, a spare word, the entries.
+# The outbox is a ring of chunks. A chunk has four words: its first branch's number, the TSC, and
+# its counts of sites and of bytes. Then come the 32-bit sites and, aligned, the odd sites' targets.
 # A chunk that starts near the end runs on past it, and the next starts that far in.
 OUTBOX_SIZE = 1 << 18
 CHUNK_HEADER = 32
-LARGEST_CHUNK = CHUNK_HEADER + (LOG_ENTRIES + LOG_SLACK) * ENTRY_SIZE
+LARGEST_CHUNK = CHUNK_HEADER + (LOG_ENTRIES + LOG_SLACK + 1) * (4 + 8)
 
 GS_BASE = PAGE + LOG_ENTRIES * ENTRY_SIZE  # a thread may step back from the start of its log
 THREAD_SIZE = GS_BASE + OUTBOX + OUTBOX_SIZE + (LARGEST_CHUNK + PAGE - 1 & -PAGE)
@@ -93,6 +95,7 @@ class Slot(IntEnum):
     WARM_BUDGET = 0x250  # nothing is published while the budget is above this
     WARMED_UP_AT = 0x258  # how many branches that took
     MISSED_SITE = 0x260  # the indirect branch whose target was last not found
+    CHUNK = 0x268  # the chunk being written
     # The supervisor polls these, so they have a cache line of their own.
     REQUEST = 0x280
     ASLEEP = 0x288

@@ -1,35 +1,28 @@
 # cython: boundscheck=False
-"""Turns a thread's log into runs. The program can write to its log, so nothing is trusted."""
+"""Finds the runs in a thread's log. The program can write to its log, so nothing is trusted."""
 
 import cython
-from cython.cimports.brstack.model.layout import Entry, Header
-from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.brstack.model.bits import bytearray_start, new_bytes
+from cython.cimports.brstack.model.layout import Header
+from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy
 
 from brstack.engines.software.cache import layout
-from brstack.model.branch import TYPE_SHIFT, BranchType
-from brstack.model.runs import RunBatch
+from brstack.stream.logged import LoggedRuns
 
 _OUTBOX_SIZE = cython.declare(uint64_t, layout.OUTBOX_SIZE)
 _MOST_ENTRIES = cython.declare(uint64_t, layout.LOG_ENTRIES + layout.LOG_SLACK)
-_TYPE_SHIFT = cython.declare(cython.int, TYPE_SHIFT)
-_DIRECT_TYPES = cython.declare(
-    uint32_t, 1 << BranchType.COND | 1 << BranchType.UNCOND | 1 << BranchType.CALL
-)
+_CHUNK_HEADER = cython.declare(uint64_t, layout.CHUNK_HEADER)
 
-# A chunk of the outbox is at least a header of 32 bytes, and an entry is 16.
-_MOST_BYTES = layout.OUTBOX_SIZE + layout.LARGEST_CHUNK
-_headers = cython.declare(bytearray, bytearray(_MOST_BYTES // 32 * cython.sizeof(Header)))
-_entries = cython.declare(bytearray, bytearray(_MOST_BYTES // 16 * cython.sizeof(Entry)))
+_MOST_RUNS = layout.OUTBOX_SIZE // layout.CHUNK_HEADER + 1
+_headers = cython.declare(bytearray, bytearray(_MOST_RUNS * cython.sizeof(Header)))
+_chunk = cython.declare(bytearray, bytearray(layout.LARGEST_CHUNK))
 
 
 @cython.final
 @cython.cclass
 class LogReader:
-    """Each batch is good until the next is read, by any reader.
-
-    A run's period counts its branches, and those that the thread left out just before them.
-    """
+    """A run's period counts its branches, and those that the thread left out just before them."""
 
     _model: Header
     _runs: uint64_t
@@ -48,32 +41,43 @@ class LogReader:
         self,
         outbox: cython.size_t,
         tail: uint64_t,
-        head: uint64_t,
+        size: uint64_t,
         sites: bytearray,
         clock: tuple[int, int, float],
-    ) -> RunBatch:
-        """`clock` is a TSC value, the time then, and nanoseconds per tick."""
+    ) -> tuple[LoggedRuns, int]:
+        """Reads the chunks that start within `size` bytes of `tail`. Returns the new tail too.
+
+        `clock` is a TSC value, the time then, and nanoseconds per tick.
+        """
         ticks: uint64_t = clock[0]
         time: uint64_t = clock[1]
         scale: cython.double = clock[2]
         self._runs = self._count = 0
-        while 0 < head - tail <= _OUTBOX_SIZE:
-            chunk = cython.cast(cython.p_ulong, outbox + tail % _OUTBOX_SIZE)
-            first: uint64_t = chunk[0]
-            count: uint64_t = min(chunk[2], _MOST_ENTRIES)
+        done: uint64_t = 0
+        while done < min(size, _OUTBOX_SIZE):
+            chunk = cython.cast(cython.p_ulong, outbox + ((tail + done) & _OUTBOX_SIZE - 8))
             age: cython.double = (ticks - min(chunk[1], ticks)) * scale
             self.not_before(time - cython.cast(uint64_t, min(age, time)))
-            self._add(chunk + 4, first, count, sites)
-            tail += 32 + 16 * count
-        return self._batch()
+            start: cython.size_t = cython.cast(cython.size_t, chunk) + _CHUNK_HEADER
+            self._add(outbox, start - outbox, chunk[0], min(chunk[2], _MOST_ENTRIES))
+            done += max(chunk[3], _CHUNK_HEADER)
+        return self._runs_at(outbox, sites), tail + done
 
     def read_log(
         self, log: cython.size_t, first: uint64_t, count: uint64_t, sites: bytearray
-    ) -> RunBatch:
-        """Reads the entries that a stopped thread has not published."""
+    ) -> LoggedRuns:
+        """Reads the entries that a stopped thread has not published, by way of a chunk."""
+        count = min(count, _MOST_ENTRIES)
+        entry = cython.cast(cython.p_ulong, log)
+        site = cython.cast(cython.p_uint, bytearray_start(_chunk))
+        target = cython.cast(cython.p_ulong, site) + (count + 1) // 2
+        index: uint64_t
+        for index in range(count):
+            site[index], target[0] = entry[2 * index], entry[2 * index + 1]
+            target += site[index] & 1
         self._runs = self._count = 0
-        self._add(cython.cast(cython.p_ulong, log), first, min(count, _MOST_ENTRIES), sites)
-        return self._batch()
+        self._add(cython.cast(cython.size_t, site), 0, first, count)
+        return self._runs_at(cython.cast(cython.size_t, site), sites)
 
     @cython.ccall
     @cython.exceptval(check=False)
@@ -83,29 +87,21 @@ class LogReader:
         return self._model.time
 
     @cython.cfunc
+    @cython.exceptval(check=False)
     def _add(
-        self,
-        words: cython.p_ulong,
-        first: uint64_t,
-        count: uint64_t,
-        sites: bytearray,
+        self, address: cython.size_t, offset: uint64_t, first: uint64_t, count: uint64_t
     ) -> cython.void:
+        """Takes a chunk's sites and targets. `first` branches came before them."""
         unwanted: uint64_t = self.skip - min(first % self.period, self.skip)
         seen: uint64_t = min(max(self.position - min(first, self.position), unwanted), count)
-        site = cython.cast(cython.pointer[Entry], cython.cast(cython.p_char, sites))
-        site_count: uint64_t = len(sites) // cython.sizeof(Entry)
-        entry = cython.cast(cython.pointer[Entry], cython.cast(cython.p_char, _entries))
-        entry += self._count
-        index: uint64_t
-        for index in range(seen, count):
-            entry[0] = site[min(cython.cast(uint32_t, words[2 * index]), site_count - 1)]
-            direct: uint32_t = _DIRECT_TYPES >> (entry[0].flags >> _TYPE_SHIFT) & 1
-            entry[0].target = entry[0].target if direct else words[2 * index + 1]
-            entry += 1
-        header = cython.cast(cython.pointer[Header], cython.cast(cython.p_char, _headers))
-        header += self._runs
+        header = cython.cast(cython.pointer[Header], bytearray_start(_headers)) + self._runs
         header[0] = self._model
-        header[0].first = self._count
+        header[0].first = offset + 4 * seen
+        header[0].chain_first = offset + (count + 1) // 2 * 8
+        site = cython.cast(cython.p_uint, address + offset)
+        index: uint64_t
+        for index in range(seen):
+            header[0].chain_first += 8 * (site[index] & 1)
         header[0].count = count - seen
         header[0].period = max(first + count, self.position) - self.position
         self.position += header[0].period
@@ -113,6 +109,6 @@ class LogReader:
         self._runs += 1
 
     @cython.cfunc
-    def _batch(self) -> RunBatch:
-        headers = memoryview(_headers)[: self._runs * cython.sizeof(Header)]
-        return RunBatch(headers, memoryview(_entries)[: self._count * cython.sizeof(Entry)])
+    def _runs_at(self, address: int, sites: bytearray) -> LoggedRuns:
+        headers = new_bytes(bytearray_start(_headers), self._runs * cython.sizeof(Header))
+        return LoggedRuns(headers, address, sites, self._count)

@@ -132,6 +132,8 @@ def _publish(asm: Assembler) -> None:
 
     If the thread is stopped half way, the supervisor reads the log itself and may see the
     same entries twice. It knows them by their numbers.
+
+    The stores bypass the caches: taking back lines that another core has read is ten times slower.
     """
     asm(f"""
         mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4
@@ -139,19 +141,26 @@ def _publish(asm: Assembler) -> None:
         mov rax, gs:[BUDGET]; cmp rax, gs:[WARM_BUDGET]; jle warm
         mov rax, gs:[FIRST]; add rax, rcx; mov gs:[WARMED_UP_AT], rax; jmp published
     warm:
-        test rcx, rcx; je published
+        test rcx, rcx; jle published
         cmp rdx, gs:[SKIP]; jbe published
         mov rsi, gs:[HEAD]; and esi, {layout.OUTBOX_SIZE - 1}
-        mov rax, gs:[FIRST]; mov gs:[rsi+{OUTBOX}], rax; mov gs:[rsi+{OUTBOX + 8}], rdi
-        mov gs:[rsi+{OUTBOX + 16}], rcx
-        mov rdi, gs:[START]; jmp copied
-    copy:
-        mov rax, gs:[rdi]; mov gs:[rsi+{OUTBOX + 32}], rax
-        mov rax, gs:[rdi+8]; mov gs:[rsi+{OUTBOX + 40}], rax
-        add rsi, 16; add rdi, 16
-    copied:
-        cmp rdi, r11; jl copy
-        lea rax, [rcx+2]; shl rax, 4; add gs:[HEAD], rax
+        add rsi, gs:[SELF]; add rsi, {OUTBOX + layout.CHUNK_HEADER}; mov gs:[CHUNK], rsi
+        mov rax, gs:[FIRST]; movnti [rsi-32], rax; movnti [rsi-24], rdi; movnti [rsi-16], rcx
+        mov rdi, gs:[START]; xor ecx, ecx
+    copy_site:
+        mov rax, gs:[rdi+8]; mov gs:[rcx+{layout.TARGETS}], rax
+        mov eax, gs:[rdi]; movnti [rsi], eax
+        and eax, 1; lea rcx, [rcx+rax*8]
+        add rsi, 4; add rdi, 16; cmp rdi, r11; jl copy_site
+        movnti [rsi], eax; add rsi, 4; and rsi, -8
+        xor edi, edi; jmp copied_target
+    copy_target:
+        mov rax, gs:[rdi+{layout.TARGETS}]; movnti [rsi], rax; add rsi, 8; add rdi, 8
+    copied_target:
+        cmp rdi, rcx; jb copy_target
+        mov rdi, gs:[CHUNK]; sub rsi, rdi; add rsi, {layout.CHUNK_HEADER}; movnti [rdi-8], rsi
+        sfence; add gs:[HEAD], rsi
+        mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4
     published:
         add gs:[FIRST], rcx
     """).now(log=Log.PUBLISHED)

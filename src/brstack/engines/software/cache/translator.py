@@ -184,10 +184,11 @@ class Translator:
 
     @cython.cfunc
     def _site(self, source: uint64_t, target: uint64_t, flags: uint64_t) -> uint32_t:
+        """Returns its number in the log: see stream/log_cursor.pxd."""
         site = cython.declare(Entry)
         site.source, site.target, site.flags = source, target, flags
         append(self.sites, cython.address(site), cython.sizeof(Entry))
-        return len(self.sites) // cython.sizeof(Entry) - 1
+        return 2 * (len(self.sites) // cython.sizeof(Entry) - 1)
 
     @cython.cfunc
     def _is_translated(self, address: uint64_t) -> cython.bint:
@@ -431,7 +432,7 @@ class Translator:
     def _note(self, branch: cython.pointer[Step], pc: uint64_t) -> cython.void:
         self._swap(False, pc)
         site: uint32_t = self._site(branch[0].address, branch[0].operand, branch[0].flags)
-        self.writer.emit(_NOTE, pc, site)
+        self.writer.emit(_NOTE, pc, site | (branch[0].kind > steps.CALL))
 
     @cython.cfunc
     def _check(self, pc: uint64_t) -> cython.void:

@@ -4,9 +4,16 @@ class Slot:
     flags: int
     number: int
 
+class Recent:
+    target: int
+    site: int
+    table: int
+    number: int
+
 EDGE_NUMBERS: int
 CONTEXTS: int
 LONGEST_RUN: int
+RECENTS: int
 RUN_STARTS: int
 RUN_STOPS: int
 RUN_HAS_THREAD: int

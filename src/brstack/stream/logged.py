@@ -1,0 +1,45 @@
+# cython: boundscheck=False
+"""Runs whose branches still lie in a thread's log, which a trace's encoder can read as it is."""
+
+from typing import NamedTuple
+
+import cython
+from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, new_bytes
+from cython.cimports.brstack.model.layout import Entry, Header
+from cython.cimports.brstack.stream.log_cursor import LogCursor, cursor_at, entry_of, take_site
+from cython.cimports.libc.stdint import uint32_t, uint64_t
+
+from brstack.model.runs import RunBatch
+
+
+class LoggedRuns(NamedTuple):
+    """A run's sites lie `first` bytes past `address`, and its targets `chain_first` bytes.
+
+    No run is longer than 4,096 branches. The log may soon be overwritten.
+    """
+
+    headers: bytes
+    address: int
+    sites: bytearray
+    branches: int
+
+
+def expanded(runs: LoggedRuns) -> RunBatch:
+    headers = bytearray(runs.headers)
+    entries = new_bytes(cython.NULL, runs.branches * cython.sizeof(Entry))
+    header = cython.cast(cython.pointer[Header], bytearray_start(headers))
+    entry = cython.cast(cython.pointer[Entry], bytes_start(entries))
+    sites: bytearray = runs.sites
+    address: cython.size_t = runs.address
+    done: uint64_t = 0
+    target: uint64_t = 0
+    run: uint64_t
+    index: uint64_t
+    for run in range(len(headers) // cython.sizeof(Header)):
+        cursor: LogCursor = cursor_at(address, header + run)
+        for index in range(done, done + header[run].count):
+            site: uint32_t = take_site(cython.address(cursor), cython.address(target))
+            entry[index] = entry_of(site, target, sites)
+        header[run].first, header[run].chain_first = done, 0
+        done += header[run].count
+    return RunBatch(headers, entries)
