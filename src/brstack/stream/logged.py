@@ -6,8 +6,8 @@ from typing import NamedTuple
 import cython
 from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, new_bytes
 from cython.cimports.brstack.model.layout import Entry, Header
-from cython.cimports.brstack.stream.log_cursor import LogCursor, cursor_at, entry_of, take_site
-from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.brstack.stream.log_cursor import cursor_at, expand
+from cython.cimports.libc.stdint import uint64_t
 
 from brstack.model.runs import RunBatch
 
@@ -32,14 +32,9 @@ def expanded(runs: LoggedRuns) -> RunBatch:
     sites: bytearray = runs.sites
     address: cython.size_t = runs.address
     done: uint64_t = 0
-    target: uint64_t = 0
     run: uint64_t
-    index: uint64_t
     for run in range(len(headers) // cython.sizeof(Header)):
-        cursor: LogCursor = cursor_at(address, header + run)
-        for index in range(done, done + header[run].count):
-            site: uint32_t = take_site(cython.address(cursor), cython.address(target))
-            entry[index] = entry_of(site, target, sites)
+        expand(entry + done, cursor_at(address, header + run), header[run].count, sites)
         header[run].first, header[run].chain_first = done, 0
         done += header[run].count
     return RunBatch(headers, entries)

@@ -1,25 +1,26 @@
 # cython: boundscheck=False
 """Unpacks a chunk's runs, repeating the guesses that the encoder made."""
 
-import struct
-
 import cython
 from cython.cimports.brstack.formats.trace.edges import (
     CONTEXTS,
-    EDGE_NUMBERS,
     LONGEST_RUN,
+    NUMBERS,
     RUN_HAS_THREAD,
     RUN_IS_32_BIT,
     RUN_STARTS,
     RUN_STOPS,
     context_of,
     history_after,
+    odd_sites,
 )
 from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, count_ones, new_bytes
 from cython.cimports.brstack.model.layout import Entry, Header
-from cython.cimports.libc.stdint import uint16_t, uint64_t
+from cython.cimports.brstack.stream.log_cursor import LogCursor, expand
+from cython.cimports.libc.stdint import uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
+from brstack.formats.trace.layout import SECTION_SIZES
 from brstack.model.errors import FormatError
 from brstack.model.runs import ABSENT, CODE_32, CONTIGUOUS, STARTS, STOPS, TRACED, RunBatch
 
@@ -52,6 +53,9 @@ class _Cursor:
         self.at += size
         return self.start + (self.at - size)
 
+    def take(self, size: uint64_t) -> bytes:
+        return self.skip(size)[:size]
+
     @cython.cfunc
     def get(self) -> uint64_t:
         value: uint64_t = 0
@@ -71,38 +75,102 @@ class _Cursor:
 
 @cython.final
 @cython.cclass
+class _Stream:
+    _misses: _Cursor
+    _numbers: _Cursor
+    # Words and their tags have room for any number that a file can hold.
+    _word_storage: bytearray
+    _tag_storage: bytearray
+    # Each guess has a tag above its number.
+    _guess_storage: bytearray
+    _mend_storage: bytearray
+    _history: uint64_t
+
+    def __init__(self) -> None:
+        self._word_storage, self._tag_storage = bytearray(8 * NUMBERS), bytearray(2 * NUMBERS)
+        self._mend_storage = bytearray(8 * 64)
+
+    def load(self, words: _Cursor, misses: _Cursor, numbers: _Cursor) -> None:
+        self._misses, self._numbers = misses, numbers
+        self._guess_storage, self._history = bytearray(4 * CONTEXTS), 0
+        word = cython.cast(cython.pointer[uint64_t], bytearray_start(self._word_storage))
+        tag = cython.cast(cython.pointer[uint16_t], bytearray_start(self._tag_storage))
+        number: uint64_t = 1
+        while words.at < words.end and number < NUMBERS:
+            tag[number] = words.get()
+            word[number] = words.get()
+            word[number] |= words.get() << 32
+            number += 1
+
+    @cython.cfunc
+    def read(self, output: cython.pointer[uint64_t], count: uint64_t) -> cython.void:
+        words = cython.cast(cython.pointer[uint64_t], bytearray_start(self._word_storage))
+        tags = cython.cast(cython.pointer[uint16_t], bytearray_start(self._tag_storage))
+        guesses = cython.cast(cython.p_uint, bytearray_start(self._guess_storage))
+        mends = cython.cast(cython.pointer[uint64_t], bytearray_start(self._mend_storage))
+        history: uint64_t = self._history
+        while count:
+            group: uint64_t = count if count < 64 else 64
+            misses: uint64_t = 0
+            memcpy(cython.address(misses), self._misses.skip((group + 7) >> 3), 8)
+            misses = misses << (64 - group) >> (64 - group)
+            stored = cython.cast(
+                cython.pointer[uint16_t], self._numbers.skip(2 * count_ones(misses))
+            )
+            missed: uint64_t = 0
+            index: uint64_t
+            for index in range(group):
+                context: uint64_t = context_of(history)
+                guess: uint32_t
+                if misses & 1:
+                    guess = cython.cast(uint32_t, tags[stored[missed]]) << 16 | stored[missed]
+                    mends[missed] = context << 32 | guess
+                    missed += 1
+                else:
+                    guess = guesses[context]
+                misses >>= 1
+                output[index] = words[guess & 0xFFFF]
+                history = history_after(history, guess >> 16)
+            for index in range(missed):
+                guesses[mends[index] >> 32] = mends[index]
+            output += group
+            count -= group
+        self._history = history
+
+
+@cython.final
+@cython.cclass
 class ChunkDecoder:
     """`running` holds the threads that are in the middle of a stretch, and is kept up to date."""
 
     runs = cython.declare(uint64_t, visibility="readonly")
     _runs: _Cursor
-    _misses: _Cursor
-    _numbers: _Cursor
-    # Has room for any number that a file can hold.
+    _pairs: _Stream
+    _targets: _Stream
     _edge_storage: bytearray
-    _guess_storage: bytearray
     _header_storage: bytearray
-    _history: uint64_t
+    # One run's sites, and then its targets.
+    _log_storage: bytearray
     _run: Header
     _running: set[int]
 
     def __init__(self, running: set[int]) -> None:
         self._running = running
-        self._edge_storage = bytearray(EDGE_NUMBERS * cython.sizeof(Entry))
+        self._pairs, self._targets = _Stream(), _Stream()
+        self._log_storage = bytearray((4 + 8) * LONGEST_RUN + 8)
+        self._edge_storage = bytearray(NUMBERS * cython.sizeof(Entry))
         self._header_storage = bytearray(_BATCH_RUNS * cython.sizeof(Header))
 
     def load(self, data: bytes) -> None:
-        if len(data) < 12:
-            raise FormatError("a section ends too soon")
-        runs, edges, misses = struct.unpack_from("<3I", data)
-        edges_at, misses_at, numbers_at = 12 + runs, 12 + runs + edges, 12 + runs + edges + misses
-        self._runs, self._misses = _Cursor(data[12:edges_at]), _Cursor(data[misses_at:numbers_at])
-        self._numbers = _Cursor(data[numbers_at:])
-        self._guess_storage = bytearray(2 * CONTEXTS)
-        self.runs = self._history = 0
+        whole = _Cursor(data)
+        sizes = SECTION_SIZES.unpack(whole.take(SECTION_SIZES.size))
+        self._runs, edges, *streams = (_Cursor(whole.take(size)) for size in sizes)
+        self._pairs.load(*streams[:3])
+        self._targets.load(*streams[3:])
+        self.runs = 0
         memset(cython.address(self._run), 0, cython.sizeof(Header))
         self._run.cpu = self._run.hw_index = ABSENT
-        self._read_edges(_Cursor(data[edges_at:misses_at]))
+        self._read_edges(edges)
 
     def read(self, last_run: uint64_t) -> RunBatch:
         """The next runs, until `runs` reaches `last_run` or the batch is large."""
@@ -136,7 +204,7 @@ class ChunkDecoder:
     def _read_edges(self, edges: _Cursor) -> cython.void:
         edge = cython.cast(cython.pointer[Entry], bytearray_start(self._edge_storage))
         number: uint64_t = 1
-        while edges.at < edges.end and number < EDGE_NUMBERS:
+        while edges.at < edges.end and number < NUMBERS:
             edge[number].source = edge[number - 1].target + edges.get_signed()
             edge[number].target = edge[number].source + edges.get_signed()
             edge[number].flags = edges.get()
@@ -169,29 +237,9 @@ class ChunkDecoder:
 
     @cython.cfunc
     def _read_entries(self, entry: cython.pointer[Entry], size: uint64_t) -> cython.void:
-        edges = cython.cast(cython.pointer[Entry], bytearray_start(self._edge_storage))
-        guesses = cython.cast(cython.pointer[uint16_t], bytearray_start(self._guess_storage))
-        history: uint64_t = self._history
-        while size:
-            group: uint64_t = size if size < 64 else 64
-            misses: uint64_t = 0
-            memcpy(cython.address(misses), self._misses.skip((group + 7) >> 3), 8)
-            misses = misses << (64 - group) >> (64 - group)
-            stored = cython.cast(
-                cython.pointer[uint16_t], self._numbers.skip(2 * count_ones(misses))
-            )
-            index: uint64_t
-            for index in range(group):
-                context: uint64_t = context_of(history)
-                number: uint64_t
-                if misses & 1:
-                    guesses[context] = number = stored[0]
-                    stored += 1
-                else:
-                    number = guesses[context]
-                misses >>= 1
-                entry[index] = edges[number]
-                history = history_after(history, number)
-            entry += group
-            size -= group
-        self._history = history
+        pairs = cython.cast(cython.pointer[uint64_t], bytearray_start(self._log_storage))
+        log = LogCursor(cython.cast(cython.p_uint, pairs), pairs + LONGEST_RUN // 2)
+        self._pairs.read(pairs, size // 2)
+        self._pairs.read(pairs + size // 2, size & 1)
+        self._targets.read(log.target, odd_sites(log.site, size))
+        expand(entry, log, size, self._edge_storage)

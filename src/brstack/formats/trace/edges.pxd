@@ -1,5 +1,5 @@
 # What the encoder and the decoder of a chunk must agree on.
-from libc.stdint cimport uint16_t, uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 cdef struct Slot:
     uint64_t source
@@ -7,18 +7,10 @@ cdef struct Slot:
     uint64_t flags
     uint64_t number
 
-# The number of the edge that a log entry stood for, in one table of sites.
-cdef struct Recent:
-    uint64_t target
-    uint32_t site
-    uint16_t table
-    uint16_t number
-
 cdef enum:
-    EDGE_NUMBERS = 65536
+    NUMBERS = 65536
     CONTEXTS = 65536
     LONGEST_RUN = 4096
-    RECENTS = 32768
     # The bits of a run's first byte.
     RUN_STARTS = 1
     RUN_STOPS = 2
@@ -26,9 +18,25 @@ cdef enum:
     RUN_IS_32_BIT = 64
 
 
+cdef inline uint64_t scrambled(uint64_t word) noexcept nogil:
+    return word * <uint64_t>0x9E3779B97F4A7C15
+
+
 cdef inline uint64_t context_of(uint64_t history) noexcept nogil:
-    return history * <uint64_t>0x9E3779B97F4A7C15 >> 48
+    return scrambled(history) >> 48
 
 
-cdef inline uint64_t history_after(uint64_t history, uint64_t number) noexcept nogil:
-    return history << 8 ^ number
+cdef inline uint64_t history_after(uint64_t history, uint64_t tag) noexcept nogil:
+    return history << 8 ^ tag
+
+
+cdef inline uint64_t odd_sites(const uint32_t *site, uint64_t count) noexcept nogil:
+    """Eight at a time, which the compiler turns into vector instructions."""
+    cdef uint32_t[8] sums = [0, 0, 0, 0, 0, 0, 0, 0]
+    cdef uint64_t index, lane
+    for index in range(count // 8):
+        for lane in range(8):
+            sums[lane] += site[8 * index + lane] & 1
+    for index in range(count // 8 * 8, count):
+        sums[0] += site[index] & 1
+    return sums[0] + sums[1] + sums[2] + sums[3] + sums[4] + sums[5] + sums[6] + sums[7]

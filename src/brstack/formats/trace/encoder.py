@@ -1,22 +1,20 @@
 # cython: boundscheck=False
-"""Packs runs into a chunk: each branch is an edge's number, stored only if it was not foreseen."""
-
-import struct
+"""Packs runs into a chunk: their sites and targets are stored only if they were not foreseen."""
 
 import cython
 from cython.cimports.brstack.formats.trace.edges import (
     CONTEXTS,
-    EDGE_NUMBERS,
     LONGEST_RUN,
-    RECENTS,
+    NUMBERS,
     RUN_HAS_THREAD,
     RUN_IS_32_BIT,
     RUN_STARTS,
     RUN_STOPS,
-    Recent,
     Slot,
     context_of,
     history_after,
+    odd_sites,
+    scrambled,
 )
 from cython.cimports.brstack.model.bits import (
     bytearray_start,
@@ -27,10 +25,11 @@ from cython.cimports.brstack.model.bits import (
     unlikely,
 )
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
-from cython.cimports.brstack.stream.log_cursor import LogCursor, cursor_at, entry_of, take_site
+from cython.cimports.brstack.stream.log_cursor import LogCursor, cursor_at, entry_of
 from cython.cimports.libc.stdint import int64_t, uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
+from brstack.formats.trace.layout import SECTION_SIZES
 from brstack.model.runs import CODE_32, MODE_MASK, STARTS, STOPS, RunBatch
 from brstack.stream.logged import LoggedRuns
 
@@ -80,138 +79,161 @@ class _Section:
 
 @cython.final
 @cython.cclass
-class _Edges:
-    """Numbers a chunk's edges from 1, and lists them in `section`."""
+class _Numbering:
+    """Numbers distinct entries from 1."""
 
-    section: _Section
     count: uint64_t
-    _newest_target: uint64_t
-    # Edges by hash. Number 0 marks a free slot.
-    _slot_storage: bytearray
+    # Entries by hash. Number 0 marks a free slot.
+    _storage: bytearray
     _slots: cython.pointer[Slot]
     _shift: uint64_t
-    # Each table of sites has a number, and its direct sites' edges' numbers. Holding it keeps its id.
-    tables: dict[int, tuple[int, bytearray, bytearray]]
-    _table: uint16_t
-    _site_numbers: bytearray
-    _sites: bytearray
-    _sites_size: cython.Py_ssize_t
-    # The other logged branches, by hash; and where a run has those.
-    _recent_storage: bytearray
-    _unknown_storage: bytearray
 
-    def __init__(self, capacity: int) -> None:
-        self.section = _Section(capacity)
-        self._recent_storage = bytearray(RECENTS * cython.sizeof(Recent))
-        self._unknown_storage = bytearray(2 * LONGEST_RUN)
-        self.tables = {}
-        self._slot_storage = bytearray()
+    def __init__(self) -> None:
+        self._storage = bytearray()
         self._resize(_FEWEST_SLOTS)
 
     @cython.cfunc
-    def take(self) -> bytearray:
-        self.count = self._newest_target = 0
-        memset(self._slots, 0, len(self._slot_storage))
-        memset(bytearray_start(self._recent_storage), 0, len(self._recent_storage))
-        self.tables, self._sites = {}, bytearray()
-        return self.section.take()
+    def clear(self) -> cython.void:
+        self.count = 0
+        memset(self._slots, 0, len(self._storage))
 
     @cython.cfunc
-    def look_up(
-        self, entry: cython.pointer[Entry], size: uint64_t, numbers: cython.pointer[uint16_t]
-    ) -> cython.void:
-        slots = self._slots
-        shift: uint64_t = self._shift
-        index: uint64_t
-        for index in range(size):
-            slot = slots + (_hash(entry[index].source, entry[index].target) >> shift)
-            number: uint64_t = slot[0].number
-            if _differs(slot, entry + index) or not number:
-                number = self._number_of(entry + index)
-                slots, shift = self._slots, self._shift
-            numbers[index] = number
-
-    @cython.cfunc
-    def look_up_logged(
-        self, cursor: LogCursor, size: uint64_t, sites: bytearray, numbers: cython.pointer[uint16_t]
-    ) -> Entry:
-        """Returns the last entry."""
-        if sites is not self._sites or len(sites) != self._sites_size:
-            self._use(sites)
-        site_numbers = cython.cast(cython.pointer[uint16_t], bytearray_start(self._site_numbers))
-        last_site: uint32_t = len(self._site_numbers) // 2 - 1
-        unknown = cython.cast(cython.pointer[uint16_t], bytearray_start(self._unknown_storage))
-        # The log comes from memory, with targets between the runs' sites.
-        logged = cursor.site
-        ahead = cython.cast(cython.p_char, logged) + 4096
-        count: uint64_t = 0
-        index: uint64_t
-        for index in range(size):
-            prefetch(ahead + 8 * index)
-            number: uint16_t = site_numbers[min(logged[index] >> 1, last_site)]
-            numbers[index], unknown[count] = number, index
-            count += number == 0
-        recents = cython.cast(cython.pointer[Recent], bytearray_start(self._recent_storage))
-        table: uint16_t = self._table
-        target: uint64_t = 0
-        for index in range(count):
-            cursor.site = logged + unknown[index]
-            site: uint32_t = take_site(cython.address(cursor), cython.address(target))
-            recent = recents + (context_of(target) + site) % RECENTS
-            if unlikely(
-                recent[0].site ^ site | recent[0].target ^ target | recent[0].table ^ table
-            ):
-                entry: Entry = entry_of(site, target, sites)
-                recent[0].site, recent[0].target, recent[0].table = site, target, table
-                recent[0].number = self._number_of(cython.address(entry))
-                site_numbers[min(site >> 1, last_site)] = 0 if site & 1 else recent[0].number
-            numbers[unknown[index]] = recent[0].number
-        return entry_of(logged[size - 1], target if logged[size - 1] & 1 else 0, sites)
-
-    @cython.cfunc
-    def _use(self, sites: bytearray) -> cython.void:
-        fresh = len(self.tables) + 1, bytearray(), sites
-        self._table, self._site_numbers, self._sites = self.tables.setdefault(id(sites), fresh)
-        self._sites_size = len(sites)
-        self._site_numbers += bytes(
-            len(sites) // cython.sizeof(Entry) * 2 - len(self._site_numbers)
-        )
-
-    @cython.cfunc
-    def _number_of(self, entry: cython.pointer[Entry]) -> uint64_t:
+    @cython.inline
+    def number_of(self, entry: cython.pointer[Entry]) -> uint32_t:
         slot = self._slot_for(entry)
-        if slot[0].number:
-            return slot[0].number
+        return self._add(slot, entry) if unlikely(not slot[0].number) else slot[0].number
+
+    @cython.cfunc
+    def _add(self, slot: cython.pointer[Slot], entry: cython.pointer[Entry]) -> uint32_t:
         self.count += 1
         memcpy(slot, entry, cython.sizeof(Entry))
         slot[0].number = self.count
-        self.section.put_signed(entry[0].source - self._newest_target)
-        self.section.put_signed(entry[0].target - entry[0].source)
-        self.section.put(entry[0].flags)
-        self._newest_target = entry[0].target
-        slot_count: uint64_t = len(self._slot_storage) // cython.sizeof(Slot)
-        if 8 * self.count > slot_count and slot_count < 2 * EDGE_NUMBERS:
+        slot_count: uint64_t = len(self._storage) // cython.sizeof(Slot)
+        if 8 * self.count > slot_count and slot_count < 2 * NUMBERS:
             self._resize(2 * slot_count)
         return self.count
 
     @cython.cfunc
+    @cython.inline
     @cython.exceptval(check=False)
     def _slot_for(self, entry: cython.pointer[Entry]) -> cython.pointer[Slot]:
-        index: uint64_t = _hash(entry[0].source, entry[0].target) >> self._shift
-        while self._slots[index].number and _differs(self._slots + index, entry):
+        index: uint64_t = scrambled((entry[0].source << 24) + entry[0].target) >> self._shift
+        while unlikely(_differs(self._slots + index, entry)) and self._slots[index].number:
             index = (index + 1) << self._shift >> self._shift
         return self._slots + index
 
     @cython.cfunc
     def _resize(self, slot_count: uint64_t) -> cython.void:
-        old_storage, old = self._slot_storage, self._slots
-        self._slot_storage = bytearray(slot_count * cython.sizeof(Slot))
-        self._slots = cython.cast(cython.pointer[Slot], bytearray_start(self._slot_storage))
+        old_storage, old = self._storage, self._slots
+        self._storage = bytearray(slot_count * cython.sizeof(Slot))
+        self._slots = cython.cast(cython.pointer[Slot], bytearray_start(self._storage))
         self._shift = leading_zeros(slot_count) + 1
         index: uint64_t
         for index in range(len(old_storage) // cython.sizeof(Slot)):
             if old[index].number:
                 self._slot_for(cython.cast(cython.pointer[Entry], old + index))[0] = old[index]
+
+
+@cython.final
+@cython.cclass
+class _Stream:
+    """Guesses each 64-bit word from those before it, and keeps the numbers of the unforeseen."""
+
+    # Words that have just been given numbers, for the owner to list.
+    new: list[int]
+    numbering: _Numbering
+    _words: _Section
+    _misses: _Section
+    _numbers: _Section
+    _guess_storage: bytearray
+    _context_storage: bytearray
+    _history: uint64_t
+
+    def __init__(self, capacity: int) -> None:
+        self._words, self._misses, self._numbers = (_Section(capacity) for _ in range(3))
+        self.new, self.numbering = [], _Numbering()
+        self._guess_storage = bytearray(8 * CONTEXTS)
+        self._context_storage = bytearray(4 * 64)
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def size(self) -> uint64_t:
+        return self._words.size + self._misses.size + self._numbers.size
+
+    @cython.cfunc
+    def take(self) -> list[bytearray]:
+        self._history = 0
+        self.numbering.clear()
+        memset(bytearray_start(self._guess_storage), 0, 8 * CONTEXTS)
+        return [self._words.take(), self._misses.take(), self._numbers.take()]
+
+    @cython.cfunc
+    def list_word(self, word: uint64_t, stored: uint64_t) -> cython.void:
+        """`stored` is what the decoder will get for the word."""
+        self._words.put(context_of(word))
+        self._words.put(stored & 0xFFFF_FFFF)
+        self._words.put(stored >> 32)
+
+    @cython.cfunc
+    def list_as_they_are(self) -> cython.void:
+        if self.new:
+            for word in self.new:
+                self.list_word(word, word)
+            self.new.clear()
+
+    @cython.cfunc
+    def add(self, words: cython.pointer[uint64_t], count: uint64_t, salt: uint64_t) -> cython.void:
+        """`salt` keeps words apart that are alike but mean different things."""
+        numbers = cython.cast(cython.pointer[uint16_t], self._numbers.start + self._numbers.size)
+        guesses = cython.cast(cython.pointer[uint64_t], bytearray_start(self._guess_storage))
+        contexts = cython.cast(cython.p_uint, bytearray_start(self._context_storage))
+        key = cython.declare(Entry)
+        key.source = key.flags = 0
+        kept: uint64_t = 0
+        first: uint64_t
+        for first in range(0, count, 64):
+            group: uint64_t = count - first if count - first < 64 else 64
+            misses: uint64_t = self._guess(words + first, group, salt, contexts)
+            memcpy(self._misses.start + self._misses.size, cython.address(misses), 8)
+            self._misses.size += (group + 7) >> 3
+            while misses:
+                key.target = words[first + trailing_zeros(misses)] ^ salt
+                guesses[contexts[trailing_zeros(misses)]] = key.target
+                known: uint64_t = self.numbering.count
+                numbers[kept] = self.numbering.number_of(cython.address(key))
+                if unlikely(self.numbering.count - known):
+                    self.new.append(key.target)
+                kept += 1
+                misses &= misses - 1
+        self._numbers.size += 2 * kept
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _guess(
+        self,
+        words: cython.pointer[uint64_t],
+        count: uint64_t,
+        salt: uint64_t,
+        contexts: cython.p_uint,
+    ) -> uint64_t:
+        """A bit for each word, the first lowest, which is set if the guess was wrong.
+
+        Guesses are mended only afterwards, or each load here would wait for the store before it.
+        """
+        guesses = cython.cast(cython.pointer[uint64_t], bytearray_start(self._guess_storage))
+        history: uint64_t = self._history
+        misses: uint64_t = 0
+        context: uint64_t
+        index: uint64_t
+        for index in range(count):
+            prefetch(words + index + 512)  # a log comes from memory
+            word: uint64_t = words[index] ^ salt
+            contexts[index] = context = context_of(history)
+            misses = misses >> 1 | cython.cast(uint64_t, guesses[context] != word) << 63
+            history = history_after(history, context_of(word))
+        self._history = history
+        return misses >> (64 - count)
 
 
 @cython.final
@@ -226,11 +248,14 @@ class ChunkEncoder:
 
     _capacity: uint64_t
     _runs: _Section
-    _edges: _Edges
-    _misses: _Section
-    _numbers: _Section
-    _guess_storage: bytearray
-    _history: uint64_t
+    _edges: _Section
+    _edge_numbering: _Numbering
+    _newest_target: uint64_t
+    _pairs: _Stream
+    _targets: _Stream
+    # A salt for each table of sites, which is held so that its id stays its own.
+    _salts: dict[int, tuple[int, bytearray]]
+    _site_storage: bytearray
     _time: uint64_t
     # The latest run's thread and where it is; and where the others are, unless they have stopped.
     _pid: uint64_t
@@ -243,15 +268,16 @@ class ChunkEncoder:
     _thread_times: dict[int, int]
     # How much of the current run is in earlier chunks.
     _done: uint64_t
-    # Of the entries that have just been numbered.
+    # Of the entries that the streams have just taken.
     _first_source: uint64_t
     _last_target: uint64_t
 
     def __init__(self, capacity: int = LARGEST_CHUNK) -> None:
         self._capacity = capacity
-        self._runs, self._edges = _Section(capacity), _Edges(capacity)
-        self._misses, self._numbers = _Section(capacity), _Section(capacity)
-        self._guess_storage = bytearray(2 * CONTEXTS)
+        self._runs, self._edges = _Section(capacity), _Section(capacity)
+        self._pairs, self._targets = _Stream(capacity), _Stream(capacity)
+        self._edge_numbering, self._salts = _Numbering(), {}
+        self._site_storage = bytearray(4 * LONGEST_RUN)
         self._positions, self._thread_times = {}, {}
 
     def add(self, batch: RunBatch, first: cython.Py_ssize_t) -> int:
@@ -261,46 +287,55 @@ class ChunkEncoder:
         count: cython.Py_ssize_t = len(batch)
         header = cython.cast(cython.pointer[Header], cython.address(headers[0]))
         entry = cython.cast(cython.pointer[Entry], cython.address(entries[0]))
+        site = cython.cast(cython.p_uint, bytearray_start(self._site_storage))
+        index: uint64_t
         while first < count and not self._is_full():
             size: uint64_t = self._piece_size(header + first)
             piece = entry + (header[first].first + self._done)
             if size:
-                self._edges.look_up(piece, size, self._new_numbers())
+                for index in range(size):
+                    site[index] = 2 * self._edge_number(piece + index)
+                self._add_sites(site, size, 0)
+                self._pairs.list_as_they_are()
                 self._first_source, self._last_target = piece[0].source, piece[size - 1].target
             first += self._add_piece(header + first, size)
         return first
 
     def add_logged(self, runs: LoggedRuns, first: cython.Py_ssize_t) -> int:
-        """As `add`."""
+        """As `add`, and several times as fast, since only the unforeseen sites are looked up."""
         header = cython.cast(cython.pointer[Header], bytes_start(runs.headers))
         count: cython.Py_ssize_t = len(runs.headers) // cython.sizeof(Header)
         address: cython.size_t = runs.address
         sites: bytearray = runs.sites
+        # No site reaches its top byte.
+        table: uint64_t = len(self._salts) + 1
+        fresh = (table & 255) << 24 | table >> 8 << 56, sites
+        salt: uint64_t = self._salts.setdefault(id(sites), fresh)[0]
         while first < count and not self._is_full():
             size: uint64_t = self._piece_size(header + first)
-            cursor: LogCursor = cursor_at(address, header + first)
             if size:
-                self._first_source = entry_of(cursor.site[0], 0, sites).source
-                last: Entry = self._edges.look_up_logged(cursor, size, sites, self._new_numbers())
-                self._last_target = last.target
+                self._add_log(cursor_at(address, header + first), size, sites, salt)
             first += self._add_piece(header + first, size)
         return first
 
     def take(self) -> bytes:
         """The chunk's runs and branches, before compression. The next chunk starts afresh."""
-        parts = [self._runs.take(), self._edges.take(), self._misses.take(), self._numbers.take()]
+        parts = [self._runs.take(), self._edges.take(), *self._pairs.take(), *self._targets.take()]
         self.runs = self.branches = self.earliest = self.latest = 0
-        self._history = self._time = 0
-        memset(bytearray_start(self._guess_storage), 0, 2 * CONTEXTS)
-        return b"".join([struct.pack("<3I", *map(len, parts[:3])), *parts])
+        self._newest_target = self._time = 0
+        self._edge_numbering.clear()
+        self._salts.clear()
+        return b"".join([SECTION_SIZES.pack(*map(len, parts)), *parts])
 
     @cython.cfunc
     @cython.exceptval(check=False)
     def _is_full(self) -> cython.bint:
-        size: uint64_t = self._runs.size + self._misses.size + self._numbers.size
-        tables: uint64_t = len(self._edges.tables)
-        numbers: uint64_t = max(self._edges.count, tables) + LONGEST_RUN
-        return size + self._edges.section.size >= self._capacity or numbers >= EDGE_NUMBERS
+        size: uint64_t = self._runs.size + self._edges.size
+        size += self._pairs.size() + self._targets.size()
+        tables: uint64_t = len(self._salts)
+        words: uint64_t = max(self._pairs.numbering.count, self._targets.numbering.count)
+        numbers: uint64_t = max(self._edge_numbering.count, tables, words)
+        return size >= self._capacity or numbers + LONGEST_RUN + 1 >= NUMBERS
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -308,13 +343,50 @@ class ChunkEncoder:
         return min(run[0].count - self._done, cython.cast(uint64_t, LONGEST_RUN))
 
     @cython.cfunc
-    @cython.exceptval(check=False)
-    def _new_numbers(self) -> cython.pointer[uint16_t]:
-        return cython.cast(cython.pointer[uint16_t], self._numbers.start + self._numbers.size)
+    def _add_log(
+        self, log: LogCursor, size: uint64_t, sites: bytearray, salt: uint64_t
+    ) -> cython.void:
+        self._add_sites(log.site, size, salt)
+        targets: uint64_t = odd_sites(log.site, size)
+        self._targets.add(log.target, targets, 0)
+        word: uint64_t
+        for word in self._pairs.new:
+            low: uint64_t = self._stored_site(word ^ salt, sites)
+            self._pairs.list_word(word, low | self._stored_site((word ^ salt) >> 32, sites) << 32)
+        if self._pairs.new:
+            self._pairs.new.clear()
+        self._targets.list_as_they_are()
+        last: uint32_t = log.site[size - 1]
+        self._first_source = entry_of(log.site[0], 0, sites).source
+        self._last_target = entry_of(last, log.target[targets - 1] if last & 1 else 0, sites).target
+
+    @cython.cfunc
+    def _add_sites(self, site: cython.p_uint, size: uint64_t, salt: uint64_t) -> cython.void:
+        self._pairs.add(cython.cast(cython.pointer[uint64_t], site), size // 2, salt)
+        last: uint64_t = site[size - 1]
+        self._pairs.add(cython.address(last), size & 1, salt)
+
+    @cython.cfunc
+    def _stored_site(self, site: uint32_t, sites: bytearray) -> uint64_t:
+        entry: Entry = entry_of(site, 0, sites)
+        entry.target = entry.source if site & 1 else entry.target
+        return 2 * self._edge_number(cython.address(entry)) | site & 1
+
+    @cython.cfunc
+    @cython.inline
+    def _edge_number(self, entry: cython.pointer[Entry]) -> uint32_t:
+        known: uint64_t = self._edge_numbering.count
+        number: uint32_t = self._edge_numbering.number_of(entry)
+        if unlikely(number > known):
+            self._edges.put_signed(entry[0].source - self._newest_target)
+            self._edges.put_signed(entry[0].target - entry[0].source)
+            self._edges.put(entry[0].flags)
+            self._newest_target = entry[0].target
+        return number
 
     @cython.cfunc
     def _add_piece(self, run: cython.pointer[Header], size: uint64_t) -> cython.bint:
-        """Adds the run's next entries, once they are numbered. Returns whether that ends it."""
+        """Adds the run's next entries, once the streams have them. Returns whether that ends it."""
         kind: uint64_t = 0 if self.runs else RUN_HAS_THREAD
         if run[0].tid != self._tid or run[0].pid != self._pid:
             self._switch(run[0].pid, run[0].tid)
@@ -344,7 +416,6 @@ class ChunkEncoder:
         if kind & (RUN_HAS_THREAD | RUN_STARTS):
             out.put(self._position)
         if size:
-            self._keep_unforeseen(size)
             self._position = self._last_target
         if kind & RUN_STOPS:
             out.put_signed(run[0].ip - self._position)
@@ -366,48 +437,6 @@ class ChunkEncoder:
         self._pid, self._tid = pid, tid
         self._is_running = tid in self._positions
         self._position = self._positions.pop(tid, 0)
-
-    @cython.cfunc
-    def _keep_unforeseen(self, size: uint64_t) -> cython.void:
-        """Short loops are faster than one, whose loads would wait for its stores."""
-        numbers = self._new_numbers()
-        kept: uint64_t = 0
-        first: uint64_t
-        for first in range(0, size, 64):
-            group: uint64_t = size - first if size - first < 64 else 64
-            misses: uint64_t = self._guess(numbers + first, group)
-            memcpy(self._misses.start + self._misses.size, cython.address(misses), 8)
-            self._misses.size += (group + 7) >> 3
-            while misses:
-                numbers[kept] = numbers[first + trailing_zeros(misses)]
-                kept += 1
-                misses &= misses - 1
-        self._numbers.size += 2 * kept
-
-    @cython.cfunc
-    @cython.inline
-    @cython.exceptval(check=False)
-    def _guess(self, numbers: cython.pointer[uint16_t], count: uint64_t) -> uint64_t:
-        """A bit for each number, the first lowest, which is set if the guess was wrong."""
-        guesses = cython.cast(cython.pointer[uint16_t], bytearray_start(self._guess_storage))
-        history: uint64_t = self._history
-        misses: uint64_t = 0
-        index: uint64_t
-        for index in range(count):
-            number: uint64_t = numbers[index]
-            guess = guesses + context_of(history)
-            misses = misses >> 1 | cython.cast(uint64_t, guess[0] != number) << 63
-            guess[0] = number
-            history = history_after(history, number)
-        self._history = history
-        return misses >> (64 - count)
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _hash(source: uint64_t, target: uint64_t) -> uint64_t:
-    return ((source << 24) + target) * cython.cast(uint64_t, 0x9E3779B97F4A7C15)
 
 
 @cython.cfunc

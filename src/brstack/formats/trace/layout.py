@@ -16,6 +16,7 @@ VERSION = 1
 # The magic, the version and the size of the description.
 FILE_HEADER = struct.Struct("<8sII")
 CHUNK_HEADER = struct.Struct("<4sIIIQQQ")
+SECTION_SIZES = struct.Struct("<8I")
 CHUNK = b"CHNK"
 END = b"END."
 LARGEST_PART = 1 << 26

@@ -82,7 +82,9 @@ class TraceReader:
         stream.event_bytes += len(text)
         self._source.admit(stream.event_bytes)
         placed = layout.unpack_events(text)
-        decoder.load(_decompress(runs, layout.LARGEST_RUNS) if runs else bytes(12))
+        decoder.load(
+            _decompress(runs, layout.LARGEST_RUNS) if runs else bytes(layout.SECTION_SIZES.size)
+        )
         for runs_before, event in [*placed, (header.runs, None)]:
             while decoder.runs < min(runs_before, header.runs):
                 yield decoder.read(min(runs_before, header.runs))

@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections import deque
+from collections.abc import Iterator
 
 import zstandard
 
@@ -21,6 +22,7 @@ _MOST_EVENT_BYTES = 1 << 20
 # A recorder that is killed loses no more than this.
 _SECONDS_A_CHUNK = 1.0
 _CHUNKS_IN_LAST = 8
+_BYTES_A_STEP = 24 << 10
 
 
 class TraceWriter:
@@ -42,7 +44,12 @@ class TraceWriter:
         self._last = last
         capacity = min(LARGEST_CHUNK, last // _CHUNKS_IN_LAST + 1) if last else LARGEST_CHUNK
         self._encoder = ChunkEncoder(capacity)
-        self._compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
+        # With a window that holds a whole chunk, compressing in steps is as fast as all at once.
+        settings = zstandard.ZstdCompressionParameters.from_level(
+            1, window_log=22, write_checksum=1
+        )
+        self._compressor = zstandard.ZstdCompressor(compression_params=settings)
+        self._storing: Iterator[None] = iter(())
         self._events: list[str] = []
         self._event_bytes = 0
         self._chunk_began = time.monotonic()
@@ -73,7 +80,8 @@ class TraceWriter:
             raise self.failure
         done = 0
         while (done := self._encoder.add_logged(runs, done)) < len(runs.headers) // HEADER.size:
-            self._end_chunk()
+            self._begin_storing()
+        next(self._storing, None)
 
     def end_round(self) -> None:
         if self.failure:
@@ -99,14 +107,36 @@ class TraceWriter:
         self.output.close()
 
     def _end_chunk(self) -> None:
+        self._begin_storing()
+        self._finish_storing()
+
+    def _finish_storing(self) -> None:
+        for _ in self._storing:
+            pass
+
+    def _begin_storing(self) -> None:
+        self._finish_storing()
         encoder = self._encoder
         self._chunk_began = time.monotonic()
         if not encoder.runs and not self._events:
             return
         counts = encoder.runs, encoder.branches, encoder.earliest, encoder.latest
-        events = self._compress(f"[{','.join(self._events)}]".encode()) if self._events else b""
-        runs = self._compress(encoder.take()) if encoder.runs else b""
+        events = f"[{','.join(self._events)}]".encode() if self._events else b""
         self._events, self._event_bytes = [], 0
+        self._storing = self._store(counts, events, encoder.take() if encoder.runs else b"")
+
+    def _store(
+        self, counts: tuple[int, int, int, int], events: bytes, runs: bytes
+    ) -> Iterator[None]:
+        """Works in short steps, so that a thread whose log is full never waits for a whole chunk."""
+        events = events and self._compressor.compress(events)
+        if runs:
+            frame, blocks = self._compressor.compressobj(len(runs)), []
+            for at in range(0, len(runs), _BYTES_A_STEP):
+                blocks.append(frame.compress(runs[at : at + _BYTES_A_STEP]))
+                blocks.append(frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
+                yield
+            runs = b"".join([*blocks, frame.flush()])
         header = ChunkHeader(layout.CHUNK, len(events), len(runs), *counts)
         if self._last is None:
             self._put(header, events, runs)

@@ -2,7 +2,7 @@
 """Finds the runs in a thread's log. The program can write to its log, so nothing is trusted."""
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start, new_bytes
+from cython.cimports.brstack.model.bits import bytearray_start, new_bytes, prefetch
 from cython.cimports.brstack.model.layout import Header
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy
@@ -54,8 +54,12 @@ class LogReader:
         scale: cython.double = clock[2]
         self._runs = self._count = 0
         done: uint64_t = 0
+        index: cython.int
         while done < min(size, _OUTBOX_SIZE):
             chunk = cython.cast(cython.p_ulong, outbox + ((tail + done) & _OUTBOX_SIZE - 8))
+            # Each header is a wait for memory, and the next chunk is likely as long as this one.
+            for index in range(-2, 3):
+                prefetch(chunk + (chunk[3] // 4 + 8 * index))
             age: cython.double = (ticks - min(chunk[1], ticks)) * scale
             self.not_before(time - cython.cast(uint64_t, min(age, time)))
             start: cython.size_t = cython.cast(cython.size_t, chunk) + _CHUNK_HEADER
