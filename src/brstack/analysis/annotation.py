@@ -131,7 +131,7 @@ class Annotator:
             )
         if image.elf and not processor:
             raise UnsupportedError(f"cannot disassemble {image.path}: its processor is unknown")
-        if image.elf and not function.end:
+        if image.elf and function.end <= function.start:
             raise UnsupportedError(f"{image.path} has no symbols or unwind tables for this code")
         if not processor or not image.code(function.start, 1):
             what = name if function.end else "the code"

@@ -37,7 +37,7 @@ class Flames(NamedTuple):
     frames: list[tuple[int, int, int]]
 
 
-def of_trace(execution: Execution) -> Flames:
+def of_trace(execution: Execution) -> Flames | None:
     calls, tree = CallStacks(execution), CallTree()
     threads: dict[int, tuple[list[int], int]] = {}
     for item in calls:
@@ -60,7 +60,7 @@ def stacked_events(description: Description) -> dict[int, bool]:
 
 def of_samples(
     events: Iterable[Event], description: Description, spaces: AddressSpaces, tid: int | None
-) -> Flames:
+) -> Flames | None:
     """Different events count different things, so only the first with call stacks is drawn."""
     wanted, is_branches = min(stacked_events(description).items())
     stacks: Counter[tuple[Space, int, bytes]] = Counter()
@@ -168,7 +168,7 @@ def label_of(functions: FunctionTable, function: Function) -> Label:
     return Label(functions.places.dso(function.binary), functions.name(function))
 
 
-def _flames(basis: Basis, tree: CallTree, labels: list[Label]) -> Flames:
+def _flames(basis: Basis, tree: CallTree, labels: list[Label]) -> Flames | None:
     nodes = tree.nodes()
     parents, numbers, totals = map(nodes.column, range(3))
     for node in range(len(nodes) - 1, 0, -1):
@@ -185,4 +185,4 @@ def _flames(basis: Basis, tree: CallTree, labels: list[Label]) -> Flames:
         label = labels[numbers[node]] if node else Label("", "all")
         frames.append((depth, used(label), totals[node]))
         waiting += [(child, depth + 1) for child in reversed(children[node])]
-    return Flames(basis, used.values, frames)
+    return Flames(basis, used.values, frames) if children else None

@@ -33,6 +33,8 @@ def annotate(
     heat = find_function(functions, function, None if dso is None else os.fspath(dso))
     listing = Listing._make(Annotator(functions, files)(heat))
     files.warn()
+    if not listing.executed:
+        warn(f"all counts are 0: no stack holds two branches in a row around {listing.name}'s code")
     if not any(each.source for block in listing.blocks for each in block.instructions):
         warn(f"no source lines for {listing.name}: build with -g, or give --binary a debug file")
     return listing

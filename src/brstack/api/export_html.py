@@ -74,19 +74,23 @@ class _Stacks:
     def __init__(self, tid: int | None) -> None:
         self.flames: flames.Flames | None = None
         self.notes: list[str] = []
-        self._tid = tid
+        self._tid, self._has_read_all = tid, False
 
     def watch(self, recording: Recording, events: Iterator[Event]) -> None:
         description, spaces = recording.description, recording.address_spaces()
         if description.is_trace:
             choice = Choice(recording.name, self._tid, takes_all=True)
-            execution = Execution(events, CodeBook(spaces, description.arch), choice)
+            book = CodeBook(spaces, description.arch)
             try:
-                self.flames = flames.of_trace(execution)
+                self.flames = flames.of_trace(Execution(self._all_of(events), book, choice))
             except BrstackError as error:
                 # With no code at hand there is still the estimate, but a reader's failure stands.
-                if not choice.seen or choice.counts.total():
+                if not self._has_read_all:
                     raise
                 self.notes.append(str(error))
         elif flames.stacked_events(description):
             self.flames = flames.of_samples(events, description, spaces, self._tid)
+
+    def _all_of(self, events: Iterator[Event]) -> Iterator[Event]:
+        yield from events
+        self._has_read_all = True

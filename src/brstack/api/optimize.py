@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from brstack.api.export import Export, Path, check_output, export_counts
+from brstack.api.export import check_output
+from brstack.api.export_counts import Export, export_counts
 from brstack.api.open import Recording
+from brstack.api.profile import Path
 from brstack.api.record import record
 from brstack.formats.whole_file import write_whole
 from brstack.model.errors import BrstackError, UnsupportedError, UsageError, warn

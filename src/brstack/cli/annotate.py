@@ -37,5 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         source_folders=arguments.source_folders,
         symbols=symbol_options(arguments),
     )
-    listing.write(sys.stdout, arguments.format, everything=arguments.all)
+    # Not every locale has the arrows.
+    with open(1, "w", encoding=sys.stdout.encoding, errors="replace", closefd=False) as output:
+        listing.write(output, arguments.format, everything=arguments.all)
     return 0

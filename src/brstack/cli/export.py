@@ -2,8 +2,10 @@
 
 import argparse
 
-from brstack.api.export import FORMATS, Export, export
+from brstack.api.export import FORMATS, export
+from brstack.api.export_counts import Export
 from brstack.api.export_trace import TRACE_FORMATS, Written
+from brstack.cli.input_option import add_inputs
 from brstack.cli.symbol_options import add_source_option
 from brstack.cli.terminal import note
 from brstack.cli.trace_options import add_range_option
@@ -24,7 +26,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", required=True, metavar="FILE", help="the file to write, or -"
     )
-    parser.add_argument("--binary", metavar="ELF", help="the program or library to optimise")
+    parser.add_argument(
+        "--binary",
+        action="append",
+        metavar="ELF",
+        help="the file to optimise; for other formats, one that has moved (repeatable)",
+    )
     parser.add_argument("--tid", type=int, help="take only this thread's branches")
     parser.add_argument("--symfs", metavar="DIR", help="look for binaries under this root")
     group = parser.add_argument_group("html")
@@ -40,12 +47,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--depth", type=int, metavar="N", help="perf: the most branches in a sample (32)")
 
 
-def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:
-    parser.add_argument(
-        "-i", "--input", dest="inputs", action="append", default=[], metavar="FILE", help=text
-    )
-
-
 def run(arguments: argparse.Namespace) -> int:
     inputs = arguments.inputs or [
         DEFAULT_TRACE if arguments.format in TRACE_FORMATS else "perf.data"
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     if isinstance(result, Written):
         note(f"wrote {result.number:,} {result.unit}")
     elif result:
-        note(summary(result, arguments.binary))
+        note(summary(result, arguments.binary[0]))
         if arguments.output != "-":
             note(f"next: {result.next_command}")
     return 0

@@ -16,6 +16,12 @@ def add_input_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--force", action="store_true", help=argparse.SUPPRESS)
 
 
+def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument(
+        "-i", "--input", dest="inputs", action="append", default=[], metavar="FILE", help=text
+    )
+
+
 def input_path(arguments: argparse.Namespace) -> str:
     path: str | None = arguments.input
     if path is None:

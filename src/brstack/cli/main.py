@@ -80,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             _drop_output()
             return 1
         except MemoryError:
-            note("out of memory")
+            note("out of memory", RED)
             return 1
         except KeyboardInterrupt:
             return _INTERRUPTED

@@ -3,7 +3,8 @@
 import argparse
 
 from brstack.api.optimize import optimize
-from brstack.cli.export import add_inputs, summary
+from brstack.cli.export import summary
+from brstack.cli.input_option import add_inputs
 from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
 

@@ -5,6 +5,7 @@ import sys
 
 from brstack.api.recorder import Job, run_job
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
+from brstack.cli.lists import numbers
 from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.request import Request
@@ -28,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-F", "--freq", type=int, metavar="HZ", help="bursts, or samples, per CPU-second")
     add("-c", "--count", type=int, metavar="N", help="sample after every N-th taken branch")
     add("--depth", type=int, metavar="N", help="the most branches in a sample (32)")
-    add("-p", "--pid", type=process_ids, default=(), metavar="PID,...", help="running processes")
+    add("-p", "--pid", type=numbers, default=(), metavar="PID,...", help="running processes")
     add("-a", "--all-cpus", action="store_true", help="everything that runs (hardware only)")
     add("-e", "--event", help="what triggers a sample (hardware only)")
     add("--duration", type=float, metavar="SECONDS", help="stop recording after this long")
@@ -82,10 +83,3 @@ def run(arguments: argparse.Namespace) -> int:
 def command_of(arguments: argparse.Namespace) -> tuple[str, ...]:
     words = arguments.command
     return tuple(words[1:] if words[:1] == ["--"] else words)
-
-
-def process_ids(text: str) -> tuple[int, ...]:
-    try:
-        return tuple(map(int, text.split(",")))
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a list of process ids") from None

@@ -7,8 +7,9 @@ from brstack.analysis.grouping import KEYS
 from brstack.analysis.samples import Only
 from brstack.api.report import VIEWS, report
 from brstack.cli.input_option import add_input_option, input_path
+from brstack.cli.lists import numbers, words
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
-from brstack.cli.table_options import add_table_options, words
+from brstack.cli.table_options import add_table_options
 
 EXAMPLES = """
 brstack report
@@ -17,10 +18,6 @@ brstack report -s symbol_from,type --format csv
 """
 
 _SCREENFUL = 40
-
-
-def numbers(text: str) -> list[int]:
-    return list(map(int, words(text)))
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

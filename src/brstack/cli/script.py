@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 from brstack.api.open import Recording
 from brstack.cli.input_option import add_input_option, input_path
+from brstack.cli.lists import numbers
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.formats.perf_data.reader import PerfDataReader
 from brstack.model.errors import FormatError
@@ -77,8 +78,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--no-itrace", action="store_true", help=argparse.SUPPRESS)
     add = parser.add_argument_group("selection").add_argument
-    add("--pid", type=number_list, default=(), metavar="LIST", help="only these processes")
-    add("--tid", type=number_list, default=(), metavar="LIST", help="only these threads")
+    add("--pid", type=numbers, default=(), metavar="LIST", help="only these processes")
+    add("--tid", type=numbers, default=(), metavar="LIST", help="only these threads")
     add("-c", "--comms", default="", metavar="LIST", help="only threads of these names")
     add("-C", "--cpu", type=cpu_list, default=(), metavar="LIST", help="such as 0,4-7")
     add("--time", metavar="SPANS", help="START,STOP in seconds; or 10%%/2; or 0%%-10%%")
@@ -132,12 +133,8 @@ def _workers(recording: Recording, options: ScriptOptions, arguments: argparse.N
     return min(wanted, _MOST_WORKERS)
 
 
-def number_list(text: str) -> list[int]:
-    return [int(word) for word in text.split(",")]
-
-
 def cpu_list(text: str) -> Iterator[int]:
-    spans = [number_list(re.sub(r"(?<=\d)-", ",", word)) for word in text.split(",")]
+    spans = [numbers(re.sub(r"(?<=\d)-", ",", word)) for word in text.split(",")]
     return (cpu for span in spans for cpu in range(span[0], min(span[-1] + 1, _MOST_CPUS)))
 
 

@@ -2,11 +2,8 @@
 
 import argparse
 
+from brstack.cli.lists import words
 from brstack.outputs.table import FORMATS
-
-
-def words(text: str) -> list[str]:
-    return [word.strip() for word in text.split(",")]
 
 
 def add_table_options(parser: argparse.ArgumentParser, limit: str) -> None:

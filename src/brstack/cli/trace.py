@@ -5,7 +5,8 @@ import sys
 
 from brstack.api.tracer import TraceJob, run_trace
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
-from brstack.cli.record import command_of, process_ids
+from brstack.cli.lists import numbers
+from brstack.cli.record import command_of
 from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.request import Request
@@ -22,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "brstack trace [OPTIONS] [-p PID] [-- COMMAND...]"
     add = parser.add_argument
     add("-o", "--output", default=DEFAULT_TRACE, metavar="FILE", help="`-` is standard output")
-    add("-p", "--pid", type=process_ids, default=(), metavar="PID,...", help="running processes")
+    add("-p", "--pid", type=numbers, default=(), metavar="PID,...", help="running processes")
     add("--duration", type=float, metavar="SECONDS", help="stop tracing after this long")
     add("--function", metavar="NAME", help="keep only the calls of this function, with callees")
     add("--last", metavar="SIZE", help="keep only the end of the trace, such as 64M")
