@@ -193,7 +193,9 @@ def test_mispredictions_and_cycles(loop):
 
 
 def test_a_range_through_a_return_is_left_out(loop):
-    listing = api.annotate("main", loop([("back", "top"), ("last", "_start")]))
+    with pytest.warns(api.BrstackWarning) as caught:
+        listing = api.annotate("main", loop([("back", "top"), ("last", "_start")]))
+    assert "all counts are 0" in str(caught[0].message)
     assert listing.ignored == 1 and not listing.executed
 
 
