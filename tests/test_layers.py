@@ -1,4 +1,4 @@
-"""Imports point from the later packages to the earlier ones."""
+"""What the source may import and call."""
 
 import re
 from pathlib import Path
@@ -22,3 +22,9 @@ def test_no_package_imports_a_later_one():
         if other in order[rank + 1 :]
     ]
     assert upward == []
+
+
+def test_nothing_needs_the_calls_that_condas_python_lacks():
+    lacking = re.compile(r"\b(?:os|signal)\.(?:memfd_create|pidfd_\w+)")
+    sources = Path(brstack.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if lacking.search(path.read_text())] == []

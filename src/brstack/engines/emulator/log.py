@@ -13,6 +13,7 @@ from enum import IntEnum
 from importlib.machinery import EXTENSION_SUFFIXES
 
 from brstack.engines.emulator.follow import acquire, release, skip_blocks
+from brstack.engines.software import libc
 from brstack.model.errors import UnsupportedError
 
 RING_WORDS = 1 << 20
@@ -116,7 +117,7 @@ class SharedFile:
     """A file in memory, which another process of this user can open by `path`."""
 
     def __init__(self, name: str, size: int = 0) -> None:
-        self.descriptor = os.memfd_create(name)
+        self.descriptor = libc.memfd_create(name)
         self.path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
         self.inode = os.fstat(self.descriptor).st_ino
         try:

@@ -15,6 +15,7 @@ from brstack.engines.emulator.targets import find_qemu
 from brstack.engines.emulator.threads import Recorder, Thread
 from brstack.engines.launch import Command, HeldSignals, sent_by_terminal
 from brstack.engines.request import Notify, Request, Sink
+from brstack.engines.software import libc
 from brstack.model.errors import UnsupportedError
 from brstack.model.events import Code, Comm, Exit, Fork
 
@@ -140,7 +141,7 @@ class _Family:
             if pid not in self._in_exec and (pid, number) not in self._sent:
                 self._sent.add((pid, number))
                 with suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(descriptor, number)
+                    libc.pidfd_send_signal(descriptor, number)
 
     def finish(self) -> None:
         self.read(0)
@@ -158,7 +159,7 @@ class _Family:
         thread = self._threads[ring] = Thread(recorder, ring.pid, ring.tid, self._on_new_block)
         if ring.pid not in self._processes:
             try:
-                self._processes[ring.pid] = os.pidfd_open(ring.pid)
+                self._processes[ring.pid] = libc.pidfd_open(ring.pid)
                 self._deaths.register(self._processes[ring.pid], select.EPOLLIN)
             except ProcessLookupError:
                 self._gone.add(ring.pid)

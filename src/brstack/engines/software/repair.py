@@ -138,7 +138,7 @@ def _vectors_after(memory: Memory, address: int, count: int, done: int) -> bytes
 def _socket_timeout(pid: int, descriptor: int, receiving: bool) -> int:
     import socket
 
-    with open(os.pidfd_open(pid), "rb", buffering=0) as process:
+    with open(libc.pidfd_open(pid), "rb", buffering=0) as process:
         copy = libc.syscall(syscalls.PIDFD_GETFD, process.fileno(), descriptor, 0)
     try:
         borrowed = socket.socket(fileno=copy)
