@@ -5,6 +5,16 @@ from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class BuildWithoutRunPaths(build_ext):
+    """pyenv's and conda's Pythons would make each module search their own folder, anywhere."""
+
+    def build_extensions(self) -> None:
+        linker = [word for word in self.compiler.linker_so if not word.startswith("-Wl,-rpath,")]
+        self.compiler.set_executable("linker_so", linker)
+        super().build_extensions()
 
 
 def is_compiled(path: Path) -> bool:
@@ -36,5 +46,6 @@ compiled = cythonize(
 
 setup(
     ext_modules=[*compiled, plugin],
+    cmdclass={"build_ext": BuildWithoutRunPaths},
     options={"build_ext": {"parallel": os.cpu_count()}},
 )
