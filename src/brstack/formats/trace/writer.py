@@ -128,7 +128,7 @@ class TraceWriter:
     def _store(
         self, counts: tuple[int, int, int, int], events: bytes, runs: bytes
     ) -> Iterator[None]:
-        """Works in short steps, so that a thread whose log is full never waits for a whole chunk."""
+        """Works in short steps, so that a thread whose log is full never waits for a chunk."""
         events = events and self._compressor.compress(events)
         if runs:
             frame, blocks = self._compressor.compressobj(len(runs)), []
