@@ -57,7 +57,7 @@ class Campaign:
             files, command = TARGETS[self._name](Random(number), self._work / "seeds")
             shutil.rmtree(self._case, ignore_errors=True)
             for name, data in {**files, "command": f"brstack {command}\n".encode()}.items():
-                (self._case / name).parent.mkdir(exist_ok=True)
+                (self._case / name).parent.mkdir(parents=True, exist_ok=True)
                 (self._case / name).write_bytes(data)
             os.chdir(self._case)
             faulthandler.dump_traceback_later(_PATIENCE, exit=True, file=2)

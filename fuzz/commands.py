@@ -22,8 +22,7 @@ def for_profile(random: Random) -> str:
             f"export {optimiser} -i input -o output --binary ../seeds/program.elf",
             f"diff input ../seeds/program.brprof {form}",
             f"annotate -i input {random.choice(('', 'fib'))}",
-            "export html -i input -o output",
-            "merge -j 1 input -o output",
+            random.choice(("export html -i input -o output", *["merge -j 1 input -o output"] * 3)),
         )
     )
 

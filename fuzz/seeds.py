@@ -32,6 +32,7 @@ def make(folder: Path) -> None:
     source = str(Path(__file__).with_name("program.c"))
     run("gcc", "-O1", "-g", "-Wl,--emit-relocs,-z,now", source, "-o", "program.elf")
     (folder / "small.c").write_text("int g(void); int f(int n) { return n ? g() + 1 : 0; }")
+    run("objcopy", "-S", "--add-gnu-debuglink=small.c", "program.elf", "stripped.elf")
     run("gcc", "-m32", "-shared", "-fPIC", "-nostdlib", "small.c", "-o", "narrow.elf")
     functions = {"f": range(CODE_ADDRESS, CODE_ADDRESS + 64)}
     (folder / "big.elf").write_bytes(static_elf(EM_PPC64, ">", bytes(64), functions, bytes(8)))

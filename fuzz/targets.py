@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import commands
 import perf_records
+import pt_packets
 import zstandard
 from mutate import NAMES, NUMBERS, few, mutated, mutated_json, mutated_list
 from perf_records import Item
@@ -28,11 +29,13 @@ _TEXT_WORDS = (
     *(b" ", b"\t", b"\n", b"\r", b"\0", b"9" * 20, b"f" * 17, b" 1.000000: ", b"\n3\n", b"\n\t4f "),
     *(b" [001] ", b" -1/-1 ", b"\nPERF_RECORD_LOST lost 5\n", b"\xef\xbb\xbf"),
 )
-_PSB = b"\x02\x82" * 8
-_PACKETS = (
-    *(_PSB, _PSB + b"\x02\x23", b"\x01", b"\x99\x02", b"\x99\x01", b"\x99\x21", b"\x99\x22"),
-    *(bytes([first]) for first in b"\x03\x07\xff\x06\xfe\x0d\x2d\x4d\x6d\xcd\x31\x3d\x21\x19\x59"),
-    *(bytes([2, second]) for second in b"\x03\x12\x13\x23\x33\x43\x63\x73\x83\x92\xa3\xe2\xf3"),
+_MANGLED = (
+    b"f",
+    b"_ZZN1a1bIJiEEEvDpT_ENKUlvE_clEv.cold",
+    b"_ZN1aIiEltIcEEbRKS0_",
+    b"_ZN4core3ptr8$LT$a$GT$5$u20$17h0123456789abcdefE",
+    b"_RINvC1a1fTllETB7_B7_EE",
+    b"_Z1f" + b"1A" * 30 + b"".join(b"S%d_" % number * 7 for number in range(10)),
 )
 _KERNEL = 0xFFFFFFFF81000000
 
@@ -76,11 +79,35 @@ def perf_data(random: Random, seeds: Path) -> Case:
     if random.random() < 0.3:
         order = random.choice("<>")
         items = perf_records.invented(random, order)
+    elif random.random() < 0.15:
+        items = _items(seeds / "program.data")[:1] + _guest(random)
     else:
         path = random.choice(random.choice(_samples(seeds, "*.data", "perf-data/*")))
         items = perf_records.some_of(random, _items(path), 40)
-    data = perf_records.joined(random, perf_records.damaged(random, items, order), order)
-    return Case({"input": _saved(random, data)}, commands.for_samples(random))
+    items = perf_records.damaged(random, items, order)
+    if random.random() < 0.05:
+        whole = perf_records.joined(random, items, order)
+        parts = {f"input/data.{n}": mutated(random, whole[16 + 104 * n :]) for n in range(3)}
+        return Case({"input/data": whole[:-1], **parts}, commands.for_samples(random))
+    data = _saved(random, perf_records.joined(random, items, order))
+    return Case({"input": data}, commands.for_samples(random))
+
+
+def _guest(random: Random) -> list[Item]:
+    """A kernel whose symbols and code are in the recording."""
+    build_id, task = random.randbytes(20), struct.pack("<iiQ", -1, 0, 1)
+    symbols = b"%x T _text\n%x t f\n" % (_KERNEL, _KERNEL + 16)
+    code = struct.pack("<QI", _KERNEL, 32) + b"\x90\x90\xeb\x00" * 8
+    items = []
+    for kind, contents in (b"brs-map1", symbols), (b"brs-txt1", 2 * code):
+        frame = zstandard.compress(mutated(random, contents, _TEXT_WORDS))
+        body = kind + struct.pack("<Q20sI", 1, build_id, len(frame)) + frame
+        items.append(Item(Record.EVENT_UPDATE, body))
+    where = struct.pack("<3QI20s2I", _KERNEL, 4096, _KERNEL, 20, build_id, 5, 2)
+    mapping = task[:8] + where + b"[kernel.kallsyms]_text\0\0" + task
+    stack = [word for at in (18, 10, 2) for word in (_KERNEL + at, _KERNEL + at + 2, 0)]
+    sample = struct.pack("<14Q", _KERNEL, 1, 2, 1, 3, *stack)
+    return [*items, Item(Record.MMAP2, mapping, 1 << 14 | 1), Item(Record.SAMPLE, sample, 1)]
 
 
 def perf_text(random: Random, seeds: Path) -> Case:
@@ -132,8 +159,7 @@ def _in_perf_data(random: Random, seeds: Path, packets: bytes) -> bytes:
 
 def intel_pt(random: Random, seeds: Path) -> Case:
     description, packets = _bundle(seeds)
-    for _ in few(random):
-        packets = mutated(random, packets + packets * (random.random() < 0.3), _PACKETS)
+    packets = pt_packets.damaged(random, packets * random.choice((1, 1, 2)))
     if random.random() < 0.4:
         return Case({"input": _in_perf_data(random, seeds, packets)}, commands.for_trace(random))
     description["cpuInfo"]["model"] = random.choice((0x7A, 0x5E, 0x4F))
@@ -233,7 +259,8 @@ def _stacks(random: Random, mapping: str, start: int, size: int) -> bytes:
 
 
 def elf(random: Random, seeds: Path) -> Case:
-    data = _read(seeds / random.choice(("program.elf", "program.elf", "narrow.elf", "big.elf")))
+    name = random.choice(("program", "program", "stripped", "narrow", "big"))
+    data = _read(seeds / f"{name}.elf")
     image = Elf(data)
     headers = len(data) - len(image.sections) * (64 if image.is_64_bit else 40)
     parts = [(16, 48), (64, 700), *[(headers, len(data))] * 6]
@@ -264,7 +291,7 @@ def symbol_lists(random: Random, seeds: Path) -> Case:
     places = range(0, 0x400, 0x40)
     if random.random() < 0.5:
         name, option = "tmp/perf-1.map", "--symfs ."
-        lines = [b"%x 30 f%d\n" % (0x1000 + at, at) for at in places]
+        lines = [b"%x 30 %b\n" % (0x1000 + at, random.choice(_MANGLED)) for at in places]
         text = _stacks(random, "1/1: [0x1000(0x1000) @ 0]: x //anon", 0x1000, 0x400)
     else:
         name, option = "kallsyms", "--kallsyms kallsyms"
