@@ -8,6 +8,7 @@ import struct
 import zlib
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from mutate import NAMES, NUMBERS, few, mutated, mutated_json, mutated_list
 from perf_records import Item
 
 from brstack.formats.perf_data.abi import Record
-from brstack.formats.trace.layout import CHUNK_HEADER, FILE_HEADER
+from brstack.formats.trace.layout import CHUNK_HEADER, FILE_HEADER, SECTION_SIZES
 from brstack.symbols.elf import Elf
 
 _TEXT_WORDS = (
@@ -202,15 +203,25 @@ def trace(random: Random, seeds: Path) -> Case:
             placed = mutated_list(random, json.loads(events), lambda each: _event(random, each))
             events = json.dumps(placed).encode()
         elif runs:
-            # The runs' headers come first, and are few of the bytes.
-            cut = random.choice((12, 100, len(runs)))
-            first = 12 * (cut > 12)
-            runs = runs[:first] + mutated(random, runs[first:cut], keeps_size=True) + runs[cut:]
+            runs = _sections(random, runs)
         counts[0] = random.choice(NUMBERS) % 2**32 if random.random() < 0.03 else counts[0]
         events, runs = (part and zstandard.compress(part) for part in (events, runs))
         chunk = CHUNK_HEADER.pack(kind, len(events), len(runs), *counts) + events + runs
         result += chunk * random.choice((1, 1, 1, 2))
     return Case({"input": _saved(random, result)}, commands.for_trace(random))
+
+
+def _sections(random: Random, runs: bytes) -> bytes:
+    sizes = SECTION_SIZES.unpack_from(runs)
+    ends = pairwise(accumulate(sizes, initial=SECTION_SIZES.size))
+    sections = [runs[start:end] for start, end in ends]
+    for _ in few(random):
+        at = random.choice((0, *range(len(sections))))
+        # Spare bytes let a run that has grown go on.
+        spare = random.choice((b"", b"", bytes(999), random.randbytes(999))) if at else b""
+        sections[at] = mutated(random, sections[at], keeps_size=random.random() < 0.7) + spare
+    whole = SECTION_SIZES.pack(*map(len, sections)) + b"".join(sections)
+    return mutated(random, whole[:40]) + whole[40:] if random.random() < 0.05 else whole
 
 
 def _event(random: Random, event: Any) -> Any:
