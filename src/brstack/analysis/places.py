@@ -1,8 +1,8 @@
 """Names for the places in a profile, worked out a whole column at a time."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, overload
 
 from brstack.arch.instruction import Processor
 from brstack.arch.processors import processor
@@ -46,6 +46,30 @@ def labels(rows: Rows, label: Callable[..., _Value]) -> list[_Value]:
     different, numbers = rows.distinct()
     values = [label(*row) for row in different]
     return list(map(values.__getitem__, numbers.words))
+
+
+class Phrases(Sequence[str]):
+    """Each row's words, joined only when asked for: all of them at once can take a gigabyte."""
+
+    def __init__(self, rows: Rows, words: Sequence[str], separator: str) -> None:
+        self._rows, self._words, self._separator = rows, words, separator
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[str]:
+        words = map(self._words.__getitem__, self._rows.words)
+        return map(self._separator.join, zip(*[words] * self._rows.width, strict=True))
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        numbers = range(len(self))[index]
+        if isinstance(numbers, int):
+            return self[numbers : numbers + 1][0]
+        return list(Phrases(self._rows.take(Rows.of(numbers)), self._words, self._separator))
 
 
 def hexadecimal(column: Rows) -> list[str]:

@@ -11,17 +11,22 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_words
+from cython.cimports.brstack.model.bits import bytearray_words, new_bytes, prefetch
+from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
 ALL_BITS = 2**64 - 1
 
+# Once a block this large has been freed, glibc reuses the memory of tables and batches, instead of
+# giving it back to the kernel and faulting it in again.
+new_bytes(cython.NULL, 30 << 20)
+
 
 @cython.final
 @cython.cclass
 class Rows:
-    """Rows of `width` unsigned words. Every operation makes a new table.
+    """Rows of `width` unsigned words. No operation changes a table.
 
     A table of one column also serves as a list of values, of flags or of row numbers.
     """
@@ -103,9 +108,19 @@ class Rows:
         _require(flags.width == 1 and flags.count == self.count)
         result: Rows = _blank(self.width, self.count)
         row: cython.Py_ssize_t
+        cell: cython.Py_ssize_t
         for row in range(self.count):
-            if flags.cells[row]:
-                _copy_row(result, row, self, row)
+            for cell in range(row * self.width, (row + 1) * self.width):
+                result.cells[cell] = self.cells[cell] * (flags.cells[row] != 0)
+        return result
+
+    def differs(self, other: Rows) -> Rows:
+        """1 for each word that is not the other table's, and 0 for the rest."""
+        _require(other.width == self.width and other.count == self.count)
+        result: Rows = _blank(self.width, self.count)
+        cell: cython.Py_ssize_t
+        for cell in range(self.count * self.width):
+            result.cells[cell] = self.cells[cell] != other.cells[cell]
         return result
 
     def where(self, flags: Rows) -> Rows:
@@ -121,16 +136,23 @@ class Rows:
                 wanted |= flags.cells[row * flags.width + column]
             numbers.cells[kept] = row
             kept += wanted != 0
-        return self.take(numbers.head(kept))
+        return self if kept == self.count else self.take(numbers.head(kept))
 
     def take(self, numbers: Rows) -> Rows:
         """The rows with these numbers."""
         _require(numbers.width == 1)
         result: Rows = _blank(self.width, numbers.count)
         row: cython.Py_ssize_t
+        cells: cython.pointer[uint64_t] = self.cells
+        width: cython.Py_ssize_t = self.width
+        column: cython.Py_ssize_t
         for row in range(numbers.count):
-            _require(numbers.cells[row] < cython.cast(uint64_t, self.count))
-            _copy_row(result, row, self, numbers.cells[row])
+            number: uint64_t = numbers.cells[row]
+            if number >= cython.cast(uint64_t, self.count):
+                _require(False)
+            prefetch(cells + numbers.cells[min(row + 16, numbers.count - 1)] * width)
+            for column in range(width):
+                result.cells[row * width + column] = cells[number * width + column]
         return result
 
     def shifted(self, spans: Rows) -> Rows:
@@ -140,6 +162,7 @@ class Rows:
         cell: cython.Py_ssize_t
         span: cython.Py_ssize_t
         for cell in range(self.count * self.width):
+            result.cells[cell] = 0
             for span in range(spans.count):
                 if self.cells[cell] - spans.cells[3 * span] < spans.cells[3 * span + 1]:
                     result.cells[cell] = self.cells[cell] + spans.cells[3 * span + 2]
@@ -152,8 +175,12 @@ class Rows:
         row: cython.Py_ssize_t
         for row in range(self.count):
             order.cells[row] = row
+        column: cython.Py_ssize_t
         for column in reversed(columns):
-            keys: Rows = self.select(column).take(order)
+            _require(0 <= column < self.width)
+            keys: Rows = _blank(1, self.count)
+            for row in range(self.count):
+                keys.cells[row] = self.cells[order.cells[row] * self.width + column]
             order = _radix_sort(keys, order, ALL_BITS if descending else 0)
         return self.take(order)
 
@@ -265,6 +292,9 @@ class Tally:
         column: cython.Py_ssize_t
         for row in range(count):
             numbers[row] = _hash(rows + row * width, key_width) >> (64 - self.index_bits)
+            prefetch(index + numbers[row])
+        for row in range(count):
+            prefetch(store + (index[numbers[row]] * width - width))
         for row in range(count):
             new: cython.pointer[uint64_t] = rows + row * width
             slot: uint64_t = numbers[row]
@@ -326,17 +356,10 @@ def _require(condition: cython.bint) -> cython.int:
 
 @cython.cfunc
 def _blank(width: cython.Py_ssize_t, count: cython.Py_ssize_t) -> Rows:
-    return Rows(width, bytearray(8 * width * count))
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _copy_row(target: Rows, place: cython.Py_ssize_t, source: Rows, row: uint64_t) -> cython.void:
-    width: cython.Py_ssize_t = source.width
-    column: cython.Py_ssize_t
-    for column in range(width):
-        target.cells[place * width + column] = source.cells[row * width + column]
+    """The caller fills every cell."""
+    data = bytearray()
+    PyByteArray_Resize(data, 8 * width * count)
+    return Rows(width, data)
 
 
 @cython.cfunc
@@ -371,7 +394,7 @@ def _radix_sort(keys: Rows, values: Rows, flip: uint64_t) -> Rows:
     for shift in range(0, 64, 11):
         if not varying >> shift & 2047:
             continue
-        places: Rows = _blank(1, 2049)
+        places: Rows = Rows(1, bytearray(8 * 2049))
         for row in range(keys.count):
             places.cells[(keys.cells[row] >> shift & 2047) + 1] += 1
         for digit in range(2048):

@@ -73,8 +73,11 @@ class Report:
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(self.columns)
-        writer.writerows(zip(*map(_inert, self.columns.values()), strict=True))
-        yield text.getvalue()
+        rows = zip(*map(_inert, self.columns.values()), strict=True)
+        while text.tell():
+            yield text.getvalue()
+            text.truncate(text.seek(0))
+            writer.writerows(islice(rows, _BLOCK))
 
     def _json(self) -> Iterator[str]:
         import json
@@ -126,9 +129,9 @@ def _cell(name: str, value: Value) -> str:
     return f"{value:.1f}"
 
 
-def _inert(values: Sequence[Value]) -> list[Value]:
+def _inert(values: Sequence[Value]) -> Iterator[Value]:
     """A spreadsheet would run a name such as `=cmd` as a formula."""
-    return [
+    return (
         f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@")) else value
         for value in values
-    ]
+    )

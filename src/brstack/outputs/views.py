@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from brstack.analysis.grouping import Grouping, Value
 from brstack.analysis.loops import find_loops
-from brstack.analysis.places import Places, hexadecimal, labels, type_name
+from brstack.analysis.places import Phrases, Places, hexadecimal, labels, type_name
 from brstack.model.branch import BranchType
 from brstack.model.profile import (
     COUNT,
@@ -165,15 +165,14 @@ def paths(profile: Profile, places: Places, sequences: Rows) -> View:
     steps = [numbers.take(sequences.select(step)) for step in range(length)]
 
     def describe(top: Rows) -> Columns:
-        names = []
-        for step in range(length):
-            taken = edges.take(top.select(step))
-            ends = [places.offset_names(places.locate(taken.select(at, at + 1))) for at in (0, 2)]
-            names.append(map(" -> ".join, zip(*ends, strict=True)))
+        used, words = Rows(1, top.select(*range(length)).data).distinct()
+        taken = edges.take(used)
+        ends = [places.offset_names(places.locate(taken.select(at, at + 1))) for at in (0, 2)]
+        names = list(map(" -> ".join, zip(*ends, strict=True)))
         return {
             "count": top.column(length),
             "dso": labels(edges.take(top.select(0)).select(0), places.dso),
-            "path": list(map(" ... ".join, zip(*names, strict=True))),
+            "path": Phrases(Rows(length, words.data), names, " ... "),
         }
 
     return View.ranked(Rows.join(*steps, sequences.select(length)).summed(length), length, describe)

@@ -42,7 +42,9 @@ class SymbolTable:
     firsts: cython.pointer[uint64_t]
 
     def __init__(self, symbols: Rows, spell: Callable[[int], bytes]) -> None:
-        self.symbols = symbols.select(0, 1, 2, 3).sorted(0)
+        if symbols.width != 4:
+            raise ValueError("not a table of symbols")
+        self.symbols = symbols.sorted(0)
         self.spell = spell
         total: uint64_t = len(symbols)
         self.store = bytearray(32 * (total + 2))

@@ -1,7 +1,5 @@
 """The three text formats. Addresses are bare hexadecimal, and a range includes its end."""
 
-import operator
-
 from brstack.analysis.binary import OUTSIDE, BinaryCounts
 from brstack.model.rows import ALL_BITS, Rows
 from brstack.symbols.elf import Elf
@@ -53,7 +51,7 @@ def _ranges(counts: BinaryCounts, shifts: Rows) -> bytes:
 
 
 def _in_different_functions(counts: BinaryCounts, first: Rows, second: Rows) -> Rows:
-    return Rows.join(counts.functions(first), counts.functions(second)).map(operator.ne)
+    return counts.functions(first).differs(counts.functions(second))
 
 
 def _shifts(*spans: tuple[int, int, int]) -> Rows:
