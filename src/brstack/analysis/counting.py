@@ -326,9 +326,7 @@ class TraceCounter:
             memset(slot, 0, 32)
         numbers = self.traces.add(Rows(_WIDTH, self.new_traces), self.new_count)
         if self.path_length:
-            paths = self.new_paths.rows()
-            steps = [numbers.take(paths.select(step)) for step in range(self.path_length)]
-            self.paths.add(Rows.join(*steps, paths.select(self.path_length)))
+            self.paths.add(self.new_paths.rows().translated(self.path_length, numbers))
         self.new_traces = bytearray()
         self.new_count = 0
         self.threads.clear()

@@ -148,6 +148,7 @@ def _from_recording(
     for event in recording.events():
         counter.add(event)
     sequences, profile = counter.finish_paths(), counter.finish()
+    del counter  # its tables are as large as the view's
     places.binaries = profile.binaries
     return profile, _draw(view, profile, places, only, sequences)
 

@@ -155,6 +155,19 @@ class Rows:
                 result.cells[row * width + column] = cells[number * width + column]
         return result
 
+    def translated(self, columns: cython.Py_ssize_t, values: Rows) -> Rows:
+        """The table with each word of its first columns replaced by the value of that number."""
+        _require(values.width == 1 and columns <= self.width)
+        result: Rows = Rows(self.width, bytearray(self.data))
+        row: cython.Py_ssize_t
+        cell: cython.Py_ssize_t
+        for row in range(self.count):
+            for cell in range(row * self.width, row * self.width + columns):
+                if self.cells[cell] >= cython.cast(uint64_t, values.count):
+                    _require(False)
+                result.cells[cell] = values.cells[self.cells[cell]]
+        return result
+
     def shifted(self, spans: Rows) -> Rows:
         """Each word plus the shift of the first (start, size, shift) that holds it, or else 0."""
         _require(spans.width == 3)

@@ -162,7 +162,6 @@ def paths(profile: Profile, places: Places, sequences: Rows) -> View:
     """`sequences` are rows of numbers in the profile's traces, each with a count."""
     length = sequences.width - 1
     edges, numbers = profile.traces.select(SOURCE_BINARY, SOURCE, TARGET_BINARY, TARGET).distinct()
-    steps = [numbers.take(sequences.select(step)) for step in range(length)]
 
     def describe(top: Rows) -> Columns:
         used, words = Rows(1, top.select(*range(length)).data).distinct()
@@ -175,7 +174,7 @@ def paths(profile: Profile, places: Places, sequences: Rows) -> View:
             "path": Phrases(Rows(length, words.data), names, " ... "),
         }
 
-    return View.ranked(Rows.join(*steps, sequences.select(length)).summed(length), length, describe)
+    return View.ranked(sequences.translated(length, numbers).summed(length), length, describe)
 
 
 def edge_ends(places: Places, rows: Rows, source_name: str) -> Columns:
