@@ -3,7 +3,7 @@
 import iced_x86
 from iced_x86 import Code, FlowControl, Mnemonic
 
-from brstack.arch.instruction import Instruction
+from brstack.arch.instruction import NO_KINDS, Instruction
 from brstack.model.branch import BranchType
 from brstack.model.filters import BranchFilter, kinds_of
 
@@ -52,6 +52,27 @@ def branch_type(instruction: iced_x86.Instruction) -> BranchType | None:
     return _TYPE_OF_MNEMONIC.get(instruction.mnemonic)
 
 
+# By opcode: an instruction's type, its kinds, whether it has a target, and whether it is far.
+_traits: dict[int, tuple[BranchType | None, BranchFilter, bool, bool]] = {}
+
+
+def _described(instruction: iced_x86.Instruction) -> Instruction | None:
+    code = instruction.code
+    if code not in _traits:
+        if instruction.is_invalid:
+            return None
+        found, flow = branch_type(instruction), instruction.flow_control
+        if found is None:
+            _traits[code] = None, NO_KINDS, False, flow in _TRANSFERS
+        else:
+            kinds = kinds_of(found) | (BranchFilter.ANY_CALL * (flow == FlowControl.INTERRUPT))
+            is_near = found in _NEAR and code not in _FAR
+            _traits[code] = found, kinds, found in _DIRECT and is_near, not is_near
+    found, kinds, is_direct, is_far = _traits[code]
+    target = instruction.near_branch_target if is_direct else None
+    return Instruction(instruction.len, found, kinds, target, is_far)
+
+
 class X86:
     longest_instruction = 15
 
@@ -63,27 +84,16 @@ class X86:
         self._formatter.rip_relative_addresses = True
 
     def decode(self, code: bytes, address: int) -> Instruction | None:
-        instruction = self._first(code, address)
-        if instruction.is_invalid:
-            return None
-        found = branch_type(instruction)
-        if found is None:
-            return Instruction(instruction.len, is_far=instruction.flow_control in _TRANSFERS)
-        kinds = kinds_of(found)
-        if instruction.flow_control == FlowControl.INTERRUPT:
-            kinds |= BranchFilter.ANY_CALL
-        is_near = found in _NEAR and instruction.code not in _FAR
-        target = instruction.near_branch_target if found in _DIRECT and is_near else None
-        return Instruction(instruction.len, found, kinds, target, not is_near)
+        return _described(self._first(code, address))
 
-    def plain_sizes(self, code: bytes) -> bytearray:
-        """The sizes of the leading instructions that cannot branch: faster than `decode`."""
+    def leading(self, code: bytes, address: int) -> tuple[bytearray, Instruction | None]:
+        """The sizes of the first instructions that cannot branch, and then what `decode` gives."""
         sizes, plain = bytearray(), FlowControl.NEXT
-        for instruction in iced_x86.Decoder(self._bits, code):
+        for instruction in iced_x86.Decoder(self._bits, code, 0, address):
             if instruction.flow_control != plain:
-                break
+                return sizes, _described(instruction)
             sizes.append(instruction.len)
-        return sizes
+        return sizes, None
 
     def text(self, code: bytes, address: int) -> str:
         return self._formatter.format(self._first(code, address))

@@ -81,6 +81,9 @@ def type_number(flags: int) -> int:
     return plain + (flags >> NEW_TYPE_SHIFT & 15) if plain == _EXTENDED else plain
 
 
+_TYPES = tuple(map(BranchType, range(len(BranchType))))
+
+
 class Branch(NamedTuple):
     """A branch's two addresses, and its flag word exactly as it was recorded."""
 
@@ -91,7 +94,7 @@ class Branch(NamedTuple):
     @property
     def type(self) -> BranchType:
         number = type_number(self.flags)
-        return BranchType(number) if number < len(BranchType) else BranchType.UNKNOWN
+        return _TYPES[number] if number < len(_TYPES) else BranchType.UNKNOWN
 
     @property
     def mispredicted(self) -> bool:

@@ -1,6 +1,7 @@
 # A hash table in which compiled loops keep what took Python to work out.
 from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
+from posix.mman cimport MADV_HUGEPAGE, madvise
 
 # `owner` is the last word of the key, and is 0 only in a free cell.
 cdef struct Cell:
@@ -26,6 +27,9 @@ cdef inline int _allocate(Memo *memo, uint64_t count) except -1:
     cdef void *memory = calloc(count + 1, sizeof(Cell))
     if not memory:
         raise MemoryError
+    # With small pages, a large table misses the TLB more often than not.
+    if count >= 1 << 16:
+        madvise(<void *>(<size_t>memory & ~<size_t>0xFFF), count * sizeof(Cell), MADV_HUGEPAGE)
     memo.memory, memo.mask = memory, count - 1
     memo.cells = <Cell *>((<size_t>memory + 63) & ~<size_t>63)
     return 0

@@ -51,7 +51,8 @@ class Span(NamedTuple):
 
 def walk(table: BlockTable, start: int, branch: Branch | None, end: int = 0) -> Span:
     """The span from `start` through a branch, or without one, up to `end`."""
-    through = branch is not None and branch.type not in INTERRUPTIONS
+    kind = branch.type if branch else None
+    through = kind is not None and kind not in INTERRUPTIONS
     limit = branch.source + through if branch else end
     at, sizes, code, last_type, error = start, bytearray(), bytearray(), None, ""
     if not through <= limit - start < _LONGEST:
@@ -70,7 +71,7 @@ def walk(table: BlockTable, start: int, branch: Branch | None, end: int = 0) -> 
             break
     if not error and limit > start:
         is_there = at - through * sizes[-1] == limit - through
-        if not is_there or (branch and branch.type in _NEEDS_BRANCH and last_type is None):
+        if not is_there or (kind in _NEEDS_BRANCH and last_type is None):
             error = _mismatch(table, start, limit - through)
             return Span(start, b"", b"", branch, None, error, table, table.space)
     return Span(start, bytes(sizes), bytes(code), branch, last_type, error, table, table.space)

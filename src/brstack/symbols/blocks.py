@@ -2,10 +2,11 @@
 
 import os
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import NamedTuple
 
+from brstack.arch.instruction import Instruction
 from brstack.arch.processors import processor
 from brstack.model.branch import BranchType
 from brstack.model.errors import UnsupportedError
@@ -16,6 +17,7 @@ from brstack.symbols.spaces import AddressSpaces
 PAGE_SHIFT = 12
 _PAGE = 1 << PAGE_SHIFT
 _WINDOW = 128
+_MOST_WINDOWS = 1024
 # A process's other threads may outlive its first.
 _KEPT_AFTER_EXIT = 8
 _keys = count(1)
@@ -50,7 +52,11 @@ class BlockTable:
         self.key = next(_keys)
         self.changes: list[tuple[int, int]] = []
         self._book, self._pid = book, pid
-        self._plain_sizes = getattr(decoder, "plain_sizes", lambda code: bytearray())
+        self._leading: Callable[[bytes, int], tuple[bytearray, Instruction | None]] = getattr(
+            decoder, "leading", lambda code, address: (bytearray(), decoder.decode(code, address))
+        )
+        # Some recent pages, each with the start of the next.
+        self._windows: dict[int, bytes] = {}
         self._blocks: dict[int, Block | None] = {}
         self._by_page: defaultdict[int, list[int]] = defaultdict(list)
 
@@ -60,11 +66,14 @@ class BlockTable:
 
     def block(self, address: int) -> Block | None:
         """None if there is no instruction at the address: `explain` says why."""
-        if address not in self._blocks:
-            self._blocks[address] = self._decode(address)
-            for page in pages_of(address, address + _WINDOW):
-                self._by_page[page].append(address)
-        return self._blocks[address]
+        block = self._blocks.get(address)
+        if block is None and address not in self._blocks:
+            block = self._blocks[address] = self._decode(address)
+            first, last = address >> PAGE_SHIFT, address + _WINDOW - 1 >> PAGE_SHIFT
+            self._by_page[first].append(address)
+            if last != first:
+                self._by_page[last].append(address)
+        return block
 
     def code(self, address: int, size: int) -> bytes:
         return self._book.read(self._pid, address, size)
@@ -79,8 +88,9 @@ class BlockTable:
         return f"no code at {address:#x}: {image.why_no_code()}"
 
     def forget(self, start: int, end: int) -> None:
-        pages = pages_in(self._by_page, pages_of(start, end))
-        for page in pages:
+        for page in pages_in(self._windows, pages_of(start - _WINDOW, end)):
+            del self._windows[page]
+        for page in pages_in(self._by_page, pages_of(start, end)):
             kept = []
             for address in self._by_page[page]:
                 block = self._blocks.get(address)
@@ -93,16 +103,26 @@ class BlockTable:
             self._by_page[page] = kept
 
     def _decode(self, start: int) -> Block | None:
-        code = self.code(start, _WINDOW)
-        sizes = self._plain_sizes(code)
+        code = self._window(start)
+        sizes, found = self._leading(code, start)
         at = sum(sizes)
-        while found := self.processor.decode(code[at:], start + at):
-            sizes.append(found.size)
-            at += found.size
-            if found.type is not None or found.is_far:
-                last = found.type, found.target, found.is_far
-                return Block(code[:at], bytes(sizes), start + at, *last)
+        while found:
+            size, kind, _, target, is_far = found
+            sizes.append(size)
+            at += size
+            if kind is not None or is_far:
+                return Block(code[:at], bytes(sizes), start + at, kind, target, is_far)
+            found = self.processor.decode(code[at:], start + at)
         return Block(code[:at], bytes(sizes), start + at) if at else None
+
+    def _window(self, start: int) -> bytes:
+        page, skip = start >> PAGE_SHIFT, start & _PAGE - 1
+        if page not in self._windows:
+            if len(self._windows) >= _MOST_WINDOWS:
+                self._windows.clear()
+            self._windows[page] = self.code(start - skip, _PAGE + _WINDOW)
+        code = self._windows[page][skip : skip + _WINDOW]
+        return code if len(code) == _WINDOW else self.code(start, _WINDOW)
 
 
 class CodeBook:

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from enum import IntEnum
 
 import cython
-from cython.cimports.brstack.model.arrays import append
-from cython.cimports.brstack.model.bits import bytearray_words, bytes_start
+from cython.cimports.brstack.model.bits import bytearray_start, bytearray_words, bytes_start
 from cython.cimports.brstack.model.memo import Memo, claim, clear, find, release
+from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy
 
 from brstack.formats.intel_pt.packets import PSB
 
@@ -38,7 +39,9 @@ _FUP = cython.declare(uint64_t, Op.FUP)
 _ENABLE = cython.declare(uint64_t, Op.ENABLE)
 _DISABLE = cython.declare(uint64_t, Op.DISABLE)
 _PSB_PERIOD = cython.declare(cython.Py_ssize_t, 4096)
-_PSB = cython.declare(bytes, PSB)
+_HALF_PSB = cython.declare(uint64_t, int.from_bytes(PSB[:8], "little"))
+# More than one operation can write.
+_MOST_BYTES = cython.declare(uint64_t, 96)
 
 
 @cython.final
@@ -53,6 +56,7 @@ class Encoder:
     _memo: Memo
     _programs: bytearray
     _out: bytearray
+    _size: cython.Py_ssize_t
     _next_psb: cython.Py_ssize_t
     # The bits that wait, below a leading 1.
     _bits: uint64_t
@@ -86,21 +90,26 @@ class Encoder:
                 self._programs += program
                 cell[0].values[1] = len(self._programs) // 8
             words = bytearray_words(self._programs)
+            self._make_room(cell[0].values[1] - cell[0].values[0] >> 1)
             for at in range(cell[0].values[0], cell[0].values[1], 2):
                 self._obey(words[at], words[at + 1])
 
     def stop(self, address: uint64_t) -> None:
         """Ends a stretch as an interrupt would, unless its last instruction has ended it."""
         if self.is_enabled:
+            self._make_room(2)
             self._obey(_FUP, address)
             self._obey(_DISABLE, 0)
 
     def take(self) -> bytearray:
         out, self._out = self._out, bytearray()
-        self._next_psb -= len(out)
+        del out[self._size :]
+        self._next_psb, self._size = self._next_psb - self._size, 0
         return out
 
     @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
     def _obey(self, op: uint64_t, operand: uint64_t) -> cython.void:
         if op == _BIT:
             self._bit(operand)
@@ -126,12 +135,13 @@ class Encoder:
             self.is_enabled = False
         elif op == _ENABLE or not self.is_enabled:
             self._enable(operand)
-        elif len(self._out) >= self._next_psb and self._bits == 1:
+        elif self._size >= self._next_psb and self._bits == 1:
             self._synchronise(operand)
 
     @cython.cfunc
+    @cython.exceptval(check=False)
     def _enable(self, address: uint64_t) -> cython.void:
-        if len(self._out) >= self._next_psb:
+        if self._size >= self._next_psb:
             self._synchronise(0)
         self._tell_time()
         if self._mode_told != self.is_32_bit:
@@ -140,17 +150,20 @@ class Encoder:
         self.is_enabled = True
 
     @cython.cfunc
+    @cython.exceptval(check=False)
     def _synchronise(self, address: uint64_t) -> cython.void:
-        self._out += _PSB
+        self._put(_HALF_PSB, 8)
+        self._put(_HALF_PSB, 8)
         self._last_ip = self._depth = self._time_told = 0
         self._tell_time()
         self._tell_mode()
         if self.is_enabled:
             self._address(0x1D, address)
         self._put(0x2302, 2)
-        self._next_psb = len(self._out) + _PSB_PERIOD
+        self._next_psb = self._size + _PSB_PERIOD
 
     @cython.cfunc
+    @cython.exceptval(check=False)
     def _tell_time(self) -> cython.void:
         if self.time > self._time_told:
             self._time_told = self.time
@@ -158,23 +171,29 @@ class Encoder:
             self._put(self.time << 8 | 0x19, 8)
 
     @cython.cfunc
+    @cython.exceptval(check=False)
     def _tell_mode(self) -> cython.void:
         self._mode_told = self.is_32_bit
         self._put(0x0299 if self.is_32_bit else 0x0199, 2)
 
     @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
     def _bit(self, bit: uint64_t) -> cython.void:
         self._bits = self._bits << 1 | bit
         if self._bits >= 64:
             self._flush_bits()
 
     @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
     def _flush_bits(self) -> cython.void:
         if self._bits > 1:
             self._put(self._bits << 1, 1)
             self._bits = 1
 
     @cython.cfunc
+    @cython.exceptval(check=False)
     def _address(self, opcode: uint64_t, address: uint64_t) -> cython.void:
         self._flush_bits()
         if opcode == 0x01 and not address:
@@ -190,5 +209,17 @@ class Encoder:
         self._last_ip = address
 
     @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
     def _put(self, value: uint64_t, size: uint64_t) -> cython.void:
-        append(self._out, cython.address(value), size)
+        memcpy(bytearray_start(self._out) + self._size, cython.address(value), 8)
+        self._size += size
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(-1, check=False)
+    def _make_room(self, operations: uint64_t) -> cython.int:
+        needed: cython.Py_ssize_t = self._size + _MOST_BYTES * operations
+        if needed > len(self._out):
+            PyByteArray_Resize(self._out, 2 * needed)
+        return 0

@@ -14,6 +14,25 @@ cdef enum:
     NEEDS_BIT
     BAD_RETURN
 
+# How a block ends.
+cdef enum:
+    MISSING
+    RUNS_ON
+    CONDITIONAL
+    DIRECT
+    RETURN
+    OTHER_INDIRECT
+
+# What steps need of a block.
+cdef struct Leg:
+    uint64_t end
+    uint64_t source
+    uint64_t target
+    uint32_t flags
+    uint8_t instructions
+    uint8_t exit
+    uint8_t is_call
+
 cdef struct Step:
     uint64_t following
     uint64_t source

@@ -9,11 +9,18 @@ import cython
 from cython.cimports.brstack.formats.intel_pt.steps import (
     BAD_RETURN,
     COMPRESSED_RETURN,
+    CONDITIONAL,
+    DIRECT,
     INDIRECT,
     INDIRECT_RETURN,
+    MISSING,
     NEEDS_BIT,
     NO_CODE,
+    OTHER_INDIRECT,
     PAUSED,
+    RETURN,
+    RUNS_ON,
+    Leg,
     Step,
 )
 from cython.cimports.brstack.model.arrays import append
@@ -33,10 +40,16 @@ from cython.cimports.libc.string import memcpy, memset
 from brstack.model import runs
 from brstack.model.branch import BranchType
 from brstack.model.runs import RunBatch
-from brstack.symbols.blocks import Block, BlockTable
+from brstack.symbols.blocks import BlockTable
 
-_COND, _CALL = BranchType.COND, BranchType.CALL
-_IND_CALL, _RET = BranchType.IND_CALL, BranchType.RET
+_CALL, _IND_CALL = BranchType.CALL, BranchType.IND_CALL
+_EXITS = {
+    None: RUNS_ON,
+    BranchType.COND: CONDITIONAL,
+    BranchType.UNCOND: DIRECT,
+    BranchType.CALL: DIRECT,
+    BranchType.RET: RETURN,
+}
 _FLAGS = {kind: (kind or BranchType.UNKNOWN).flags for kind in (None, *BranchType)}
 _STARTS = cython.declare(uint64_t, runs.STARTS)
 _STOPS = cython.declare(uint64_t, runs.STOPS)
@@ -61,8 +74,11 @@ class Steps:
 
     memo: Memo
     pool: bytearray
+    # The return addresses of the step that is being learnt.
+    _calls: bytearray
 
     def __init__(self) -> None:
+        self._calls = bytearray(8 * _BLOCKS_A_STEP)
         self.forget()
 
     def __dealloc__(self) -> None:
@@ -81,58 +97,70 @@ class Steps:
         step = cython.declare(Step)
         memset(cython.address(step), 0, cython.sizeof(Step))
         step.following, step.pooled = at, len(self.pool) // 8
-        calls: list[int] = []
         count: uint64_t = 63 - leading_zeros(key)
         for _ in range(_BLOCKS_A_STEP):
-            block = table.block(step.following)
-            if block is None:
-                step.ending = NO_CODE
-            else:
-                self._pass(cython.address(step), block, key, count, calls)
+            leg = cython.cast(
+                cython.pointer[Leg],
+                find(cython.address(self.memo), step.following, 0, 0, owner)[0].values,
+            )
+            if leg[0].exit == MISSING:
+                leg = self._fetch(table, owner, step.following)
+            self._pass(cython.address(step), leg, key, count)
             if step.ending or 0 < count == step.bits:
                 break
-        address: uint64_t
-        for address in calls:
-            append(self.pool, cython.address(address), 8)
-        step.calls = len(calls)
+        append(self.pool, bytearray_start(self._calls), 8 * step.calls)
         cell = claim(cython.address(self.memo), at, key, 0, owner)
         memcpy(cell[0].values, cython.address(step), cython.sizeof(Step))
 
     @cython.cfunc
+    def _fetch(self, table: BlockTable, owner: uint64_t, at: uint64_t) -> cython.pointer[Leg]:
+        """A leg is kept as a step is, under the key 0."""
+        block = table.block(at)
+        cell = claim(cython.address(self.memo), at, 0, 0, owner)
+        leg = cython.cast(cython.pointer[Leg], cell[0].values)
+        if block is not None:
+            _, sizes, end, kind, target, is_far = block
+            leg[0].end, leg[0].source, leg[0].target = end, end - sizes[len(sizes) - 1], target or 0
+            leg[0].flags, leg[0].instructions = _FLAGS[kind], len(sizes)
+            leg[0].exit = OTHER_INDIRECT if is_far else _EXITS.get(kind, OTHER_INDIRECT)
+            leg[0].is_call = not is_far and (kind is _IND_CALL or (kind is _CALL and target != end))
+        return leg
+
+    @cython.cfunc
+    @cython.exceptval(-1, check=False)
     def _pass(
-        self,
-        step: cython.pointer[Step],
-        block: Block,
-        key: uint64_t,
-        count: uint64_t,
-        calls: list[int],
-    ) -> cython.void:
-        _, sizes, end, kind, target, is_far = block
+        self, step: cython.pointer[Step], leg: cython.pointer[Leg], key: uint64_t, count: uint64_t
+    ) -> cython.int:
+        kind: cython.int = leg[0].exit
+        if kind == MISSING:
+            step[0].ending = NO_CODE
+            return 0
         has_bit: cython.bint = step[0].bits < count
         bit: cython.bint = has_bit and key >> (count - 1 - step[0].bits) & 1 != 0
-        step[0].flags = _FLAGS[kind]
-        kind = None if is_far else kind
-        if (kind is _COND and not has_bit) or (kind is _RET and has_bit and not bit):
-            step[0].ending = NEEDS_BIT if kind is _COND else BAD_RETURN
-            return
-        step[0].instructions += len(sizes)
-        step[0].following, step[0].source = end, end - sizes[len(sizes) - 1]
-        step[0].bits += has_bit and (kind is _COND or kind is _RET)
-        if kind is _IND_CALL or (kind is _CALL and target != end):
-            calls.append(end)
-        if kind is _RET and has_bit and calls:
-            target = calls.pop()
-        if target is None:
-            if kind is _RET:
-                step[0].ending = COMPRESSED_RETURN if has_bit else INDIRECT_RETURN
-            elif kind is not None or is_far:
-                step[0].ending = INDIRECT
-        elif bit or kind is not _COND:
-            entry = cython.declare(Entry)
-            entry.source, entry.target, entry.flags = step[0].source, target, step[0].flags
+        step[0].flags = leg[0].flags
+        if (kind == CONDITIONAL and not has_bit) or (kind == RETURN and has_bit and not bit):
+            step[0].ending = NEEDS_BIT if kind == CONDITIONAL else BAD_RETURN
+            return 0
+        step[0].instructions += leg[0].instructions
+        step[0].following, step[0].source = leg[0].end, leg[0].source
+        step[0].bits += has_bit and kind in (CONDITIONAL, RETURN)
+        calls = bytearray_words(self._calls)
+        calls[step[0].calls] = leg[0].end
+        step[0].calls += leg[0].is_call
+        entry = cython.declare(Entry)
+        entry.source, entry.target, entry.flags = leg[0].source, leg[0].target, leg[0].flags
+        if kind == RETURN and has_bit and step[0].calls:
+            step[0].calls -= 1
+            entry.target, kind = calls[step[0].calls], DIRECT
+        if kind == RETURN:
+            step[0].ending = COMPRESSED_RETURN if has_bit else INDIRECT_RETURN
+        elif kind == OTHER_INDIRECT:
+            step[0].ending = INDIRECT
+        elif kind == DIRECT or (kind == CONDITIONAL and bit):
             append(self.pool, cython.address(entry), cython.sizeof(Entry))
             step[0].following = entry.target
             step[0].entries += 1
+        return 0
 
 
 @cython.final

@@ -2,7 +2,8 @@
 
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from brstack.stream.span import Span
@@ -11,6 +12,7 @@ from brstack.symbols.elf import Elf
 from brstack.symbols.image import Image
 
 _PAGE = 1 << PAGE_SHIFT
+_PART = 1 << 20
 _HALT = b"\xf4"
 _NAMES = b"\0.text\0.shstrtab\0"
 Module = dict[str, object]
@@ -22,8 +24,17 @@ class _Loaded:
     def __init__(self, image: Image | None) -> None:
         self.image = image
         self.differs = not (image and image.elf and image.elf.segments and image.path[0] == "/")
-        self.bias = 0
-        self.pages: dict[int, bytearray] = {}
+        self.bias: int | None = None
+        self.codes: dict[int, bytes] = {}
+
+    def pages(self) -> dict[int, bytearray]:
+        pages: defaultdict[int, bytearray] = defaultdict(lambda: bytearray(_HALT * _PAGE))
+        for start, whole in self.codes.items():
+            for page in pages_of(start, start + len(whole)):
+                skip = start - (page << PAGE_SHIFT)
+                code = whole[max(-skip, 0) : _PAGE - skip]
+                pages[page][max(skip, 0) : max(skip, 0) + len(code)] = code
+        return pages
 
 
 class Memory:
@@ -38,24 +49,22 @@ class Memory:
         if key not in self._loaded:
             self._loaded[key] = _Loaded(key[0])
         loaded = self._loaded[key]
+        if len(span.code) <= len(loaded.codes.get(span.start, b"")):
+            return
+        loaded.codes[span.start] = span.code
         if region and not loaded.differs:
-            position = region.position(span.start)
-            loaded.bias = span.start - (region.image.address_of(position) or 0)
-            loaded.differs = region.image.code(position, len(span.code)) != span.code
-        for page in pages_of(span.start, span.end):
-            if page not in loaded.pages:
-                loaded.pages[page] = bytearray(_HALT * _PAGE)
-            skip = span.start - (page << PAGE_SHIFT)
-            code = span.code[max(-skip, 0) : _PAGE - skip]
-            loaded.pages[page][max(skip, 0) : max(skip, 0) + len(code)] = code
+            image, position = region.image, region.position(span.start)
+            if loaded.bias is None:
+                loaded.bias = span.start - (image.address_of(position) or 0)
+            loaded.differs = image.code(position, len(span.code)) != span.code
 
     def modules(self, store: "ModuleStore") -> Iterator[Module]:
         pages: dict[int, bytearray] = {}
         for loaded in self._loaded.values():
             if loaded.image and loaded.image.elf and not loaded.differs:
-                yield store.copy(loaded.image.elf, loaded.image.path, loaded.bias)
+                yield store.copy(loaded.image.elf, loaded.image.path, loaded.bias or 0)
             else:
-                pages |= loaded.pages
+                pages |= loaded.pages()
         for _, row in groupby(enumerate(sorted(pages)), lambda pair: pair[1] - pair[0]):
             numbers = [page for _, page in row]
             yield store.wrap(numbers[0] << PAGE_SHIFT, b"".join(pages[page] for page in numbers))
@@ -71,7 +80,8 @@ class ModuleStore:
     def copy(self, elf: Elf, path: str, bias: int) -> Module:
         # The recording chose this name, and the file may have been found under another.
         name = os.fsdecode(os.fsencode(os.path.basename(path))[:255]).lstrip(".") or "module"
-        file = self._save(elf.build_id or path, name, lambda: elf.read(0, elf.size))
+        parts = (elf.read(at, _PART) for at in range(0, elf.size, _PART))
+        file = self._save(elf.build_id or path, name, parts)
         address = (bias + min(segment.address for segment in elf.segments)) % 2**64
         module = {"systemPath": path, "file": file}
         uuid = {"uuid": elf.build_id.hex().upper()} if elf.build_id else {}
@@ -79,15 +89,15 @@ class ModuleStore:
 
     def wrap(self, address: int, code: bytes) -> Module:
         name = f"code-{address:x}"
-        file = self._save((address, code), name, lambda: _elf_of(address, code))
+        file = self._save((address, code), name, [_elf_of(address, code)])
         return {"systemPath": file, "file": file, "loadAddress": f"{address:#x}"}
 
-    def _save(self, key: object, name: str, contents: Callable[[], bytes]) -> str:
+    def _save(self, key: object, name: str, parts: Iterable[bytes]) -> str:
         if key not in self._files:
             self._files[key] = file = f"modules/{len(self._files)}/{name}"
             os.makedirs(os.path.dirname(f"{self._folder}/{file}"))
             with open(f"{self._folder}/{file}", "xb") as copy:
-                copy.write(contents())
+                copy.writelines(parts)
         return self._files[key]
 
 

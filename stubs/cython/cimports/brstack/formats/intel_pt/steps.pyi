@@ -5,6 +5,21 @@ INDIRECT_RETURN: int
 NO_CODE: int
 NEEDS_BIT: int
 BAD_RETURN: int
+MISSING: int
+RUNS_ON: int
+CONDITIONAL: int
+DIRECT: int
+RETURN: int
+OTHER_INDIRECT: int
+
+class Leg:
+    end: int
+    source: int
+    target: int
+    flags: int
+    instructions: int
+    exit: int
+    is_call: int
 
 class Step:
     following: int
