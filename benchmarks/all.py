@@ -25,8 +25,9 @@ HEADING = (
     "| Job | Subject | Size | Work | Command, s | Call, s | CPU, s | Work a second | Peak MB "
     "| Growth | Peers' time over the command's |\n" + "|---" * 11 + "|"
 )
-# A program that makes such calls has started already, and has NumPy.
+# A program that makes such calls has started already, and has imported the API and NumPy.
 TIMED_CALL = """import time, numpy, brstack
+[getattr(brstack, name) for name in brstack.__all__]
 start = time.perf_counter()
 {}
 print(time.perf_counter() - start, file=open("seconds", "w"))"""

@@ -127,13 +127,6 @@ class Inputs:
         return os.path.realpath(next(w for w in libraries if "/libLLVM" in w))
 
     @cached_property
-    def hot_function(self) -> str:
-        large, only = self.at("large"), os.path.basename(self.binary)
-        options = "--sort=symbol_from", "--dsos", only, "--limit=1", "--format=csv"
-        table = large._printed("hot", lambda: [BRSTACK, "report", *options, "-i", large.recording])
-        return table.splitlines()[1].split(",")[1]
-
-    @cached_property
     def trace(self) -> Path:
         start = BRSTACK, "trace", "--engine=software", "-o"
         return self._own("trace", lambda path: output_of(*start, path, "--", *self.command))

@@ -76,12 +76,6 @@ def _diff(inputs: Inputs) -> Case:
     return _reading(inputs.recording, f"diff {{}} {other}", f"brstack.diff({{}}, {other!r})")
 
 
-def _annotate(inputs: Inputs) -> Case:
-    name = inputs.hot_function
-    words, call = f"annotate -i {{}} {shlex.quote(name)}", f"brstack.annotate({name!r}, {{}})"
-    return _reading(inputs.recording, words, call)
-
-
 def _export_counts(format: str, inputs: Inputs) -> Case:
     words = f"export {format} -i {{}} --binary {inputs.binary} -o out"
     call = f"brstack.export({format!r}, {{}}, 'out', binary={inputs.binary!r})"
@@ -188,7 +182,7 @@ JOBS = {
     "buildid-list": _beside_perf("buildid-list"),
     "diff": Job(_diff),
     "merge": Job(lambda i: _reading(i.fleet, "merge {} -o out", "brstack.merge({}, 'out')")),
-    "annotate": Job(_annotate),
+    "annotate": _of_recording("annotate -i {}", "brstack.annotate(None, {})"),
     "export-html": _of_recording("export html -i {} -o out", "brstack.export('html', {}, 'out')"),
     "export-parquet": _of_recording(
         "export parquet -i {} -o out", "brstack.export('parquet', {}, 'out')"

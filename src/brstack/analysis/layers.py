@@ -5,6 +5,7 @@ case that occurs, and a transducer applies it to the sequence.
 """
 
 import sys
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -16,6 +17,7 @@ import zstandard
 from brstack.analysis.execution import Execution, Steps
 from brstack.model.branch import Branch
 from brstack.model.events import TraceError
+from brstack.model.rows import Rows
 from brstack.model.transducer import Step, Transducer
 from brstack.stream.functions import CALLS
 from brstack.stream.span import Span
@@ -85,7 +87,7 @@ class Layer:
 def layers_from(layer: Layer) -> Iterator[Layer]:
     """This layer, and each later one that has fewer units than the one before it."""
     yield layer
-    while (merged := _merged(layer)).units < layer.units:
+    while merged := _merged(layer):
         layer = merged
         yield layer
 
@@ -94,12 +96,13 @@ def instruction_layer(execution: Execution, check: Callable[[int], None] | None 
     """Layer 0, in which an error is a unit too. `check` is told its size as it grows."""
     spans, execution.table.keeps_all = execution.spans, True
 
-    @cache
     def ids_of(item: int) -> Sequence[int]:
-        return spans[item].addresses + [_ERROR_ID] * bool(spans[item].error)
+        span = spans[item]
+        return [*span.addresses, _ERROR_ID] if span.error else span.addresses
 
     def block_of(item: int, first: int, last: int) -> Block:
-        span, address = spans[item], ids_of(item)[first]
+        span = spans[item]
+        address = span.start + sum(span.sizes[:first]) if first < len(span.sizes) else _ERROR_ID
         if last == len(span.sizes) and span.last_type in CALLS and span.branch:
             callee = span.space.symbol(span.branch.target).decode()
             if callee != "[unknown]":
@@ -131,16 +134,21 @@ def instruction_layer(execution: Execution, check: Callable[[int], None] | None 
     return layer
 
 
-def _merged(layer: Layer) -> Layer:
-    heads, tails = _heads_and_tails(layer)
+def _merged(layer: Layer) -> Layer | None:
+    """None if no two units would join."""
+    neighbours, last = _neighbours(layer)
+    heads, tails = _repeated(neighbours.select(1)), _repeated(neighbours.select(0)) | {last}
+    if all(before in tails or after in heads for before, after in neighbours):
+        return None
+    del neighbours
     blocks: list[Block] = []
     numbers: dict[Block, int] = {}
 
     def number_of(block: Block) -> int:
-        if block not in numbers:
-            numbers[block] = len(blocks)
+        number = numbers.setdefault(block, len(blocks))
+        if number == len(blocks):
             blocks.append(block)
-        return numbers[block]
+        return number
 
     @cache
     def parts_of(item: int) -> list[tuple[Block, bool, bool]]:
@@ -171,28 +179,33 @@ def _merged(layer: Layer) -> Layer:
     return merged
 
 
-def _heads_and_tails(layer: Layer) -> tuple[set[int], set[int]]:
-    neighbours: set[tuple[int, int]] = set()
+def _neighbours(layer: Layer) -> tuple[Rows, int]:
+    """The different pairs of an id and the next; and the last id."""
+    befores, afters = array("Q"), array("Q")
 
     @cache
     def ends_of(item: int) -> tuple[int, int] | None:
         ids = layer.ids_of(item)
-        neighbours.update(pairwise(ids))
+        befores.extend(ids[:-1])
+        afters.extend(ids[1:])
         return (ids[0], ids[-1]) if ids else None
 
     def link(state: int, item: int) -> tuple[int, bytes]:
         """The state is the previous id plus one."""
         ends = ends_of(item)
         if state and ends:
-            neighbours.add((state - 1, ends[0]))
+            befores.append(state - 1)
+            afters.append(ends[0])
         return ends[1] + 1 if ends else state, b""
 
     last = _run(layer, link, len) - 1
-    followers = Counter(before for before, _ in neighbours)
-    leaders = Counter(after for _, after in neighbours)
-    heads = {each for each, count in leaders.items() if count > 1} - {_ERROR_ID}
-    tails = {each for each, count in followers.items() if count > 1} - {_ERROR_ID}
-    return heads, tails | {last}
+    return Rows.join(Rows.of(befores), Rows.of(afters)).summed(2), last
+
+
+def _repeated(ids: Rows) -> set[int]:
+    ordered = ids.sorted(0)
+    earlier, later = Rows(1, ordered.data[:-8]), Rows(1, ordered.data[8:])
+    return set(later.where(later.differs(earlier).between(0, 0)).words) - {_ERROR_ID}
 
 
 def _run(layer: Layer, step: Step, emit: Callable[[bytes], object]) -> int:

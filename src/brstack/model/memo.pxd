@@ -43,12 +43,24 @@ cdef inline int clear(Memo *memo) except -1:
     return 0
 
 
+cdef inline uint64_t _hash(
+    uint64_t first, uint64_t second, uint64_t third, uint64_t owner
+) noexcept nogil:
+    return (first ^ second << 24 ^ third << 13 ^ owner << 5) * <uint64_t>0x9E3779B97F4A7C15 >> 40
+
+
+cdef inline Cell *home(
+    Memo *memo, uint64_t first, uint64_t second, uint64_t third, uint64_t owner
+) noexcept nogil:
+    """Where the search for a key starts: the cell to prefetch."""
+    return memo.cells + (_hash(first, second, third, owner) & memo.mask)
+
+
 cdef inline Cell *find(
     Memo *memo, uint64_t first, uint64_t second, uint64_t third, uint64_t owner
 ) noexcept nogil:
     """The key's cell, or else a free one."""
-    cdef uint64_t mixed = first ^ second << 24 ^ third << 13 ^ owner << 5
-    cdef uint64_t index = mixed * <uint64_t>0x9E3779B97F4A7C15 >> 40
+    cdef uint64_t index = _hash(first, second, third, owner)
     cdef Cell *cell
     while True:
         cell = memo.cells + (index & memo.mask)

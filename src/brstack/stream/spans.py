@@ -4,9 +4,9 @@
 from collections import defaultdict
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, new_bytes
+from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, new_bytes, prefetch
 from cython.cimports.brstack.model.layout import Bytes, Entry
-from cython.cimports.brstack.model.memo import Memo, claim, clear, find, release
+from cython.cimports.brstack.model.memo import Memo, claim, clear, find, home, release
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 
 from brstack.model.branch import Branch
@@ -76,8 +76,14 @@ class SpanTable:
         number = cython.cast(cython.pointer[uint32_t], bytes_start(result))
         owner: uint64_t = table.key << 32
         index: uint64_t
+        memo = cython.address(self._memo)
         for index in range(count):
-            kind: uint64_t = owner | entry[index].flags & _TYPE_BITS
+            if index + 16 < count:
+                start: uint64_t = entry[index + 15].target
+                later = entry + (index + 16)
+                kind: uint64_t = owner | later[0].flags & _TYPE_BITS
+                prefetch(home(memo, start, later[0].source, later[0].target, kind))
+            kind = owner | entry[index].flags & _TYPE_BITS
             number[index] = self._number(table, at, entry[index].source, entry[index].target, kind)
             at = entry[index].target
         if has_tail:

@@ -1,0 +1,6 @@
+class Move:
+    state: int
+    following: int
+    start: int
+    size: int
+    symbol: int
