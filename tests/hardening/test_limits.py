@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import resource
 import struct
 import zlib
@@ -14,12 +15,12 @@ import zstandard
 from support import pt
 from support.perf_data import Builder
 from support.synthetic import BASE, compile_program, mapping, stack, write_recording
-from support.tools import brstack, needs_x86_64
+from support.tools import brstack, needs_x86_64, run, tool
 
 from brstack.formats.trace.writer import TraceWriter
 from brstack.model.branch import Branch, BranchType
 from brstack.model.description import Description
-from brstack.model.events import Code
+from brstack.model.events import Code, Mapping
 from brstack.model.runs import STARTS, TRACED, Run, RunBatch
 
 MB = 1 << 20
@@ -167,6 +168,28 @@ def test_a_name_bomb_stays_mangled(name):
 
 def test_a_name_that_only_looks_like_a_bomb_is_demangled():
     assert shown_as("_Z1f" + "1A" * 30 + "".join(f"S{n}_" * 7 for n in range(10))) == "f"
+
+
+def test_demangling_under_a_preloaded_allocator():
+    library = run(tool("gcc"), "-print-file-name=libasan.so").stdout.strip()
+    settings = {"LD_PRELOAD": library, "ASAN_OPTIONS": "detect_leaks=0"}
+    text = "_ZN1a1bEv+0x1/g+0x2/P/-/-/1 \n"
+    done = brstack("script", "-F", "brstacksym", input=text, env=os.environ | settings)
+    assert done.stdout.startswith("a::b+0x1")
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        ["comm", {"time": 0, "pid": 1, "tid": 1, "name": "\ud800"}],
+        ["comm", {"time": 0, "pid": 1, "tid": 1, "name": "x" * 70_000}],
+        ["mapping", {**dict.fromkeys(Mapping._fields[:6], 1), "path": "/a", "major": 2**32}],
+    ],
+)
+def test_an_event_that_no_other_format_could_hold_is_damage(tmp_path, event):
+    (tmp_path / "input").write_bytes(trace(events=json.dumps([[0, *event]]).encode()))
+    done = capped("script", "--show-task-events", "-i", tmp_path / "input", check=True)
+    assert "an event is damaged" in done.stderr
 
 
 @needs_x86_64

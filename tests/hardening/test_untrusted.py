@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from support import pt
-from support.synthetic import build_id, mapping, stack, write_recording
+from support.synthetic import build_id, mapping, space_with, stack, write_recording
 from support.tools import brstack, needs_x86_64, run, tool
 
 from brstack.formats.trace.writer import TraceWriter
@@ -99,6 +99,8 @@ def assert_inert(text):
         "export bolt -i data -o - --binary unrelated",
         "insns -i trace --lines",
         "calls -i trace",
+        "annotate -i data main",
+        "export html -i data -o -",
         "insns -i trace.json",
         "insns -i bad.json",
     ],
@@ -216,6 +218,18 @@ def test_a_fifo_in_a_bundle_or_among_a_folders_parts(trap, tmp_path):
     (tmp_path / "parts" / "data").write_bytes((tmp_path / "input").read_bytes()[:-1])
     with never_opened(tmp_path / "parts" / "data.0"):
         assert brstack("script", "-i", tmp_path / "parts").stdout
+
+
+def test_a_debug_link_cannot_name_a_folder(tmp_path):
+    program = pt.assemble(tmp_path, SOURCE)
+    code, link = mapping(program.path, 0), tmp_path / "link"
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "inner" / "names").write_bytes(program.path.read_bytes())
+    link.write_bytes(b"inner/names\0" + bytes(4))
+    run(tool("objcopy"), "-S", f"--add-section=.gnu_debuglink={link}", program.path)
+    assert space_with(code).symbol(program.main) == b"[unknown]"
+    (tmp_path / "inner" / "names").rename(tmp_path / "names")
+    assert space_with(code).symbol(program.main) == b"main"
 
 
 @pytest.mark.parametrize("target", ["/dev/zero", "/proc/self/status"])

@@ -1,5 +1,6 @@
 """Intel PT in perf.data, and `trace --engine hardware` with a stand-in for perf."""
 
+import gzip
 import os
 import re
 import struct
@@ -94,6 +95,13 @@ def test_a_packet_may_be_split_between_records(p):
         path = perf_data(p, aux(packets[:cut], cpu=NO_CPU), aux(packets[cut:], cut, NO_CPU))
         with brstack.open_trace(path) as trace:
             assert trace.count() == 40
+
+
+def test_a_streamed_trace_is_decoded_or_else_mentioned(p):
+    path = perf_data(p, aux(psb(time=10) + spin(p, 3)))
+    path.write_bytes(gzip.compress(path.read_bytes()))
+    assert command("insns", "--count", "-i", path).stdout == "6\n"
+    assert "holds an instruction trace" in command("script", "-i", path).stderr
 
 
 def test_lost_packets_are_a_gap(p):

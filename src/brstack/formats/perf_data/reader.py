@@ -48,6 +48,10 @@ class PerfDataReader:
         name = self._source.name
         if skipped := walk.decoder.skipped:
             self._source.report_damage(f"{name} has {skipped} damaged records, which were skipped")
+        if walk.has_trace and self._map is None and not walk.decoder.store.samples_seen:
+            warn(
+                f"{name} holds an instruction trace, which is read only from a plain file: save it"
+            )
         if walk.overflowed and (late := walk.decoder.order.late):
             warn(f"{name}: {late} records lie too far from their place to come out in time order")
 

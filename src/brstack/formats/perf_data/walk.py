@@ -39,7 +39,7 @@ class Walk:
 
     def __init__(self, header: Header) -> None:
         self.decoder = Decoder(byte_order=header.order)
-        self.overflowed = False
+        self.overflowed = self.has_trace = False
         self.walked = 0
         self._header = header
         self._record_header = struct.Struct(f"{header.order}I2xH")
@@ -138,6 +138,7 @@ class Walk:
 
     def _obey(self, kind: int, record: memoryview) -> int:
         payload_size = self._header.obey(kind, record)
+        self.has_trace |= kind == Record.AUXTRACE
         if kind == Record.ATTR:
             self.decoder.add_event(self._header.attrs[-1], self._header.ids[-1])
         return payload_size
