@@ -89,7 +89,7 @@ class X86:
     def leading(self, code: bytes, address: int) -> tuple[bytearray, Instruction | None]:
         """The sizes of the first instructions that cannot branch, and then what `decode` gives."""
         sizes, plain = bytearray(), FlowControl.NEXT
-        for instruction in iced_x86.Decoder(self._bits, code, 0, address):
+        for instruction in iced_x86.Decoder(self._bits, code, ip=address):
             if instruction.flow_control != plain:
                 return sizes, _described(instruction)
             sizes.append(instruction.len)
