@@ -113,12 +113,13 @@ def test_samples_and_merged_profiles(trips, tmp_path):
     one, other = tmp_path / "one", tmp_path / "other"
     record("-c", "101", "-o", one, "--", trips / "trips", "40000")
     record("-c", "103", "-o", other, "--", trips / "trips", "40000")
-    parts = [by_comment(api.annotate("work", path)) for path in (one, other)]
-    assert parts[0]["third"] / parts[0]["inlined"] == pytest.approx(1 / 3, abs=0.01)
+    first, second = (api.annotate("work", path) for path in (one, other))
+    lines = by_comment(first)
+    assert lines["third"] / lines["inlined"] == pytest.approx(1 / 3, abs=0.01)
     merged = api.merge([one, other], tmp_path / "sum", jobs=1)
     for source in tmp_path / "sum", [one, other], merged.profile:
-        total = by_comment(api.annotate("work", source))
-        assert total == {name: parts[0][name] + parts[1][name] for name in EXPECTED}
+        total = Counter(counts(api.annotate("work", source)))
+        assert total == Counter(counts(first)) + Counter(counts(second))
 
 
 def test_a_stripped_binary_is_annotated_by_address(trips, tmp_path):
