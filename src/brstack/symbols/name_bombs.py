@@ -5,7 +5,6 @@ cannot be interrupted, so the rare name that might do that is first tried in ano
 """
 
 import contextlib
-import math
 import os
 import re
 from collections import Counter
@@ -14,8 +13,8 @@ from collections.abc import Callable
 _SURELY_SAFE, _LONGEST = 128, 1 << 14
 _MOST_GROWTH = _LONGEST_RESULT = 1 << 20
 _SECONDS = 0.05
-_CPP_REFERENCE = re.compile(rb"[ST][0-9A-Z]*_")
-_RUST_REFERENCE = re.compile(rb"B[0-9A-Za-z]*_")
+_CPP_REFERENCE = rb"[ST][0-9A-Z]*_"
+_RUST_REFERENCE = rb"B[0-9A-Za-z]*_"
 # How much one expansion of a parameter pack is taken to add.
 _PACK_GROWTH = 16
 
@@ -25,10 +24,14 @@ def is_bomb(name: bytes, demangle: Callable[[bytes], bytes | None]) -> bool:
         return False
     if len(name) > _LONGEST:
         return True
-    references = (_RUST_REFERENCE if name.startswith(b"_R") else _CPP_REFERENCE).findall(name)
+    growth: int = _PACK_GROWTH ** name.count(b"Dp")
+    # Every reference ends with an underscore, and at most doubles the size.
+    if growth << name.count(b"_") <= _MOST_GROWTH:
+        return False
+    references = re.findall(_RUST_REFERENCE if name.startswith(b"_R") else _CPP_REFERENCE, name)
     # Each use of a part can at most add all that came before that part's first use.
-    growth = math.prod(uses + 1 for uses in Counter(references).values())
-    growth *= _PACK_GROWTH ** name.count(b"Dp")
+    for uses in Counter(references).values():
+        growth *= uses + 1
     return growth > _MOST_GROWTH and not _finishes(name, demangle)
 
 
