@@ -1,5 +1,6 @@
 """A recording's branches as Arrow rows."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
@@ -92,17 +93,23 @@ def _rows(
 
 
 def _names(spaces: "AddressSpaces", pids: _Array, addresses: _Array) -> tuple[object, object]:
-    """The symbol and the binary of each address, looking up each distinct one once."""
+    """The symbol and the binary of each address, looking up each stretch of a symbol once."""
     indices = numpy.zeros(len(addresses), "i4")
     symbols: list[bytes] = []
     binaries: list[bytes] = []
     for pid in numpy.unique(pids).tolist():
         rows, space = pids == pid, spaces.of(pid)
         distinct = pyarrow.array(addresses[rows]).dictionary_encode()
-        indices[rows] = distinct.indices.to_numpy() + len(symbols)
-        values = distinct.dictionary.to_numpy().tolist()
-        symbols += map(space.symbol, values)
-        binaries += map(space.dso, values)
+        values, firsts = distinct.dictionary.to_numpy(), []
+        ordered, at = numpy.sort(values).tolist(), 0
+        while at < len(ordered):
+            _, last, name, _ = space.symbol_extent(ordered[at])
+            firsts.append(ordered[at])
+            symbols.append(name)
+            binaries.append(space.dso(ordered[at]))
+            at = bisect_right(ordered, last, at + 1)
+        stretches = numpy.array(firsts, "u8").searchsorted(values, "right") - 1
+        indices[rows] = (stretches + len(symbols) - len(firsts))[distinct.indices.to_numpy()]
     first, second = (
         pyarrow.array(texts, pyarrow.string()).dictionary_encode().take(indices)
         for texts in (symbols, binaries)

@@ -1,32 +1,43 @@
 """Writes Arrow rows as a Parquet file."""
 
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, BinaryIO
 
 if TYPE_CHECKING:
     import pyarrow
 
-_GROUP_ROWS = 1 << 18
+_GROUP_ROWS = 1 << 17
+_GROUP_BATCHES = 1024
 
 
-def write_parquet(rows: "pyarrow.RecordBatchReader", file: BinaryIO) -> int:
-    """Gives the number of rows."""
+def write_parquet(rows: "pyarrow.RecordBatchReader", file: BinaryIO) -> None:
+    """A second thread encodes one group of rows while the next is being made."""
     import pyarrow.parquet
 
-    total = 0
-    group: list[pyarrow.RecordBatch] = []
-    with pyarrow.parquet.ParquetWriter(file, rows.schema, compression="zstd") as writer:
+    texts = [field.name for field in rows.schema if pyarrow.types.is_dictionary(field.type)]
+    writer = pyarrow.parquet.ParquetWriter(
+        file, rows.schema, compression="zstd", use_dictionary=texts
+    )
 
-        def flush() -> None:
-            table = pyarrow.Table.from_batches(group, rows.schema)
-            writer.write_table(table.unify_dictionaries().combine_chunks())
-            group.clear()
+    def write(group: list[pyarrow.RecordBatch]) -> None:
+        table = pyarrow.Table.from_batches(group, rows.schema)
+        writer.write_table(table.unify_dictionaries().combine_chunks())
 
-        flushed = 0
-        for batch in rows:
-            group.append(batch)
-            total += batch.num_rows
-            if total - flushed >= _GROUP_ROWS or len(group) >= 1024:
-                flush()
-                flushed = total
-        flush()
-    return total
+    with writer, ThreadPoolExecutor(1) as thread:
+        writing: Future[None] = thread.submit(lambda: None)
+        for group in _groups(rows):
+            writing.result()
+            writing = thread.submit(write, group)
+        writing.result()
+
+
+def _groups(rows: "pyarrow.RecordBatchReader") -> Iterator[list["pyarrow.RecordBatch"]]:
+    group, size = [], 0
+    for batch in rows:
+        group.append(batch)
+        size += batch.num_rows
+        if size >= _GROUP_ROWS or len(group) >= _GROUP_BATCHES:
+            yield group
+            group, size = [], 0
+    yield group
