@@ -19,10 +19,10 @@ SIZES = ("small", "large", "tenfold")
 _RECORDED = dict(zip(SIZES, (50_000, 200_000_000, 2_000_000_000), strict=True))
 _SAMPLE_BYTES = 816
 _MEMBERS = dict(zip(SIZES, (10, 100, 1000), strict=True))
-# Each run is some ten times the one before, or far more after the first.
-_RUNS = (*SIZES, "sampled")
-_BRANCHES = dict(zip(_RUNS, (10_000, 30_000_000, 300_000_000, 300_000_000), strict=True))
-_NODE_SCALES = dict(zip(_RUNS, (0, 0.01, 0.1, 0.1), strict=True))
+# The work of each run. Only the loop has one of two billion taken branches.
+_BRANCHES = {"small": 10**4, "large": 3 * 10**7, "tenfold": 3 * 10**8, "sampled": 3 * 10**8}
+_BRANCHES["longest"] = 34 * 10**8
+_NODE_SCALES = {"small": 0, "large": 0.01, "tenfold": 0.1, "sampled": 0.1}
 _CLANG_WORK = {
     "small": ["-DLEVEL=0", "-fsyntax-only"],
     "large": ["-DLEVEL=1", "-fsyntax-only"],

@@ -201,6 +201,9 @@ JOBS = {
     ),
     "optimize": Job(_optimize, _OWN_PROGRAMS),
     "insns-count": _of_trace("insns --count --all", "brstack.open_trace({}).threads()"),
+    "longest-trace": Job(
+        lambda inputs: JOBS["insns-count"].case(inputs.at("longest")), ("loop",), ("tenfold",)
+    ),
     "insns-raw": _of_trace(
         "insns --raw", "sum(map(len, brstack.open_trace({}).addresses(...)))", "one"
     ),
