@@ -21,7 +21,7 @@ _SAMPLE_BYTES = 816
 _MEMBERS = dict(zip(SIZES, (10, 100, 1000), strict=True))
 # The work of each run. Only the loop has one of two billion taken branches.
 _BRANCHES = {"small": 10**4, "large": 3 * 10**7, "tenfold": 3 * 10**8, "sampled": 3 * 10**8}
-_BRANCHES["longest"] = 34 * 10**8
+_BRANCHES["longest"] = 27 * 10**8
 _NODE_SCALES = {"small": 0, "large": 0.01, "tenfold": 0.1, "sampled": 0.1}
 _CLANG_WORK = {
     "small": ["-DLEVEL=0", "-fsyntax-only"],

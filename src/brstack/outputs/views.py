@@ -26,6 +26,7 @@ Columns = dict[str, Sequence[Value]]
 
 _CALLS = (BranchType.CALL, BranchType.IND_CALL, BranchType.COND_CALL)
 _INDIRECT = (BranchType.IND, BranchType.IND_CALL)
+_NAMED_AT_ONCE = 1 << 14
 
 
 class View(NamedTuple):
@@ -165,9 +166,11 @@ def paths(profile: Profile, places: Places, sequences: Rows) -> View:
 
     def describe(top: Rows) -> Columns:
         used, words = Rows(1, top.select(*range(length)).data).distinct()
-        taken = edges.take(used)
-        ends = [places.offset_names(places.locate(taken.select(at, at + 1))) for at in (0, 2)]
-        names = list(map(" -> ".join, zip(*ends, strict=True)))
+        names: list[str] = []
+        for first in range(0, len(used), _NAMED_AT_ONCE):
+            taken = edges.take(Rows.of(used.words[first : first + _NAMED_AT_ONCE]))
+            ends = [places.offset_names(places.locate(taken.select(at, at + 1))) for at in (0, 2)]
+            names += map(" -> ".join, zip(*ends, strict=True))
         return {
             "count": top.column(length),
             "dso": labels(edges.take(top.select(0)).select(0), places.dso),
