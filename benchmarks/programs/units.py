@@ -1,11 +1,10 @@
-"""Repeats a millisecond or two of real work, and prints each unit's time and context switches."""
+"""Repeats a millisecond or two of real work, and prints the time at which each unit began."""
 
 import argparse
 import ast
 import bz2
 import inspect
 import lzma
-import resource
 import sqlite3
 import sys
 import time
@@ -26,10 +25,9 @@ WORK = {
     "python": lambda: ast.unparse(ast.parse(source)),
 }
 
-work, end = WORK[sys.argv[1]], time.perf_counter() + float(sys.argv[2])
+work, end = WORK[sys.argv[1]], time.monotonic() + float(sys.argv[2])
 marks = []
-while (now := time.perf_counter()) < end:
-    marks.append((now, resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw))
+while (now := time.monotonic()) < end:
+    marks.append(now)
     work()
-for now, switches in marks:
-    print(now, switches)
+print(*marks, sep="\n")

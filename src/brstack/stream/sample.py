@@ -41,7 +41,6 @@ class Sampler:
     """A run that it is fed has, as its period, its count plus any branches left out before it."""
 
     _period: uint64_t
-    _weight: uint64_t
     _depth: uint64_t
     _phase: uint64_t
     _types: uint32_t
@@ -60,11 +59,9 @@ class Sampler:
     _entries: bytearray
 
     def __init__(
-        self, branch_filter: BranchFilter, depth: int, period: int, phase: int = 0, weight: int = 0
+        self, branch_filter: BranchFilter, depth: int, period: int, phase: int = 0
     ) -> None:
-        """`weight` is how many branches each sample stands for, if not `period`."""
         self._period, self._depth, self._phase = period, depth, phase
-        self._weight = weight or period
         self._follows_calls = BranchFilter.STACK in branch_filter
         self._types = sum(1 << each for each in _selected_types(int(branch_filter)))
         self._kinds = int(branch_filter)
@@ -79,6 +76,11 @@ class Sampler:
     @property
     def is_full(self) -> bool:
         return len(self._entries) >= 1 << 20
+
+    @property
+    def count(self) -> int:
+        """Of the samples that have not been taken."""
+        return len(self._headers) // cython.sizeof(Header)
 
     def feed(self, runs: RunBatch, first: cython.Py_ssize_t = 0) -> int:
         """Takes runs from `first` on, until the samples are large. Returns where it stopped."""
@@ -101,6 +103,23 @@ class Sampler:
         if due and self._held:
             self._sample(self._depth if self._follows_calls else due)
         self._held = self._fresh = 0
+
+    def thin_out(self, most: uint64_t, period: uint64_t, earliest: uint64_t) -> None:
+        """Keeps evenly spaced samples, with this period, and none older than `earliest`."""
+        header = cython.cast(cython.pointer[Header], cython.cast(cython.p_char, self._headers))
+        entry = cython.cast(cython.pointer[Entry], cython.cast(cython.p_char, self._entries))
+        count: uint64_t = self.count
+        most = min(most, count)
+        entries: uint64_t = 0
+        index: uint64_t
+        for index in range(most):
+            kept: Header = header[(2 * index + 1) * count // (2 * most)]
+            memmove(entry + entries, entry + kept.first, kept.count * cython.sizeof(Entry))
+            kept.first, kept.period, kept.time = entries, period, max(kept.time, earliest)
+            header[index] = kept
+            entries += kept.count
+        del self._headers[most * cython.sizeof(Header) :]
+        del self._entries[entries * cython.sizeof(Entry) :]
 
     def take(self) -> RunBatch:
         """The samples so far."""
@@ -189,7 +208,7 @@ class Sampler:
         header.flags = header.flags & ~_NOT_FOR_SAMPLES | self._run_flags
         if header.ip >> 63:
             header.flags = header.flags & ~MODE_MASK | MODE_KERNEL
-        header.period = self._weight
+        header.period = self._period
         header.first = len(self._entries) // cython.sizeof(Entry)
         header.count = min(most, self._held)
         append(self._headers, cython.address(header), cython.sizeof(Header))

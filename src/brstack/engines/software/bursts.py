@@ -1,42 +1,33 @@
-"""Burst mode: threads run natively, and now and then spend a moment in the cache.
+"""Burst mode: threads run natively, and now and then spend a moment in the cache."""
 
-A burst starts at a random point of a thread's processor time, and lasts for a fixed share of the
-time that it stands for. So code that branches quickly logs more, as it should. Within a burst
-the thread samples as in exact mode, at a period that keeps the output near a steady rate.
-"""
-
-import math
 import random
 import time
 from contextlib import suppress
+from functools import partial
 
+from brstack.engines import procfs
 from brstack.engines.software import inject, obstacles
+from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.cache import Cache
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.clock import Clock
 from brstack.engines.software.control import Control
+from brstack.engines.software.diversion import STATUS_FIELDS, Diversion
 from brstack.engines.software.meter import Meters
 from brstack.engines.software.obstacles import Unrecordable
 from brstack.engines.software.output import Output
 from brstack.engines.software.ptrace import Registers
+from brstack.engines.software.ration import EARLY_SHARE, SURPLUS, Pace, Ration
 from brstack.engines.software.task import Release, Space, Task
-from brstack.engines.software.thread_log import LogSource, SampledLog, Sampling, ThreadLog
+from brstack.engines.software.thread_log import BurstLog, LogSource, Sampling
 
-# The processor's caches and predictors are cold at first, and some code suffers more from that
-# than other code does: so the first part of a burst is thrown away.
-_WARM_UP_NS = 70_000
-_BURST_NS = 100_000
-_ENTRIES_PER_BURST = 10_200
 _CLUMP_ENTRIES = 256
-# How far the output so far may stray from that, before the period is forced to follow.
-_TOLERANCE = 0.13
 # A young recording starts bursts more often, so that a short program has some.
 _SHORTEST_INTERVAL_NS = 600_000
 _YOUNG_NS = 40_000_000
 _LONGEST_STEP_NS = 30_000
 _LONGEST_STAY_NS = 50_000_000
-_GUESSED_BRANCHES_PER_NS = 0.2
 
 # A thread waits for a missing block only while the time that such waits have taken is small.
 _FIRST_WAITS_NS = 60_000_000
@@ -53,9 +44,12 @@ class Burst:
     def __init__(self, weight: int) -> None:
         # The processor time that it stands for.
         self.weight = weight
-        self.log: ThreadLog | None = None
-        self.period = 0
-        self.began = 0
+        self.log: BurstLog | None = None
+        self.diversion: Diversion | None = None
+        # Its first branch's number, its budget in ticks, and their length.
+        self.first = self.budget = 0
+        self.tick_length = 0.0
+        self.began = self.length = 0
         self.after_call = False
         self.is_patient = False
 
@@ -69,15 +63,12 @@ class Bursts:
         self._sampling, self._clock = sampling, clock
         self._output, self._control = output, control
         self._interval = 10**9 // frequency
-        self._duty = _BURST_NS / self._interval
+        self._ration = Ration(self._interval, sampling.depth)
         self._meters = Meters()
         self._bursts: dict[Task, Burst] = {}
         self._last_active = self._next_tick = 0
         self._patience = float(_FIRST_WAITS_NS)
-        # All the bursts so far, and a guess that counts for a small one.
-        self._time = self._interval // 8
-        self._branches = self._time * self._duty * _GUESSED_BRANCHES_PER_NS
-        self._entries = _ENTRIES_PER_BURST / 8
+        self._has_missed = False
 
     def add(self, task: Task) -> None:
         if not self._last_active:
@@ -97,9 +88,9 @@ class Bursts:
 
     def begin(self, task: Task, cache: Cache, area: ThreadArea, registers: Registers) -> None:
         burst = self._bursts.setdefault(task, Burst(0))
-        task.log = burst.log or self._plan(task, cache, area, burst)
-        burst.began, burst.after_call = time.monotonic_ns(), registers.orig_rax >= 0
-        area[Slot.PATIENT] = burst.is_patient
+        burst.log = burst.log or self._plan(task, cache, area, burst)
+        burst.after_call = registers.orig_rax >= 0
+        self._begin(task, area, burst)
 
     def end(self, task: Task) -> None:
         log, burst = task.log, self._bursts.get(task)
@@ -107,23 +98,20 @@ class Bursts:
             return
         del self._bursts[task]
         task.log = None
-        if log is None or task.area is None:
+        if log is None or burst.log is None or task.area is None:
             self._meters[task].accounted -= burst.weight
             return
         log.drain()
         log.mark_gap()
-        self._time += burst.weight
         self._patience += burst.weight * _WAITING_SHARE
-        # A lone system call says that the time went to the kernel, and not to what follows.
-        if not burst.after_call or task.area[Slot.CALLS]:
-            branches = max(task.area[Slot.FIRST] - task.area[Slot.WARMED_UP_AT], 0)
-            self._branches += branches
-            self._entries += branches / burst.period * self._sampling.depth
-            log.flush()
+        samples = self._ration.allow(burst.weight, *_paces(burst, task.area))
+        self._ration.note_kept(burst.log.finish(samples, round(self._ration.period())))
 
     def has_waited(self, task: Task, nanoseconds: int) -> None:
         burst = self._bursts.get(task)
         if burst and burst.is_patient and task.area:
+            self._has_missed = True
+            self._control.expect_more(burst.length)
             self._patience -= nanoseconds + _ROUND_TRIP_NS
             task.area[Slot.PATIENT] = burst.is_patient = self._patience > 0
 
@@ -137,11 +125,11 @@ class Bursts:
             if burst.began and task.area:
                 if task.area[Slot.LEFT]:
                     self.end(task)
-                    if self._time > _YOUNG_NS:
+                    if self._ration.time > _YOUNG_NS:
                         self._explore(task, burst.weight // _EXPLORING_NS)
                 elif now - burst.began > _LONGEST_STAY_NS:
                     task.area[Slot.STOP] = True
-        age = max(self._time, now - self._last_active)
+        age = max(self._ration.time, now - self._last_active)
         share = 24 if age < _YOUNG_NS else 4
         interval = min(max(age // share, _SHORTEST_INTERVAL_NS), self._interval)
         self._next_tick = now + int(interval * random.uniform(0.8, 1.2))
@@ -153,8 +141,9 @@ class Bursts:
                 due.append(task)
                 self._prepare(task, Burst(weight))
         for task in due:
-            task.interrupt()
-            self._control.expect_more()
+            self._start(task, self._bursts[task])
+            self._control.expect_more(self._bursts[task].length if self._has_missed else 0)
+        self._has_missed = self._has_missed and not due
         return self._next_tick
 
     def _prepare(self, task: Task, burst: Burst) -> None:
@@ -163,48 +152,95 @@ class Bursts:
         space, area = task.space, task.area
         if space and space.cache and area:
             with suppress(OSError, Unrecordable):  # these come up again once it has stopped
+                log = self._plan(task, space.cache, area, burst)
                 self._inspect(task, space, burst)
-                burst.log = self._plan(task, space.cache, area, burst)
+                burst.log = log
+
+    def _start(self, task: Task, burst: Burst) -> None:
+        """Stops the thread. Given a processor of our own, waits for that and tries a diversion."""
+        space, area = task.space, task.area
+        is_plain = burst.log and self._control.has_spare and task.is_undisturbed
+        if not (
+            is_plain
+            and burst.diversion
+            and area
+            and space
+            and space.cache
+            and space.cache.find_room()
+        ):
+            task.interrupt()
+            return
+        space.code.take_new_sections()
+        task.stop_wanted = True
+        way_in = space.cache.translator.translate, space.cache.routine("enter")
+        with suppress(OSError, Unrecordable):  # these come up again in the driver
+            if burst.diversion.attempt(partial(self._inspect, task, space, burst), *way_in):
+                task.inside, task.stop_wanted = True, False
+                self._begin(task, area, burst)
+
+    def _begin(self, task: Task, area: ThreadArea, burst: Burst) -> None:
+        task.log, burst.began = burst.log, time.monotonic_ns()
+        area[Slot.PATIENT] = burst.is_patient
 
     def _inspect(self, task: Task, space: Space, burst: Burst) -> None:
         meter = self._meters[task]
-        status = meter.status()
-        if "shstk" in status.get("x86_Thread_features", ""):
-            raise Unrecordable(obstacles.SHADOW_STACK)
-        if space.cache and task.area and not space.cache.is_intact(task.area):
+        if burst.diversion is None:
+            descriptors = *meter.descriptors(), space.code.memory.descriptor
+            burst.diversion = Diversion(task.tid, descriptors)
+        cache, area = space.cache, task.area
+        if cache and area:
+            burst.diversion.aim(cache.base, cache.arena.window, area.gs_base, area.address)
+        sight = burst.diversion.look()
+        if not sight.is_intact:
             raise Unrecordable(obstacles.TOOK_OUR_MEMORY)
-        space.code.check(task.tid, status["VmExe"] + status["VmLib"], meter.faults())
+        if sight.status != space.status:
+            status = procfs.pick(sight.status, STATUS_FIELDS)
+            if "shstk" in status.get("x86_Thread_features", ""):
+                raise Unrecordable(obstacles.SHADOW_STACK)
+            space.status, space.is_filtered = sight.status, inject.has_own_filter(status)
+        space.code.check(task.tid, sight.status, sight.faults)
         task.note_name(meter.name, self._output)
-        burst.is_patient = self._patience > 0 and not inject.has_own_filter(status)
+        burst.is_patient = self._patience > 0 and not space.is_filtered
+        if area:
+            area[Slot.PATIENT] = burst.is_patient
 
-    def _plan(self, task: Task, cache: Cache, area: ThreadArea, burst: Burst) -> ThreadLog:
-        burst.period = period = self._period()
+    def _plan(self, task: Task, cache: Cache, area: ThreadArea, burst: Burst) -> BurstLog:
+        burst.length, period = self._ration.plan(burst.weight or self._interval)
         clump = max(_CLUMP_ENTRIES // self._sampling.depth * burst.weight // self._interval, 1)
-        sampling = self._sampling._replace(
-            period=period,
-            phase=random.randrange(period * clump),
-            weight=round(period / self._duty),
-            clump=clump,
-        )
-        log = SampledLog(LogSource(task.ids, cache, area, self._clock, self._output), sampling)
-        tick_length = self._clock.reading()[2]
-        area[Slot.WARM_BUDGET] = budget = int(burst.weight * self._duty / tick_length)
-        area[Slot.BUDGET] = budget + int(_WARM_UP_NS / tick_length) if budget else -1
-        area[Slot.LONGEST] = int(_LONGEST_STEP_NS / tick_length)
+        burst.first = random.randrange(period * clump)
+        sampling = self._sampling._replace(period=period, phase=burst.first, clump=clump)
+        source = LogSource(task.ids, cache, area, self._clock, self._output)
+        log = BurstLog(source, sampling, 1 / SURPLUS, round(self._ration.period()))
+        burst.tick_length = self._clock.reading()[2]
+        burst.budget = int(burst.length / burst.tick_length) if burst.weight else -1
+        area[Slot.BUDGET] = area[Slot.EARLY_BUDGET] = burst.budget
+        area[Slot.LATE_BUDGET] = int(burst.budget * (1 - EARLY_SHARE))
+        area[Slot.EARLY_COUNT] = burst.first
+        area[Slot.LONGEST] = int(_LONGEST_STEP_NS / burst.tick_length)
         area[Slot.STAMP] = area[Slot.CALLS] = 0
-        area[Slot.WARMED_UP_AT] = sampling.phase
+        area[Slot.NUDGE_AT] = layout.OUTBOX_SIZE * 7 // 8
         return log
-
-    def _period(self) -> int:
-        """It must change slowly, or code would lose its share by branching quickly."""
-        wanted = _ENTRIES_PER_BURST * self._time / self._interval
-        excess = self._entries / wanted - 1
-        pressure = math.copysign(max(abs(excess) - _TOLERANCE, 0), excess)
-        period = self._branches / wanted * self._sampling.depth * math.exp(min(20 * pressure, 2))
-        return max(round(period), self._sampling.depth)
 
     def _explore(self, task: Task, batches: int) -> None:
         cache = task.space.cache if task.space else None
         for _ in range(min(batches, _MOST_BATCHES)):
-            if cache and cache.translator.frontier and cache.find_room():
-                cache.translator.explore(_BLOCKS_AT_ONCE)
+            if cache and cache.translator.can_explore and cache.find_room():
+                with suppress(OSError):  # the process has just ended
+                    cache.translator.explore(_BLOCKS_AT_ONCE)
+
+
+def _paces(burst: Burst, area: ThreadArea) -> tuple[Pace, Pace]:
+    """Those of the early part and of the rest. The program can write to its slots."""
+    # A lone system call says that the time went to the kernel, and not to what follows.
+    if burst.after_call and not area[Slot.CALLS]:
+        return Pace(0, 0), Pace(0, 0)
+    counts = burst.first, area.signed(Slot.EARLY_COUNT), area.signed(Slot.FIRST)
+    budgets = burst.budget, area.signed(Slot.EARLY_BUDGET), area.signed(Slot.BUDGET)
+    early, late = (
+        Pace(
+            max(counts[i + 1] - counts[i], 0),
+            max(budgets[i] - budgets[i + 1], 0) * burst.tick_length,
+        )
+        for i in (0, 1)
+    )
+    return early, late

@@ -66,12 +66,12 @@ class CodeMap:
         self._regions: list[Region] = []
         self._sections: set[range] = set()
         self._new_sections: set[range] = set()
-        self._executable_size, self._faults = "", b""
+        self._executable_size = b""
+        self._faults: list[bytes] = []
 
     def learn(self, tid: int, address: int) -> None:
         """Looks for code at an address that a thread has reached."""
-        while self._new_sections:
-            self.add_section(self._new_sections.pop())
+        self.take_new_sections()
         if self._region(address):
             return
         self._tid = tid
@@ -93,7 +93,7 @@ class CodeMap:
         region = self._region(address)
         return region is None or region.volatile
 
-    def check(self, tid: int, executable_size: str, faults: bytes) -> None:
+    def check(self, tid: int, executable_size: bytes, faults: list[bytes]) -> None:
         """Forgets code that was remapped, made writable or written to since the last check."""
         self._tid = tid
         if executable_size != self._executable_size and self._regions:
@@ -140,6 +140,11 @@ class CodeMap:
     def leads_to_critical_section(self, address: int) -> bool:
         sections = self._sections | self._new_sections
         return any(each.start - _ARMING_DISTANCE < address < each.stop for each in sections)
+
+    def take_new_sections(self) -> None:
+        """Those that translation came upon."""
+        while self._new_sections:
+            self.add_section(self._new_sections.pop())
 
     def add_section(self, section: range) -> None:
         if section not in self._sections:

@@ -31,6 +31,7 @@ class Control:
         self._askers: dict[int, Task] = {}
         self._load = ProcFile(os.getpid(), "../loadavg")
         self._spin_until = 0
+        self.has_spare = False
         self.take_child_signal = self._doorbell.take_child_signal
         self._hold_lock()
         _ask_for_short_turns()
@@ -47,12 +48,14 @@ class Control:
     def judge_load(self) -> None:
         """Spinning spares both sides a wake-up, but only if each has a processor to itself."""
         runnable = int(self._load.read().split()[3].partition(b"/")[0])
-        has_spare = len(os.sched_getaffinity(0)) > 1 and runnable <= (os.cpu_count() or 1)
-        self._words[layout.SPINS // 4] = _THREAD_SPINS if has_spare else 0
+        self.has_spare = len(os.sched_getaffinity(0)) > 1 and runnable <= (os.cpu_count() or 1)
+        self._words[layout.SPINS // 4] = _THREAD_SPINS if self.has_spare else 0
 
-    def expect_more(self) -> None:
-        if self._words[layout.SPINS // 4]:
-            self._spin_until = time.monotonic_ns() + _SUPERVISOR_SPIN_NS
+    def expect_more(self, nanoseconds: int = 0) -> None:
+        """Keeps us awake for at least that long."""
+        if self.has_spare:
+            until = time.monotonic_ns() + max(nanoseconds, _SUPERVISOR_SPIN_NS)
+            self._spin_until = max(self._spin_until, until)
 
     def wait(self, now: int, until: int) -> list[Task]:
         """Returns the threads that have asked for something, if any."""

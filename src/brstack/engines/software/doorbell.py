@@ -12,7 +12,7 @@ _FUTEX_WAIT = cython.declare(cython.int, 0)
 _FUTEX_WAKE = cython.declare(cython.int, 1)
 _HELD = cython.declare(uint32_t, layout.Reason.HELD)
 _ASLEEP = cython.declare(cython.int, (layout.Slot.ASLEEP - layout.Slot.REQUEST) // 4)
-_HALF_FULL = cython.declare(cython.int, (layout.Slot.HALF_FULL - layout.Slot.REQUEST) // 4)
+_NUDGED = cython.declare(cython.int, (layout.Slot.NUDGED - layout.Slot.REQUEST) // 4)
 
 # A signal handler can reach only globals, and a process has only one supervisor.
 _bell = cython.declare(cython.p_uint, cython.NULL)
@@ -26,14 +26,6 @@ def _on_child_signal(number: cython.int) -> cython.void:
     global _child_changed
     _child_changed = True
     kernel.fetch_and_add(_bell, 1)
-
-
-@cython.cfunc
-@cython.exceptval(check=False)
-def _now() -> int64_t:
-    time = cython.declare(kernel.timespec)
-    kernel.clock_gettime(kernel.CLOCK_MONOTONIC, cython.address(time))
-    return time.tv_sec * 1_000_000_000 + time.tv_nsec
 
 
 @cython.final
@@ -70,13 +62,13 @@ class Doorbell:
 
     def wait(self, spin: int64_t, timeout: int64_t) -> list[int]:
         """Returns the addresses of the slots that hold a request. Times are in nanoseconds."""
-        start: int64_t = _now()
+        start: int64_t = kernel.now()
         rings: uint32_t = kernel.fetch_and_add(_bell, 0)
         if (found := self._requests()) or _child_changed:
             return found
-        while _now() - start < min(spin, timeout) and _bell[0] == rings:
+        while kernel.now() - start < min(spin, timeout) and _bell[0] == rings:
             pass
-        timeout -= _now() - start
+        timeout -= kernel.now() - start
         if _bell[0] == rings and timeout > 0:
             limit = cython.declare(kernel.timespec)
             limit.tv_sec, limit.tv_nsec = timeout // 1_000_000_000, timeout % 1_000_000_000
@@ -92,7 +84,7 @@ class Doorbell:
         index: cython.Py_ssize_t
         for index in range(len(self._mailboxes) // 8):
             request = cython.cast(cython.p_uint, slots[index])
-            if (request[0] and request[0] != _HELD) or request[_HALF_FULL]:
+            if (request[0] and request[0] != _HELD) or request[_NUDGED]:
                 found.append(slots[index])
         return found
 

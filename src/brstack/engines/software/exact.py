@@ -2,6 +2,7 @@
 
 import time
 
+from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.cache import Cache
 from brstack.engines.software.cache.layout import Slot
@@ -33,9 +34,9 @@ class Exact:
             source = LogSource(task.ids, cache, area, self._clock, self._output)
             task.log = SampledLog(source, self._sampling) if self._sampling else CompleteLog(source)
         task.log.resume_at(registers.rip - 2 * registers.restarting)
-        area[Slot.BUDGET] = area[Slot.WARM_BUDGET] = NEVER
+        area[Slot.BUDGET] = area[Slot.LATE_BUDGET] = NEVER
         area[Slot.LONGEST] = area[Slot.STAMP] = 0
-        area[Slot.PATIENT] = True
+        area[Slot.PATIENT], area[Slot.NUDGE_AT] = True, layout.OUTBOX_SIZE // 2
 
     def end(self, task: Task) -> None:
         pass

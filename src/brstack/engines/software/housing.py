@@ -169,7 +169,7 @@ class Housing:
             task.log.mark_gap()
             task.log.flush()
         if task.area and space.cache:
-            task.area[Slot.REQUEST] = task.area[Slot.HALF_FULL] = 0
+            task.area[Slot.REQUEST] = task.area[Slot.NUDGED] = 0
             self._control.ignore(task.area.mailbox)
             space.cache.return_area(task.area)
         task.log = task.area = None

@@ -25,7 +25,8 @@ class Image(NamedTuple):
 def image_of(tid: int, area: Area, memory: Memory) -> Image:
     """An empty image, if the area maps no ELF file that we can find."""
     if area.path == VDSO:
-        return _describe(Elf(memory.read(area.start, area.end - area.start)))
+        with suppress(FormatError):  # the process has just ended, or run exec
+            return _describe(Elf(memory.read(area.start, area.end - area.start)))
     mapped = f"/proc/{tid}/map_files/{area.start:x}-{area.end:x}"
     for path in area.path, f"/proc/{tid}/root{area.path}", f"/proc/{tid}/exe", mapped:
         with suppress(OSError, FormatError):

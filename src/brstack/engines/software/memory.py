@@ -8,15 +8,15 @@ class ProcFile:
     """A file that is read often enough to keep open."""
 
     def __init__(self, tid: int, name: str, flags: int = os.O_RDONLY) -> None:
-        self._descriptor = -1
-        self._descriptor = os.open(f"/proc/{tid}/{name}", flags)
+        self.descriptor = -1
+        self.descriptor = os.open(f"/proc/{tid}/{name}", flags)
 
     def __del__(self) -> None:
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
 
     def read(self, offset: int = 0, size: int = 4096) -> bytes:
-        return os.pread(self._descriptor, size, offset)
+        return os.pread(self.descriptor, size, offset)
 
 
 class Memory(ProcFile):
@@ -36,7 +36,7 @@ class Memory(ProcFile):
 
     def write(self, address: int, data: bytes) -> None:
         """Writes even to code, of which the process then has a private copy."""
-        os.pwrite(self._descriptor, data, address)
+        os.pwrite(self.descriptor, data, address)
 
     def write_word(self, address: int, value: int) -> None:
         self.write(address, value.to_bytes(8, "little"))

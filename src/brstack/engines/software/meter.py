@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
-from brstack.engines import procfs
 from brstack.engines.software.memory import ProcFile
 from brstack.engines.software.task import Task
 
@@ -16,7 +15,6 @@ _MOST_INTERVALS_OWED = 8
 _MOST_INTERVALS_AT_ONCE = 3
 # Idle threads are looked at less often: about this many at each poll.
 _IDLE_THREADS_PER_POLL = 16
-_STATUS_FIELDS = ("VmExe", "VmLib", "Seccomp", "Seccomp_filters", "x86_Thread_features")
 
 
 class Meter:
@@ -61,12 +59,9 @@ class Meter:
         was_asleep = self.idle_polls > 1 and self._read_schedule()[1] == self._turns + 1
         return self._quiet_since if was_asleep else time.monotonic_ns()
 
-    def status(self) -> dict[str, str]:
-        return procfs.pick(self._status.read(0, 1 << 14), _STATUS_FIELDS)
-
-    def faults(self) -> bytes:
-        """Changes whenever any thread of the process takes a page fault."""
-        return b" ".join(self._process_stat.read().rpartition(b") ")[2].split(None, 10)[7:10:2])
+    def descriptors(self) -> tuple[int, int]:
+        """Of the thread's status and its process's stat."""
+        return self._status.descriptor, self._process_stat.descriptor
 
     def _read_schedule(self) -> tuple[int, int]:
         runtime, _, turns = self._schedule.read().split()

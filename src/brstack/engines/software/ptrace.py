@@ -14,30 +14,54 @@ USER_64_BIT = 0x33
 TRAP_FLAG = 0x100
 
 TRACEME, ATTACH, SEIZE = 0, 16, 0x4206
-_CONT, _SINGLESTEP, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 7, 9, 12, 13, 17, 24
+CONT, _SINGLESTEP, GETREGS, SETREGS, _DETACH, _SYSCALL = 7, 9, 12, 13, 17, 24
 _SETOPTIONS, _GETEVENTMSG, _GETSIGINFO, _SETSIGINFO = range(0x4200, 0x4204)
-_INTERRUPT, _LISTEN, _GET_RSEQ_CONFIGURATION = 0x4207, 0x4208, 0x420F
+INTERRUPT, _LISTEN, GET_RSEQ_CONFIGURATION = 0x4207, 0x4208, 0x420F
 _MARK_SYSCALLS = 1
 _OPTIONS = _MARK_SYSCALLS | sum(1 << event for event in (FORK, VFORK, CLONE, EXEC, EXIT))
 _SUSPEND_SECCOMP = 1 << 21
 _ALL_THREADS = 0x40000000
+PEEK_AT_STOP = os.WEXITED | os.WNOHANG | os.WNOWAIT | _ALL_THREADS
 
 RESTART_WITHOUT_HANDLER = -514
 _RESTART_BLOCK = -516
 _RESTARTS = (-512, -513, RESTART_WITHOUT_HANDLER, _RESTART_BLOCK)
 
-_NAMES = (
-    "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss "
-    "fs_base gs_base ds es fs gs"
-)
+NAMES = [
+    "r15",
+    "r14",
+    "r13",
+    "r12",
+    "rbp",
+    "rbx",
+    "r11",
+    "r10",
+    "r9",
+    "r8",
+    "rax",
+    "rcx",
+    "rdx",
+    "rsi",
+    "rdi",
+    "orig_rax",
+    "rip",
+    "cs",
+    "eflags",
+    "rsp",
+    "ss",
+    "fs_base",
+    "gs_base",
+    "ds",
+    "es",
+    "fs",
+    "gs",
+]
 
 
 class Registers(ctypes.Structure):
     """`rax` and `orig_rax` are signed. `orig_rax` is a call's number, or negative outside one."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_int64 if "rax" in name else ctypes.c_uint64) for name in _NAMES.split()
-    )
+    _fields_ = tuple((name, ctypes.c_int64 if "rax" in name else ctypes.c_uint64) for name in NAMES)
     rax: int
     rip: int
     rsp: int
@@ -84,9 +108,8 @@ class Report(NamedTuple):
 
 def next_report() -> Report | None:
     """A signal's stop is only peeked at: were we to die now, the thread would still get it."""
-    which = os.WEXITED | os.WNOHANG | _ALL_THREADS
     try:
-        seen = os.waitid(os.P_ALL, 0, which | os.WNOWAIT)
+        seen = os.waitid(os.P_ALL, 0, PEEK_AT_STOP)
     except ChildProcessError:
         return None
     if seen is None:
@@ -111,11 +134,11 @@ def suspend_seccomp(tid: int, suspended: bool) -> None:
 
 def interrupt(tid: int) -> None:
     """A thread that is stopped already will stop again before it runs any code."""
-    libc.ptrace(_INTERRUPT, tid, 0, 0)
+    libc.ptrace(INTERRUPT, tid, 0, 0)
 
 
 def resume(tid: int, signal_number: int = 0, *, until_syscall: bool = False) -> None:
-    libc.ptrace(_SYSCALL if until_syscall else _CONT, tid, 0, signal_number)
+    libc.ptrace(_SYSCALL if until_syscall else CONT, tid, 0, signal_number)
 
 
 def step(tid: int) -> None:
@@ -132,12 +155,12 @@ def detach(tid: int) -> None:
 
 def registers(tid: int) -> Registers:
     result = Registers()
-    libc.ptrace(_GETREGS, tid, 0, ctypes.addressof(result))
+    libc.ptrace(GETREGS, tid, 0, ctypes.addressof(result))
     return result
 
 
 def set_registers(tid: int, values: Registers) -> None:
-    libc.ptrace(_SETREGS, tid, 0, ctypes.addressof(values))
+    libc.ptrace(SETREGS, tid, 0, ctypes.addressof(values))
 
 
 def signal_info(tid: int) -> SignalInfo:
@@ -163,5 +186,5 @@ def is_entering_syscall(tid: int) -> bool:
 def rseq_area(tid: int) -> int:
     """Where the thread's `struct rseq` lies, or 0."""
     result = ctypes.create_string_buffer(24)
-    libc.ptrace(_GET_RSEQ_CONFIGURATION, tid, len(result), ctypes.addressof(result))
+    libc.ptrace(GET_RSEQ_CONFIGURATION, tid, len(result), ctypes.addressof(result))
     return int(struct.unpack_from("Q", result)[0])

@@ -19,16 +19,16 @@ def serve(task: Task, mode: Mode) -> None:
     space, area = task.space, task.area
     if space is None or space.cache is None or area is None:
         return
-    log, must_drain = task.log, area[Slot.HALF_FULL]
-    area[Slot.HALF_FULL] = False
+    log, must_drain = task.log, area[Slot.NUDGED]
+    area[Slot.NUDGED] = False
     if log and must_drain:
         log.drain(_HALF_OUTBOX)  # the thread can fill that while we take the rest
     reason = area[Slot.REQUEST]
     if reason and reason != Reason.HELD:
-        if log and log.backlog > _HALF_OUTBOX:
+        if log and log.backlog > layout.OUTBOX_SIZE - layout.LARGEST_CHUNK:
             log.drain(_HALF_OUTBOX)
         _answer(task, space, space.cache, area, reason, mode)
-    if log and must_drain:
+    if log and must_drain and mode.is_continuous:
         log.flush()
 
 
@@ -55,7 +55,8 @@ def _answer(
 def translate(task: Task, space: Space, cache: Cache, pc: int, indirect: bool) -> int:
     """The offset of the block's entry, or 0 if there can be none."""
     space.code.learn(task.tid, pc)
-    return cache.translator.translate(pc, indirect, _BLOCKS_AHEAD)
+    # Bursts explore while the thread is not waiting.
+    return cache.translator.translate(pc, indirect, _BLOCKS_AHEAD * space.code.is_watched)
 
 
 def _translate(

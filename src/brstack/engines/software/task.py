@@ -45,6 +45,9 @@ class Space:
         # It may call ptrace at any time, so it must be let go when those run out.
         self.may_trace = False
         self.release = Release.NO
+        # The status that the last inspection before a burst saw, and whether it had a filter.
+        self.status = b""
+        self.is_filtered = False
         # Threads kept stopped until an injection or a flush is over.
         self.parked: list[Task] = []
         # Threads kept at the start of a system call until this space has been let go.
@@ -139,6 +142,22 @@ class Task:
     def ids(self) -> tuple[int, int]:
         return self.pid, self.tid
 
+    @property
+    def is_undisturbed(self) -> bool:
+        """A stop now would have nothing to see to."""
+        space = self.space
+        if not space or not space.arena or space.arena.calls or space.flushing:
+            return False
+        is_pending = self.stop_wanted or self.is_suspended or self.signals_in_a_row
+        return not (is_pending or self.signalled_stack or self._watches_calls)
+
+    @property
+    def _watches_calls(self) -> bool:
+        has_task = self.injection or self.passing or self.wait or self.detour
+        return bool(
+            has_task or self.changing is not None or (self.space and self.space.calls_to_watch)
+        )
+
     def note_name(self, name: str, output: Output) -> None:
         if name != self.name:
             self.name = name
@@ -153,16 +172,8 @@ class Task:
         if self.stop_wanted:
             # Any stop uses up an interruption, so ask again until the thread has settled.
             self.interrupt()
-        watching = (
-            self.injection
-            or self.passing
-            or self.wait
-            or self.detour
-            or (self.space and self.space.calls_to_watch)
-        )
-        until_syscall = bool(watching) or self.changing is not None
         with suppress(ProcessLookupError):
-            ptrace.resume(self.tid, signal_number, until_syscall=until_syscall)
+            ptrace.resume(self.tid, signal_number, until_syscall=self._watches_calls)
 
     def stop_again(self) -> None:
         """Takes a stopped thread to its next stop, before it can run any code."""

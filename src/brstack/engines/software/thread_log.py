@@ -28,8 +28,6 @@ class Sampling(NamedTuple):
     depth: int
     period: int
     phase: int = 0
-    # How many branches a sample stands for, if not `period`.
-    weight: int = 0
     # So many samples may be taken back to back, with as many periods between: that costs less.
     clump: int = 1
 
@@ -108,14 +106,14 @@ class ThreadLog(ABC):
 class SampledLog(ThreadLog):
     def __init__(self, source: LogSource, sampling: Sampling) -> None:
         super().__init__(source, MODE_USER, sampling.phase)
-        branch_filter, depth, period, phase, weight, clump = sampling
+        branch_filter, depth, period, phase, clump = sampling
         if needs_every_branch(branch_filter) or period - depth < _WORTH_SKIPPING / clump:
-            self._sampler = Sampler(branch_filter, depth, period, phase % period, weight)
+            self._sampler = Sampler(branch_filter, depth, period, phase % period)
             return
         stride = period
         if clump > 1:
             stride, period = period * clump // depth * depth, depth
-        self._sampler = Sampler(branch_filter, depth, period, phase % period, weight)
+        self._sampler = Sampler(branch_filter, depth, period, phase % period)
         self._area[Slot.PERIOD] = self.reader.period = stride
         self._area[Slot.SKIP] = self.reader.skip = stride - depth * clump
 
@@ -136,6 +134,28 @@ class SampledLog(ThreadLog):
         runs, fed = expanded(logged), 0
         while (fed := self._sampler.feed(runs, fed)) < len(runs):
             self.flush()
+
+
+class BurstLog(SampledLog):
+    """Holds its samples until the burst ends, when it is known how many it may keep."""
+
+    def __init__(self, source: LogSource, sampling: Sampling, share: float, weight: int) -> None:
+        """Of those that must go sooner it keeps `share`, each standing for `weight` branches."""
+        super().__init__(source, sampling)
+        self._share, self._weight, self._kept = share, weight, 0
+
+    def flush(self) -> bool:
+        return self._keep(round(self._sampler.count * self._share), self._weight)
+
+    def finish(self, samples: int, weight: int) -> int:
+        """Returns how many it has kept."""
+        self._keep(max(samples - self._kept, 0), weight)
+        return self._kept
+
+    def _keep(self, samples: int, weight: int) -> bool:
+        self._sampler.thin_out(samples, weight, self._output.earliest)
+        self._kept += self._sampler.count
+        return super().flush()
 
 
 class CompleteLog(ThreadLog):

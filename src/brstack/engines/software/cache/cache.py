@@ -1,5 +1,6 @@
 """One process's code cache: its blocks, and the ways in and out for a stopped thread."""
 
+import ctypes
 from typing import NamedTuple
 
 from brstack.engines.software.cache import layout, routines, templates
@@ -9,6 +10,7 @@ from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.source import Program
 from brstack.engines.software.cache.state import Flags, Log, Mend, Pc, State
 from brstack.engines.software.cache.translator import Translator
+from brstack.engines.software.diversion import send_in
 from brstack.engines.software.memory import Memory
 from brstack.engines.software.ptrace import Registers
 from brstack.model.branch import Branch, BranchType
@@ -54,11 +56,6 @@ class Cache:
     def holds(self, address: int) -> bool:
         return 0 <= address - self.base < self.arena.code_size
 
-    def is_intact(self, area: ThreadArea) -> bool:
-        """False if the program has unmapped or replaced our memory."""
-        slot = self._memory.words(area.gs_base + Slot.SELF, 1)[0]
-        return slot == area.gs_base and self._memory.read(self.base, 16) == _ROUTINES.code[:16]
-
     def find_room(self) -> bool:
         """Whether a translation will fit without mapping more."""
         ends = self.arena.code_ends
@@ -92,18 +89,13 @@ class Cache:
 
     def enter(self, area: ThreadArea, registers: Registers, routine: str = "enter") -> None:
         """Changes a stopped thread's registers so that it goes on in the cache."""
-        for slot in Slot.LOG, Slot.START, Slot.HEAD, Slot.TAIL, Slot.STOP, Slot.LEFT:
-            area[slot] = 0
-        area[Slot.PROGRAM_GS] = registers.gs_base
-        area.save("r11", registers.r11)
-        registers.gs_base = area.gs_base
-        if registers.restarting:
+        before = registers.copy()
+        send_in(ctypes.addressof(registers), area.address, area.gs_base, self.routine(routine))
+        if before.restarting:
             # The kernel backs up to our own syscall instruction, or runs a handler as it would.
-            area[Slot.PC] = registers.rip - 2
+            area[Slot.PC] = before.rip - 2
             registers.rip = self.routine("returned")
-        else:
-            area[Slot.PC] = registers.rip
-            registers.rip, registers.r11, registers.orig_rax = self.routine(routine), 0, -1
+            registers.r11, registers.orig_rax = before.r11, before.orig_rax
 
     def leave(self, area: ThreadArea, registers: Registers) -> Departure:
         """Changes a stopped thread's registers to those it would have had in its own code."""

@@ -78,7 +78,7 @@ class Slot(IntEnum):
     RESUME = 0x1C8
     STAMP = 0x1D0  # the TSC at the last service
     BUDGET = 0x1D8  # the thread leaves when it has spent these ticks
-    LONGEST = 0x1E0  # more ticks than this between services were not spent running
+    LONGEST = 0x1E0  # a system call that takes more ticks than this has slept
     CALLS = 0x1E8
     NEXT_PC = 0x1F0
     BLOCK = 0x1F8
@@ -92,15 +92,17 @@ class Slot(IntEnum):
     TRANSFER_CALL = 0x238
     TAIL = 0x240
     STOP = 0x248
-    WARM_BUDGET = 0x250  # nothing is published while the budget is above this
-    WARMED_UP_AT = 0x258  # how many branches that took
+    LATE_BUDGET = 0x250  # a burst's early part lasts while the budget is above this
+    EARLY_COUNT = 0x258  # FIRST, as that part ends
     MISSED_SITE = 0x260  # the indirect branch whose target was last not found
     CHUNK = 0x268  # the chunk being written
+    EARLY_BUDGET = 0x270  # BUDGET, as the early part ends
+    NUDGE_AT = 0x278  # the supervisor is asked to drain an outbox that holds more than this
     # The supervisor polls these, so they have a cache line of their own.
     REQUEST = 0x280
     ASLEEP = 0x288
     LEFT = 0x290
-    HALF_FULL = 0x298  # the outbox wants emptying, but the thread is not waiting for that
+    NUDGED = 0x298  # the outbox wants emptying, but the thread is not waiting for that
 
 
 class Reason(IntEnum):

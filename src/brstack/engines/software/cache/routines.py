@@ -19,8 +19,6 @@ FRAME_RIP = 168
 _FRAME_FLAGS = 176
 _FRAME_CS = 184
 _OWNER_DIED = 0x40000000
-# Logging costs about four ticks for each 16-byte entry.
-_ENTRY_BYTES_PER_TICK_LOG2 = 2
 _SCRATCH = ("rcx", "rdx", "rsi", "rdi", "r10")
 _FUTEX = f"mov eax, {syscalls.FUTEX}; syscall"
 _CONTROL = f"rip+origin+{layout.CONTROL}"
@@ -63,12 +61,12 @@ def _service(asm: Assembler) -> None:
     asm(f"""
         cmp r10d, {Reason.DRAIN}; jae decide
         mov rax, gs:[HEAD]; sub rax, gs:[TAIL]
-        cmp rax, {layout.OUTBOX_SIZE // 2}; jbe decide
+        cmp rax, gs:[NUDGE_AT]; jbe decide
         mov r10d, {Reason.DRAIN}
         cmp rax, {layout.OUTBOX_SIZE - layout.LARGEST_CHUNK}; ja decide
         xor r10d, r10d
-        mov eax, gs:[PATIENT]; cmp gs:[HALF_FULL], eax; jae decide
-        mov gs:[HALF_FULL], eax
+        mov eax, gs:[PATIENT]; cmp gs:[NUDGED], eax; jae decide
+        mov gs:[NUDGED], eax
         {_ring("nudged")}
     decide:
         cmp qword gs:[BUDGET], 0; jl leave
@@ -109,20 +107,15 @@ def _classify_system_call(asm: Assembler) -> None:
 
 
 def _charge_time(asm: Assembler) -> None:
-    """Leaves the TSC in rdi. A long system call was spent asleep, or at least not branching.
-
-    The time that logging took is not charged, up to half, or quick branches would seem slow.
-    """
+    """Leaves the TSC in rdi. A long system call has slept, and a far longer step was preempted."""
     asm(f"""
         rdtsc; shl rdx, 32; or rax, rdx; mov rdi, rax
         sub rax, gs:[STAMP]; mov gs:[STAMP], rdi
-        cmp rax, gs:[LONGEST]; jbe charge
-        mov rax, gs:[LONGEST]
+        mov rcx, gs:[LONGEST]; cmp rax, rcx; jbe charge
+        shl rcx, 2; cmp rax, rcx; cmova rax, rcx
         cmp r10d, {Reason.RETURNED}; jne charge
         xor eax, eax
     charge:
-        mov rcx, r11; sub rcx, gs:[START]; shr rcx, {_ENTRY_BYTES_PER_TICK_LOG2}
-        mov rdx, rax; shr rdx, 1; cmp rcx, rdx; cmova rcx, rdx; sub rax, rcx
         sub gs:[BUDGET], rax
     """)
 
@@ -138,9 +131,9 @@ def _publish(asm: Assembler) -> None:
     asm(f"""
         mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4
         mov rax, gs:[FIRST]; xor edx, edx; div qword gs:[PERIOD]; add rdx, rcx
-        mov rax, gs:[BUDGET]; cmp rax, gs:[WARM_BUDGET]; jle warm
-        mov rax, gs:[FIRST]; add rax, rcx; mov gs:[WARMED_UP_AT], rax; jmp published
-    warm:
+        mov rax, gs:[BUDGET]; cmp rax, gs:[LATE_BUDGET]; jle late
+        mov gs:[EARLY_BUDGET], rax; mov rax, gs:[FIRST]; add rax, rcx; mov gs:[EARLY_COUNT], rax
+    late:
         test rcx, rcx; jle published
         cmp rdx, gs:[SKIP]; jbe published
         mov rsi, gs:[HEAD]; and esi, {layout.OUTBOX_SIZE - 1}

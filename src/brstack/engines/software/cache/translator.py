@@ -4,8 +4,6 @@
 Other threads run all the while, so nothing old is pointed at new code until it is complete.
 """
 
-from heapq import heappop, heappush
-
 import cython
 from cython.cimports.brstack.engines.software.cache import steps
 from cython.cimports.brstack.engines.software.cache.blocks import Block, BlockTable
@@ -87,6 +85,10 @@ class Translator:
     steps: cython.pointer[Step]
     source: Source
     serves_bursts: cython.bint
+    source_start: uint64_t
+    source_end: uint64_t
+    # Addresses still to explore, by their distance from code that has run.
+    frontier: list[list[int]]
     # The work of one batch.
     links: list[tuple[int, int, bool]]
     calls: list[tuple[int, int, int, int | None, bool]]
@@ -97,7 +99,6 @@ class Translator:
     checked: cython.bint
 
     writer = cython.declare(CodeWriter, visibility="readonly")
-    frontier = cython.declare(list, visibility="readonly")
     blocks = cython.declare(BlockTable, visibility="readonly")
     # The branches that log entries refer to by number.
     sites = cython.declare(bytearray, visibility="readonly")
@@ -111,7 +112,7 @@ class Translator:
         self.steps = cython.cast(cython.pointer[Step], cython.cast(cython.p_char, decoder.storage))
         self.writer = CodeWriter(window)
         self.blocks = BlockTable(self.writer)
-        self.frontier = []
+        self.frontier = [[] for _ in range(_FURTHEST + 1)]
         self.links, self.calls, self.new_blocks, self.new_pads = [], [], [], []
         self.sites = bytearray(cython.sizeof(Entry))
         table: cython.size_t = window + layout.LOOKUP
@@ -124,6 +125,10 @@ class Translator:
     @property
     def has_room(self) -> bool:
         return self.writer.bottom - self.writer.top >= ROOM_NEEDED
+
+    @property
+    def can_explore(self) -> bool:
+        return any(self.frontier)
 
     def translate(self, address: int, indirect: bool, ahead: cython.int) -> int:
         """Returns the offset of the block's entry, or 0 if its first instruction is not for us.
@@ -145,8 +150,13 @@ class Translator:
 
     def explore(self, most: cython.int) -> None:
         """Translates blocks that earlier ones lead to, the nearest to what has run first."""
-        while self.frontier and len(self.new_blocks) < most and self._can_go_on():
-            distance, _, address = heappop(self.frontier)
+        distance: cython.int = 0
+        while distance <= _FURTHEST and len(self.new_blocks) < most and self._can_go_on():
+            addresses: list[int] = self.frontier[distance]
+            if not addresses:
+                distance += 1
+                continue
+            address: uint64_t = addresses.pop()
             block: cython.pointer[Block] = self.blocks.get(address)
             count: cython.int = 0 if block[0].entry else self._decode(address)
             if count:
@@ -158,9 +168,10 @@ class Translator:
     @cython.cfunc
     def _extend_frontier(self, first_link: cython.Py_ssize_t, distance: cython.int) -> cython.void:
         if self.serves_bursts and distance <= _FURTHEST:
+            addresses: list[int] = self.frontier[distance]
             for link in self.links[first_link:]:
                 if not self._is_translated(link[1]):
-                    heappush(self.frontier, (distance, -self.writer.top, link[1]))
+                    addresses.append(link[1])
 
     @cython.cfunc
     def _finish_batch(self, ahead: cython.int) -> cython.void:
@@ -202,11 +213,11 @@ class Translator:
         return room - unfinished * _LINK_ROOM > _BLOCK_ROOM
 
     @cython.cfunc
-    def _decode(self, address: int) -> cython.int:
-        if not self.source.start <= address < self.source.end:
+    def _decode(self, address: uint64_t) -> cython.int:
+        if not self.source_start <= address < self.source_end:
             if (source := self.program.source(address)) is None:
                 return 0
-            self.source = source
+            self.source, self.source_start, self.source_end = source, source.start, source.end
         return self.decoder.decode(self.source, address)
 
     @cython.cfunc
@@ -233,7 +244,7 @@ class Translator:
         """Returns the address of a block that must follow at once, or 0."""
         source = self.source
         code: cython.p_uchar = cython.cast(cython.p_uchar, cython.cast(bytes, source.code))
-        code += block[0].address - cython.cast(uint64_t, source.start)
+        code += block[0].address - self.source_start
         after: uint64_t = self.steps[count - 1].address + self.steps[count - 1].size
         block[0].entry = self.writer.emit_patchable(_ENTRY, block[0].address) - _JUMP_SIZE
         block[0].checks_early = self.swapped = self.checked = False
@@ -407,7 +418,8 @@ class Translator:
         """Writes what a lookup leads to. The block's entry, or a jump to it, must follow."""
         end: uint32_t = self.writer.emit(_PAD, block[0].address, -block[0].address)
         self.new_pads.append((block[0].address, end))
-        source = self.program.source(block[0].address)
+        is_near: cython.bint = self.source_start <= block[0].address < self.source_end
+        source = self.source if is_near else self.program.source(block[0].address)
         if source is not None and source.witness:
             expected: uint64_t = source.witness.value
             replaced: uint32_t = _ROUTINES["replaced"]
@@ -469,6 +481,7 @@ class Translator:
                 self.writer.point(end, self.lookup_table[block[0].address & 0xFFFF] - self.base)
                 self.lookup_table[block[0].address & 0xFFFF] = self.base + end - _PAD.size
         self.links, self.new_blocks, self.new_pads, self.source = [], [], [], NO_SOURCE
+        self.source_end = 0
 
 
 @cython.cfunc
