@@ -30,9 +30,11 @@ _LONGEST_STEP_NS = 30_000
 _LONGEST_STAY_NS = 50_000_000
 
 # A thread waits for a missing block only while the time that such waits have taken is small.
-_FIRST_WAITS_NS = 60_000_000
+_FIRST_WAITS_NS = 30_000_000
 _WAITING_SHARE = 0.003
-_ROUND_TRIP_NS = 5_000
+_ROUND_TRIP_NS = 15_000
+# A burst that keeps missing is given up, since exploring will do that work for nothing.
+_MOST_WAITS = 12
 # Meanwhile the supervisor translates ahead, while the program runs.
 # It does one batch for so much of the program's time.
 _EXPLORING_NS = 1_000_000
@@ -49,7 +51,7 @@ class Burst:
         # Its first branch's number, its budget in ticks, and their length.
         self.first = self.budget = 0
         self.tick_length = 0.0
-        self.began = self.length = 0
+        self.began = self.length = self.waits = 0
         self.after_call = False
         self.is_patient = False
 
@@ -69,6 +71,12 @@ class Bursts:
         self._last_active = self._next_tick = 0
         self._patience = float(_FIRST_WAITS_NS)
         self._has_missed = False
+        # The time that bursts have stood for.
+        self._age = self._interval // 8
+
+    @property
+    def _is_young(self) -> bool:
+        return self._age < _YOUNG_NS
 
     def add(self, task: Task) -> None:
         if not self._last_active:
@@ -103,8 +111,19 @@ class Bursts:
             return
         log.drain()
         log.mark_gap()
+        self._age += burst.weight
         self._patience += burst.weight * _WAITING_SHARE
-        samples = self._ration.allow(burst.weight, *_paces(burst, task.area))
+        early, late = _paces(burst, task.area)
+        samples = 0
+        if (
+            burst.is_patient
+            or late.nanoseconds > early.nanoseconds
+            or self._is_young
+            or burst.after_call
+        ):
+            samples = self._ration.allow(burst.weight, early, late)
+        else:  # the next burst will probably be in the same code, and get further
+            self._meters[task].accounted -= burst.weight
         self._ration.note_kept(burst.log.finish(samples, round(self._ration.period())))
 
     def has_waited(self, task: Task, nanoseconds: int) -> None:
@@ -113,7 +132,9 @@ class Bursts:
             self._has_missed = True
             self._control.expect_more(burst.length)
             self._patience -= nanoseconds + _ROUND_TRIP_NS
-            task.area[Slot.PATIENT] = burst.is_patient = self._patience > 0
+            burst.waits += not self._is_young
+            burst.is_patient = self._patience > 0 and burst.waits < _MOST_WAITS
+            task.area[Slot.PATIENT] = burst.is_patient
 
     def waiting_since(self, task: Task) -> int:
         return self._meters[task].asleep_since()
@@ -125,11 +146,11 @@ class Bursts:
             if burst.began and task.area:
                 if task.area[Slot.LEFT]:
                     self.end(task)
-                    if self._ration.time > _YOUNG_NS:
+                    if not self._is_young:
                         self._explore(task, burst.weight // _EXPLORING_NS)
                 elif now - burst.began > _LONGEST_STAY_NS:
                     task.area[Slot.STOP] = True
-        age = max(self._ration.time, now - self._last_active)
+        age = max(self._age, now - self._last_active)
         share = 24 if age < _YOUNG_NS else 4
         interval = min(max(age // share, _SHORTEST_INTERVAL_NS), self._interval)
         self._next_tick = now + int(interval * random.uniform(0.8, 1.2))
