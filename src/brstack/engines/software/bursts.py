@@ -7,7 +7,6 @@ from functools import partial
 
 from brstack.engines import procfs
 from brstack.engines.software import inject, obstacles
-from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.cache import Cache
 from brstack.engines.software.cache.layout import Slot
@@ -30,8 +29,8 @@ _LONGEST_STEP_NS = 30_000
 _LONGEST_STAY_NS = 50_000_000
 
 # A thread waits for a missing block only while the time that such waits have taken is small.
-_FIRST_WAITS_NS = 30_000_000
-_WAITING_SHARE = 0.003
+_FIRST_WAITS_NS = 25_000_000
+_WAITING_SHARE = 0.002
 _ROUND_TRIP_NS = 15_000
 # A burst that keeps missing is given up, since exploring will do that work for nothing.
 _MOST_WAITS = 12
@@ -239,7 +238,6 @@ class Bursts:
         area[Slot.EARLY_COUNT] = burst.first
         area[Slot.LONGEST] = int(_LONGEST_STEP_NS / burst.tick_length)
         area[Slot.STAMP] = area[Slot.CALLS] = 0
-        area[Slot.NUDGE_AT] = layout.OUTBOX_SIZE * 7 // 8
         return log
 
     def _explore(self, task: Task, batches: int) -> None:

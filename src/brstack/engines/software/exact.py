@@ -2,7 +2,6 @@
 
 import time
 
-from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.cache import Cache
 from brstack.engines.software.cache.layout import Slot
@@ -36,7 +35,7 @@ class Exact:
         task.log.resume_at(registers.rip - 2 * registers.restarting)
         area[Slot.BUDGET] = area[Slot.LATE_BUDGET] = NEVER
         area[Slot.LONGEST] = area[Slot.STAMP] = 0
-        area[Slot.PATIENT], area[Slot.NUDGE_AT] = True, layout.OUTBOX_SIZE // 2
+        area[Slot.PATIENT] = True
 
     def end(self, task: Task) -> None:
         pass

@@ -8,7 +8,9 @@ import random
 from typing import NamedTuple
 
 # A burst that stands for little time is short, and one of code that seldom branches is long.
-_SHORTEST_NS, _USUAL_NS, _LONGEST_NS = 80_000, 200_000, 600_000
+_SHORTEST_NS, _USUAL_NS, _LONGEST_NS = 80_000, 160_000, 600_000
+# Code that is slow to warm up gets up to so many times the usual length.
+_MOST_COLDNESS = 2.2
 EARLY_SHARE = 0.25
 # The processor's caches and predictors are cold, which slows large code more than small. Code that
 # sped up after the early part would have gone on to speed up by about this power of as much again.
@@ -19,7 +21,7 @@ SURPLUS = 1.5
 
 # Tools count all samples alike, so each should stand for as many branches; yet the output must stay
 # near this, whatever the program goes on to do.
-_ENTRIES_PER_BURST = 7_750
+_ENTRIES_PER_BURST = 10_300
 # So the period expects a while of ordinary code, within a factor of what it has seen so far,
 _EXPECTED_NS = 4_000_000_000
 _ORDINARY_BRANCHES_PER_NS = 0.45
@@ -51,8 +53,10 @@ class Ration:
 
     def plan(self, weight: int) -> Plan:
         """For a burst that stands for `weight` nanoseconds."""
-        period_per_ns = self.period() / weight / max(self._speed_ups / self._time, 1)
-        length = _within(_USUAL_NS * 2 * weight / self._interval, _SHORTEST_NS, _USUAL_NS)
+        coldness = _within(self._speed_ups / self._time, 1, _MOST_COLDNESS)
+        period_per_ns = self.period() / weight / coldness
+        usual = _USUAL_NS * coldness
+        length = _within(usual * 2 * weight / self._interval, _SHORTEST_NS, usual)
         length = _within(self._depth / period_per_ns, length, _LONGEST_NS)
         return Plan(int(length), max(round(period_per_ns * length / SURPLUS), self._depth))
 
@@ -61,6 +65,7 @@ class Ration:
         speed_up = self._speed_ups / self._time
         if late.nanoseconds > early.nanoseconds / 2:
             rate = late.branches / late.nanoseconds
+            speed_up = _SPEED_UPS[1]
             if early.branches:
                 speed_up = _within(rate * early.nanoseconds / early.branches, *_SPEED_UPS)
         else:  # it was cut short

@@ -48,6 +48,7 @@ class ThreadLog(ABC):
         # The next instruction that the thread will run, while that is known.
         self.pc: int | None = None
         self._area[Slot.PERIOD], self._area[Slot.SKIP], self._area[Slot.FIRST] = NEVER, 0, first
+        self._area[Slot.NUDGE_AT] = layout.OUTBOX_SIZE // 2
         self._cache.forget_calls(self._area)
 
     @property
@@ -143,6 +144,8 @@ class BurstLog(SampledLog):
         """Of those that must go sooner it keeps `share`, each standing for `weight` branches."""
         super().__init__(source, sampling)
         self._share, self._weight, self._kept = share, weight, 0
+        if not needs_every_branch(sampling.branch_filter):
+            self._area[Slot.NUDGE_AT] = NEVER  # a full outbox is more than a burst needs
 
     def flush(self) -> bool:
         return self._keep(round(self._sampler.count * self._share), self._weight)

@@ -97,7 +97,7 @@ class Slot(IntEnum):
     MISSED_SITE = 0x260  # the indirect branch whose target was last not found
     CHUNK = 0x268  # the chunk being written
     EARLY_BUDGET = 0x270  # BUDGET, as the early part ends
-    NUDGE_AT = 0x278  # the supervisor is asked to drain an outbox that holds more than this
+    NUDGE_AT = 0x278  # an outbox with more wants draining; if never, a full one ends the stay
     # The supervisor polls these, so they have a cache line of their own.
     REQUEST = 0x280
     ASLEEP = 0x288

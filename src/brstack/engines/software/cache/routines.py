@@ -61,10 +61,11 @@ def _service(asm: Assembler) -> None:
     asm(f"""
         cmp r10d, {Reason.DRAIN}; jae decide
         mov rax, gs:[HEAD]; sub rax, gs:[TAIL]
+        cmp rax, {layout.OUTBOX_SIZE - layout.LARGEST_CHUNK}; jbe has_room
+        cmp rax, gs:[NUDGE_AT]; jbe leave
+        mov r10d, {Reason.DRAIN}; jmp decide
+    has_room:
         cmp rax, gs:[NUDGE_AT]; jbe decide
-        mov r10d, {Reason.DRAIN}
-        cmp rax, {layout.OUTBOX_SIZE - layout.LARGEST_CHUNK}; ja decide
-        xor r10d, r10d
         mov eax, gs:[PATIENT]; cmp gs:[NUDGED], eax; jae decide
         mov gs:[NUDGED], eax
         {_ring("nudged")}
