@@ -30,7 +30,7 @@ _LONGEST_STAY_NS = 50_000_000
 
 # A thread waits for a missing block only while the time that such waits have taken is small.
 _FIRST_WAITS_NS = 25_000_000
-_WAITING_SHARE = 0.002
+_WAITING_SHARE = 0.003
 _ROUND_TRIP_NS = 15_000
 # A burst that keeps missing is given up, since exploring will do that work for nothing.
 _MOST_WAITS = 12

@@ -71,7 +71,7 @@ _LOAD_RETURN_ADDRESS = b"\x4c\x8b\x14\x24"  # mov r10, [rsp]
 _BLOCK_ROOM = cython.declare(int64_t, 16 << 10)
 _LINK_ROOM = cython.declare(int64_t, 240)
 # Exploring goes no more than so many blocks beyond those that have run.
-_FURTHEST = cython.declare(cython.int, 8)
+_FURTHEST = cython.declare(cython.int, 16)
 ROOM_NEEDED = 64 << 10
 
 
