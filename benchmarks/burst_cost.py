@@ -2,7 +2,7 @@
 
     python benchmarks/burst_cost.py [SECONDS [WORK...]]
 
-The program repeats one small unit of work, and notes the time after each. The work that it gets done
+The program repeats one small unit of work, and notes the time after each. The work done
 in a window around each burst is compared with that in the quiet time just before and after. The
 interval is a 95% bootstrap over the bursts.
 """

@@ -159,3 +159,20 @@ def test_threads_run_on_while_a_full_cache_is_emptied():
     done = run(sys.executable, "-c", small_cache, "record", "--engine=software", "-c9973", *command)
     assert done.stdout == run(*command).stdout
     assert done.stderr.count("flush") > 3
+
+
+def test_a_request_left_over_from_one_burst_is_not_answered_in_the_next():
+    leftovers = (
+        "import sys; from brstack.cli.main import main\n"
+        "from brstack.engines.software.bursts import Bursts\n"
+        "from brstack.engines.software.cache.layout import Reason, Slot\n"
+        "plan = Bursts._plan\n"
+        "def plan_with_leftover(self, task, cache, area, burst):\n"
+        "    area[Slot.REQUEST] = Reason.MISS\n"
+        "    return plan(self, task, cache, area, burst)\n"
+        "Bursts._plan = plan_with_leftover\n"
+        "sys.exit(main())"
+    )
+    command = sys.executable, "-c", "print(sum(len(repr({n: [n]})) for n in range(1_500_000)))"
+    done = run(sys.executable, "-c", leftovers, "record", "--engine=software", "-F1000", *command)
+    assert done.stdout == run(*command).stdout

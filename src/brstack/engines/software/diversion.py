@@ -44,9 +44,9 @@ _CS = cython.declare(cython.int, ptrace.NAMES.index("cs"))
 _EFLAGS = cython.declare(cython.int, ptrace.NAMES.index("eflags"))
 _GS_BASE = cython.declare(cython.int, ptrace.NAMES.index("gs_base"))
 
-_CLEARED = tuple(
-    slot // 8 for slot in (Slot.LOG, Slot.START, Slot.HEAD, Slot.TAIL, Slot.STOP, Slot.LEFT)
-)
+# An answer to a request from its last stay would send a thread astray.
+_STALE = Slot.LOG, Slot.START, Slot.HEAD, Slot.TAIL, Slot.STOP, Slot.LEFT, Slot.REQUEST
+_CLEARED = tuple(slot // 8 for slot in _STALE)
 _PROGRAM_GS = cython.declare(cython.int, Slot.PROGRAM_GS // 8)
 _PC = cython.declare(cython.int, Slot.PC // 8)
 _SELF = cython.declare(uint64_t, Slot.SELF)
