@@ -216,6 +216,17 @@ def test_an_exec_is_followed_even_from_a_thread_of_an_orphan(machine, tmp_path):
     assert calls == {"program": 10, "next": 20, "exe": 30}
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs privileges to drop")
+@pytest.mark.parametrize(
+    ("option", "is_followed"), [("--reuid=65534", False), ("--bounding-set=-all", True)]
+)
+def test_an_exec_that_drops_privileges_still_runs(option, is_followed, tmp_path):
+    done = brstack(
+        "record", "-q", *EVERY_BRANCH, tool("setpriv"), option, "echo", "up", cwd=tmp_path
+    )
+    assert (done.stdout, "unrecorded" not in done.stderr) == ("up\n", is_followed)
+
+
 def test_a_trace_goes_on_through_an_exec(tmp_path):
     program = cross_compile(tmp_path, "aarch64", EXECS)
     cross_compile(tmp_path, "aarch64", EXECS, "-static", name="next")

@@ -16,7 +16,6 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -264,6 +263,7 @@ enum { SETTINGS = 1, NAME = 3, PROGRAM = 5, ELF_START = 20 };
 static int plugin_word;
 static char *own_program, own_start[ELF_START];
 static const char *log_path;
+static uid_t own_user;
 
 /* Leaves out what programs for one processor can differ in: their ABI and type. */
 static bool read_elf_start(const char *path, char *start)
@@ -298,14 +298,13 @@ static char **host_list(u64 address, int places)
 static void exec_emulated(char *path, u64 arguments, u64 environment)
 {
     char start[ELF_START], *settings = NULL;
-    struct rlimit addresses;
-    getrlimit(RLIMIT_AS, &addresses);
-    if (!own_program || addresses.rlim_cur < 2 * sizeof *shared || access(path, F_OK))
+    /* Another user may be unable to load QEMU or this plug-in. */
+    if (!own_program || geteuid() != own_user || access(path, F_OK))
         return;
     char *program = strcmp(path, "/proc/self/exe") ? path : own_program;
     if (!read_elf_start(program, start) || memcmp(start, own_start, ELF_START))
         return;
-    /* The next plug-in takes this lock over, so that the reader does not stop in between. */
+    /* The next plug-in maps this, and the lock keeps the reader from stopping in between. */
     int held = open(log_path, O_RDWR);
     char *own_settings = qemu_words[plugin_word + SETTINGS], *old = strstr(own_settings, ",held=");
     char **words = host_list(arguments, plugin_word + PROGRAM);
@@ -328,6 +327,7 @@ static void exec_emulated(char *path, u64 arguments, u64 environment)
 
 static void prepare_for_execs(const char *log)
 {
+    own_user = geteuid();
     log_path = strdup(strchr(log, '=') + 1);
     while (qemu_words[plugin_word] && strcmp(qemu_words[plugin_word], "-plugin"))
         plugin_word++;
@@ -477,7 +477,8 @@ static void translated_while_booting(u64 id, void *tb)
 static void *map_file(const char *argument, u64 least_size)
 {
     struct stat status;
-    int file = open(strchr(argument, '=') + 1, O_RDWR);
+    const char *value = strchr(argument, '=') + 1;
+    int file = *value == '/' ? open(value, O_RDWR) : atoi(value);
     if (file < 0 || (least_size && ftruncate(file, least_size)) || fstat(file, &status))
         return MAP_FAILED;
     /* The lock lasts while any process has the mapping, which tells the reader when to stop. */
@@ -490,14 +491,14 @@ static void *map_file(const char *argument, u64 least_size)
 }
 
 /* The arguments name the shared memory and, in system mode, the guest's memory and QEMU's log.
- * After an exec, a second one gives the descriptor that held the lock. */
+ * After an exec, a second one gives a descriptor of the shared memory. */
 EXPORTED int qemu_plugin_install(u64 id, const struct qemu_info *info, int count, char **arguments)
 {
     version = info->version;
     is_system = info->is_system;
     if (version > 6 || count < (is_system ? 3 : 1))
         return EINVAL;
-    if ((shared = map_file(arguments[0], 0)) == MAP_FAILED)
+    if ((shared = map_file(arguments[is_system ? 0 : count - 1], 0)) == MAP_FAILED)
         return errno;
     if (is_system || (u64)getppid() == shared->recorder)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -510,8 +511,6 @@ EXPORTED int qemu_plugin_install(u64 id, const struct qemu_info *info, int count
         qemu_plugin_register_vcpu_tb_trans_cb(id, translated_while_booting);
         return guest_memory == MAP_FAILED || qemu_log == MAP_FAILED ? errno : 0;
     }
-    if (count > 1)
-        close(atoi(strchr(arguments[1], '=') + 1));
     prepare_for_execs(arguments[0]);
     pthread_atfork(before_fork, NULL, after_fork_in_child);
     qemu_plugin_register_vcpu_tb_trans_cb(id, translated);

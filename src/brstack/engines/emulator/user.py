@@ -181,8 +181,8 @@ class _Family:
             thread.write(Exit(recorder.now, ring.pid, ring.tid, ring.parent_pid, ring.parent_tid))
         if ring.pid in self._in_exec:
             recorder.output.warn(
-                "the program started a script, a set-id program or one for another processor, "
-                "which ran unrecorded. Record that program itself, or use --kernel"
+                "an exec could not be followed, such as one of a script or as another user: what "
+                "it started ran unrecorded. Record that program itself, or use --kernel"
             )
         recorder.log.free(ring)
 
