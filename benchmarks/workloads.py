@@ -7,7 +7,6 @@ from pathlib import Path
 
 PROGRAMS = Path(__file__).with_name("programs")
 NAMES = ("gzip", "xz", "bzip2", "sqlite3", "lua", "python3", "perl")
-OTHERS = ("cc1", "node")
 
 
 def text(folder, megabytes):

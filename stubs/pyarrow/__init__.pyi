@@ -5,8 +5,14 @@ from typing import Any
 import numpy
 
 class DataType: ...
+class DictionaryType(DataType): ...
+
+class Field:
+    name: str
+    type: DataType
 
 class Schema:
+    def __iter__(self) -> Iterator[Field]: ...
     def with_metadata(self, metadata: Mapping[str, str]) -> Schema: ...
 
 class Array:

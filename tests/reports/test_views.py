@@ -18,7 +18,7 @@ from brstack.api import profile
 from brstack.model.branch import CYCLES_SHIFT, MISPREDICTED, PREDICTED
 from brstack.model.description import SampledEvent
 from brstack.model.errors import BrstackWarning
-from brstack.model.events import Comm, Lost
+from brstack.model.events import Comm, Lost, Mapping
 
 COND, JUMP, CALL, IND_CALL, RET = (
     BranchType[name].flags for name in ("COND", "UNCOND", "CALL", "IND_CALL", "RET")
@@ -278,3 +278,26 @@ def test_info(recording, program):
         (str(program.path), mapping(program.path).build_id.hex(), 48)
     ]
     assert "branches    48 (16.0 a sample)" in command("info", recording).stdout
+
+
+@pytest.mark.parametrize("options", [{"sort": "pid,dso_from,addr_to"}, {"view": "blocks"}])
+def test_two_processes_count_the_same_and_warn_once(tmp_path, monkeypatch, options):
+    chance, events = random.Random(0), []
+    # Each half meets binaries and threads that the other does not.
+    for pid in range(1, 7):
+        path = f"/missing/{7 - pid}.so"
+        events.append(Mapping(pid, pid, pid, BASE, 4096, 0, path))
+        for _ in range(150):
+            places = [BASE + chance.randrange(300) for _ in range(200)]
+            events.append(stack(*zip(places[::2], places[1::2], strict=True), pid=pid, time=pid))
+    path = write_recording(tmp_path / "perf.data", *events)
+    path.write_bytes(path.read_bytes()[:-20_000])
+    monkeypatch.setattr(profile, "_LARGE_FILE", 0)
+    results = []
+    for cores in 1, 2:
+        monkeypatch.setattr("brstack.api.report.usable_cores", lambda cores=cores: cores)
+        with pytest.warns(BrstackWarning) as caught:
+            text = str(brstack.report(path, **options))
+        results.append((text, [str(each.message) for each in caught]))
+    assert results[0] == results[1]
+    assert all(f"{number}.so" in text for number in range(1, 7))

@@ -82,18 +82,15 @@ def flag_mask(keys: Sequence[str]) -> int:
 class Grouping:
     """Sums traces, a part at a time, into one row for each combination of the keys' values."""
 
-    def __init__(
-        self, keys: Sequence[str], places: Places, contexts: Sequence[dict[str, Value]] = ()
-    ) -> None:
+    def __init__(self, keys: Sequence[str], places: Places) -> None:
         self._places = places
-        self._contexts = contexts
         self._values: Numbering[Value] = Numbering()
         self._widths = {key: 3 if key.startswith(("symbol_", "addr_")) else 1 for key in keys}
         self._key_width = sum(self._widths.values())
         self._tally = Tally(self._key_width, self._key_width + 1)
 
-    def add(self, traces: Rows) -> None:
-        columns = [self._column(key, traces) for key in self._widths]
+    def add(self, traces: Rows, contexts: Sequence[dict[str, Value]] = ()) -> None:
+        columns = [self._column(key, traces, contexts) for key in self._widths]
         self._tally.add(Rows.join(*columns, traces.select(COUNT)))
 
     def finish(self) -> Rows:
@@ -115,11 +112,11 @@ class Grouping:
                 result[key] = labels(words, self._values.values.__getitem__)
         return result
 
-    def _column(self, key: str, traces: Rows) -> Rows:
+    def _column(self, key: str, traces: Rows, contexts: Sequence[dict[str, Value]]) -> Rows:
         number = self._values
         if key in SAMPLE_KEYS:
-            contexts = traces.select(DETAIL).bits(CONTEXT_SHIFT, ALL_BITS)
-            return contexts.map(lambda context: number(self._contexts[context][key]))
+            numbers = traces.select(DETAIL).bits(CONTEXT_SHIFT, ALL_BITS)
+            return numbers.map(lambda context: number(contexts[context][key]))
         if key in FLAG_KEYS:
             mask, label = FLAG_KEYS[key]
             flags = traces.select(DETAIL).bits(0, mask)

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from brstack.analysis.counting import TraceCounter
 from brstack.analysis.grouping import PROFILE_KEYS, Grouping, Value, flag_mask, parse_keys
@@ -10,10 +10,20 @@ from brstack.analysis.places import Places
 from brstack.analysis.samples import EVERYTHING, Contexts, Only
 from brstack.api.open import Recording
 from brstack.api.open import open as open_recording
-from brstack.api.profile import Path, parts
+from brstack.api.profile import Path, counted, in_halves, parts
 from brstack.formats.profile_file import is_profile_file, read_profile_file
 from brstack.model.errors import UnsupportedError, UsageError, warn
-from brstack.model.profile import CROSSES_2M, CROSSES_4K, CYCLES, TYPE_BITS, Profile
+from brstack.model.events import Event
+from brstack.model.forks import usable_cores
+from brstack.model.profile import (
+    CROSSES_2M,
+    CROSSES_4K,
+    CYCLES,
+    TYPE_BITS,
+    BinaryNumbers,
+    Profile,
+    renumbered,
+)
 from brstack.model.rows import Rows
 from brstack.outputs import views
 from brstack.outputs.table import Report
@@ -132,11 +142,10 @@ def _from_recording(
 
     if view == "branches":
         counter = TraceCounter(spaces, contexts, flag_mask(keys), every_entry=True)
-        grouping = Grouping(keys, places, contexts.values)
-        for profile in parts(recording.events(), counter):
-            places.binaries = profile.binaries
-            grouping.add(only.traces(profile.traces, places))
-        return profile, views.groups(grouping)
+        grouping = Grouping(keys, places)
+        totals = _group(recording, counter, contexts, only, places, grouping)
+        del counter
+        return totals, views.groups(grouping)
 
     counter = TraceCounter(
         spaces,
@@ -145,12 +154,40 @@ def _from_recording(
         every_entry=view == "types",
         path_length=path_length if view == "paths" else 0,
     )
-    for event in recording.events():
-        counter.add(event)
-    sequences, profile = counter.finish_paths(), counter.finish()
+    sequences = None
+    if view == "paths":
+        for event in recording.events():
+            counter.add(event)
+        sequences, profile = counter.finish_paths(), counter.finish()
+    else:
+        profile = counted(recording, counter, usable_cores())
     del counter  # its tables are as large as the view's
     places.binaries = profile.binaries
     return profile, _draw(view, profile, places, only, sequences)
+
+
+def _group(
+    recording: Recording,
+    counter: TraceCounter,
+    contexts: Contexts,
+    only: Only,
+    places: Places,
+    grouping: Grouping,
+) -> Profile:
+    """Adds the recording to the grouping a part at a time, and gives only its totals."""
+    numbers, samples, branches = BinaryNumbers(), 0, 0
+
+    def described(events: Iterable[Event]) -> Iterator[tuple[Profile, list[dict[str, Value]]]]:
+        return ((part, contexts.values) for part in parts(events, counter))
+
+    with in_halves(recording, described, usable_cores()) as halves:
+        for half in halves:
+            for part, values in half:
+                traces = renumbered(part.traces, part.binaries, numbers)
+                places.binaries = numbers.binaries
+                grouping.add(only.traces(traces, places), values)
+            samples, branches = samples + part.samples, branches + part.branches
+    return Profile(samples=samples, branches=branches)
 
 
 def _draw(

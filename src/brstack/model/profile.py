@@ -92,6 +92,8 @@ class BinaryNumbers:
 
 def renumbered(traces: Rows, binaries: Iterable[Binary], numbers: BinaryNumbers) -> Rows:
     new = Rows.of(map(numbers, binaries))
+    if new.column(0) == list(range(len(new))):
+        return traces
     return Rows.join(
         new.take(traces.select(SOURCE_BINARY)),
         traces.select(SOURCE),

@@ -15,7 +15,7 @@ def write_parquet(rows: "pyarrow.RecordBatchReader", file: BinaryIO) -> None:
     """A second thread encodes one group of rows while the next is being made."""
     import pyarrow.parquet
 
-    texts = [field.name for field in rows.schema if pyarrow.types.is_dictionary(field.type)]
+    texts = [field.name for field in rows.schema if isinstance(field.type, pyarrow.DictionaryType)]
     writer = pyarrow.parquet.ParquetWriter(
         file, rows.schema, compression="zstd", use_dictionary=texts
     )

@@ -1,11 +1,10 @@
 """Decodes a recording's buffers together, in step with its mappings and context switches."""
 
 import mmap
-import os
-import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from brstack.formats.intel_pt.flow import Flow, Part, Thread
@@ -14,6 +13,7 @@ from brstack.formats.intel_pt.walker import Steps, Walker
 from brstack.model.description import Description, SampledEvent
 from brstack.model.events import Event, SideBand, TraceError
 from brstack.model.filters import BranchFilter
+from brstack.model.forks import shares, usable_cores
 from brstack.model.runs import ABSENT, CONTIGUOUS, MODE_USER, STARTS, STOPS, TRACED, Run, RunBatch
 from brstack.symbols.blocks import CodeBook
 from brstack.symbols.options import SymbolOptions
@@ -93,21 +93,16 @@ class PtReader:
     def count(self, takes: Takes, note_error: Callable[[str], None]) -> dict[int, int]:
         """Each core takes a share of every buffer, from one PSB to another."""
         size = sum(buffer.size for buffer in self._buffers)
-        workers = min(len(os.sched_getaffinity(0)), size // _BYTES_A_WORKER)
-        threading = sys.modules.get("threading")
-        if workers < 2 or (threading and threading.active_count() > 1):
-            shares = [self._count_share(takes, 0, 1)]
-        else:
-            from brstack.formats.intel_pt.forks import in_forks
-
+        workers = max(1, min(usable_cores(), size // _BYTES_A_WORKER))
+        if workers > 1:
             # Whoever comes first may be the chosen thread, and all workers must agree on that.
             next((event for event in self.events(takes) if isinstance(event, RunBatch)), None)
-            shares = in_forks(lambda share: self._count_share(takes, share, workers), workers)
         total: Counter[int] = Counter()
-        for counts, errors in shares:
-            total.update(counts)
-            for message in errors:
-                note_error(message)
+        with shares(lambda share: [self._count_share(takes, share, workers)], workers) as results:
+            for counts, errors in chain.from_iterable(results):
+                total.update(counts)
+                for message in errors:
+                    note_error(message)
         tids = [*total, *(thread.tid for thread in self._threads)]
         return {tid: total[tid] for tid in tids if takes(tid)}
 

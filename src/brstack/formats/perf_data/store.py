@@ -27,7 +27,7 @@ _FIRST_TOOL_RECORD = cython.declare(uint64_t, Record.ATTR)
 _ABSENT = cython.declare(uint64_t, ABSENT)
 _HALF = cython.declare(uint64_t, 0xFFFFFFFF)
 # A batch and what is made from it should stay in the processor's cache.
-_BATCH_BYTES = cython.declare(int64_t, 300_000)
+BATCH_BYTES = 300_000
 
 
 @cython.final
@@ -153,7 +153,7 @@ class RecordStore:
         words = bytearray_words(tickets)
         located = cython.cast(cython.pointer[Located], bytearray_start(self._located))
         most: int64_t = min(len(tickets) // 16, BATCH_RUNS)
-        room: int64_t = _BATCH_BYTES
+        room: int64_t = BATCH_BYTES
         count: int64_t = 0
         while count < most and room > 0:
             segment = self._segment(words[2 * count + 1])

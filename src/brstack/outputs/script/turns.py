@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NoReturn
 
 from brstack.model.errors import BrstackError, warn
 from brstack.model.events import Event
+from brstack.model.forks import move_to_processor
 from brstack.model.runs import RunBatch
 
 # A turn is so short that sleeping for it would cost more than it gains.
@@ -109,7 +110,7 @@ class Turns:
         self._receiver, self._sender = ring[number][0], ring[(number + 1) % len(ring)][1]
         for descriptor in {end for pipe in ring for end in pipe} - {self._receiver, self._sender}:
             os.close(descriptor)
-        _move_to_processor(number)
+        move_to_processor(number)
         ring[:] = [(self._receiver, self._sender)]
         self._poll.register(self._receiver, select.POLLIN)
 
@@ -131,14 +132,6 @@ class Turns:
         # The next process has already left if nothing remains for it.
         with contextlib.suppress(BrokenPipeError):
             os.write(self._sender, b".")
-
-
-def _move_to_processor(number: int) -> None:
-    """A new process starts beside its parent, and the kernel is slow to part them."""
-    allowed = os.sched_getaffinity(0)
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, [sorted(allowed)[(os.getpgrp() + number) % len(allowed)]])
-        os.sched_setaffinity(0, allowed)
 
 
 @contextlib.contextmanager
