@@ -1,11 +1,12 @@
 """Compares a default recording's edges with exact mode's, on runs of ten seconds or more.
 
-python benchmarks/burst_accuracy.py FOLDER [NAME...]
+python benchmarks/burst_accuracy.py FOLDER [--scale 4] [--rounds 3] [NAME...]
 """
 
+import argparse
 import os
+import statistics
 import subprocess
-import sys
 from pathlib import Path
 
 import workloads
@@ -13,7 +14,13 @@ from pairs import BRSTACK
 
 import brstack
 
-folder = Path(sys.argv[1]).absolute()
+parser = argparse.ArgumentParser()
+parser.add_argument("folder", type=Path)
+parser.add_argument("names", nargs="*", default=workloads.NAMES)
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--scale", type=float, default=4)
+arguments = parser.parse_intermixed_args()
+folder = arguments.folder.absolute()
 folder.mkdir(exist_ok=True)
 scratch = folder / "bursts.data"
 
@@ -23,14 +30,7 @@ def record(command, **options):
     brstack.record(command, scratch, engine="software", stdout=subprocess.DEVNULL, **options)
 
 
-print("| Program | CPU seconds | Overlap | Branches per CPU-second | MB per CPU-second |")
-print("|---|---|---|---|---|")
-for name in sys.argv[2:] or workloads.NAMES:
-    command = workloads.command(name, folder, 4)
-    exact = folder / f"{name}.exact"
-    if not exact.exists():
-        record(command, period=30011)
-        subprocess.run([BRSTACK, "merge", "-o", exact, scratch], check=True, capture_output=True)
+def measure(command, exact):
     times = folder / "times"
     record(["bash", "-c", f'"$@"; times >{times}', "bash", *command])
     seconds = sum(
@@ -39,6 +39,22 @@ for name in sys.argv[2:] or workloads.NAMES:
     )
     with brstack.open(scratch) as recording:
         branches = sum(batch.entry_count for batch in recording.batches())
-    overlap = brstack.diff(str(exact), str(scratch)).overlap
-    rates = f"{branches / seconds:,.0f} | {os.path.getsize(scratch) / 1e6 / seconds:.1f}"
-    print(f"| {name} | {seconds:.0f} | {overlap:.1%} | {rates} |", flush=True)
+    overlap = 100 * brstack.diff(str(exact), str(scratch)).overlap
+    return seconds, overlap, branches / seconds, os.path.getsize(scratch) / 1e6 / seconds
+
+
+print(
+    "| Program | CPU seconds | Overlap, % | Fewest branches per CPU-second | Most MB per CPU-second |"
+)
+print("|---|---|---|---|---|")
+for name in arguments.names:
+    command = workloads.command(name, folder, arguments.scale)
+    exact = folder / f"{name}-{arguments.scale:g}.exact"
+    if not exact.exists():
+        record(command, period=30011)
+        subprocess.run([BRSTACK, "merge", "-o", exact, scratch], check=True, capture_output=True)
+    rounds = [measure(command, exact) for _ in range(arguments.rounds)]
+    seconds, overlaps, branches, sizes = zip(*rounds, strict=True)
+    overlap = f"{statistics.median(overlaps):.1f} ({min(overlaps):.1f} to {max(overlaps):.1f})"
+    rates = f"{min(branches):,.0f} | {max(sizes):.1f}"
+    print(f"| {name} | {statistics.median(seconds):.0f} | {overlap} | {rates} |", flush=True)

@@ -34,8 +34,8 @@ _WAITING_SHARE = 0.003
 _ROUND_TRIP_NS = 15_000
 # A burst that keeps missing is given up, since exploring will do that work for nothing.
 _MOST_WAITS = 12
-# Meanwhile the supervisor translates ahead, while the program runs.
-# It does one batch for so much of the program's time.
+# Between bursts the supervisor translates ahead: given an idle core, one batch for so much of the
+# program's time.
 _EXPLORING_NS = 1_000_000
 _MOST_BATCHES = 30
 _BLOCKS_AT_ONCE = 50
@@ -242,7 +242,7 @@ class Bursts:
 
     def _explore(self, task: Task, batches: int) -> None:
         cache = task.space.cache if task.space else None
-        for _ in range(min(batches, _MOST_BATCHES)):
+        for _ in range(min(batches, _MOST_BATCHES if self._control.has_spare else 1)):
             if cache and cache.translator.can_explore and cache.find_room():
                 with suppress(OSError):  # the process has just ended
                     cache.translator.explore(_BLOCKS_AT_ONCE)
