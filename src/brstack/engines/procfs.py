@@ -66,7 +66,11 @@ def parse_area(line: str) -> Area:
 
 
 def status(tid: int) -> dict[str, str]:
-    lines = (line.partition(":") for line in read(tid, "status").split("\n"))
+    return parse_status(read(tid, "status"))
+
+
+def parse_status(text: str) -> dict[str, str]:
+    lines = (line.partition(":") for line in text.split("\n"))
     return {name: value.strip() for name, _, value in lines}
 
 
@@ -80,14 +84,3 @@ def threads(pid: int) -> list[int]:
 
 def program_inode(tid: int) -> int:
     return os.stat(f"/proc/{tid}/exe").st_ino
-
-
-def pick(status_text: bytes, names: tuple[str, ...]) -> dict[str, str]:
-    """A few fields of a status file, without the cost of parsing the rest."""
-    found = {}
-    for name in names:
-        start = status_text.find(f"\n{name}:".encode())
-        if start >= 0:
-            end = status_text.find(b"\n", start + 1)
-            found[name] = status_text[start + len(name) + 2 : end].decode().strip()
-    return found

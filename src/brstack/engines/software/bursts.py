@@ -1,5 +1,6 @@
 """Burst mode: threads run natively, and now and then spend a moment in the cache."""
 
+import os
 import random
 import time
 from contextlib import suppress
@@ -12,7 +13,7 @@ from brstack.engines.software.cache.cache import Cache
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.clock import Clock
 from brstack.engines.software.control import Control
-from brstack.engines.software.diversion import STATUS_FIELDS, Diversion
+from brstack.engines.software.diversion import Diversion
 from brstack.engines.software.meter import Meters
 from brstack.engines.software.obstacles import Unrecordable
 from brstack.engines.software.output import Output
@@ -97,7 +98,8 @@ class Bursts:
         burst = self._bursts.setdefault(task, Burst(0))
         burst.log = burst.log or self._plan(task, cache, area, burst)
         burst.after_call = registers.orig_rax >= 0
-        self._begin(task, area, burst)
+        task.log, burst.began = burst.log, time.monotonic_ns()
+        area[Slot.PATIENT] = burst.is_patient
 
     def end(self, task: Task) -> None:
         log, burst = task.log, self._bursts.get(task)
@@ -110,8 +112,7 @@ class Bursts:
             return
         log.drain()
         log.mark_gap()
-        self._age += burst.weight
-        self._patience += burst.weight * _WAITING_SHARE
+        self._patience += min(burst.weight, self._interval) * _WAITING_SHARE
         early, late = _paces(burst, task.area)
         samples = 0
         if (
@@ -121,6 +122,7 @@ class Bursts:
             or burst.after_call
         ):
             samples = self._ration.allow(burst.weight, early, late)
+            self._age += burst.weight
         else:  # the next burst will probably be in the same code, and get further
             self._meters[task].accounted -= burst.weight
         self._ration.note_kept(burst.log.finish(samples, round(self._ration.period())))
@@ -144,6 +146,7 @@ class Bursts:
         for task, burst in list(self._bursts.items()):
             if burst.began and task.area:
                 if task.area[Slot.LEFT]:
+                    task.signals_in_a_row = 0
                     self.end(task)
                     if not self._is_young:
                         self._explore(task, burst.weight // _EXPLORING_NS)
@@ -196,11 +199,7 @@ class Bursts:
         with suppress(OSError, Unrecordable):  # these come up again in the driver
             if burst.diversion.attempt(partial(self._inspect, task, space, burst), *way_in):
                 task.inside, task.stop_wanted = True, False
-                self._begin(task, area, burst)
-
-    def _begin(self, task: Task, area: ThreadArea, burst: Burst) -> None:
-        task.log, burst.began = burst.log, time.monotonic_ns()
-        area[Slot.PATIENT] = burst.is_patient
+                task.log, burst.began = burst.log, time.monotonic_ns()
 
     def _inspect(self, task: Task, space: Space, burst: Burst) -> None:
         meter = self._meters[task]
@@ -214,7 +213,7 @@ class Bursts:
         if not sight.is_intact:
             raise Unrecordable(obstacles.TOOK_OUR_MEMORY)
         if sight.status != space.status:
-            status = procfs.pick(sight.status, STATUS_FIELDS)
+            status = procfs.parse_status(os.fsdecode(sight.status))
             if "shstk" in status.get("x86_Thread_features", ""):
                 raise Unrecordable(obstacles.SHADOW_STACK)
             space.status, space.is_filtered = sight.status, inject.has_own_filter(status)

@@ -66,7 +66,7 @@ class CodeMap:
         self._regions: list[Region] = []
         self._sections: set[range] = set()
         self._new_sections: set[range] = set()
-        self._executable_size = b""
+        self._status = b""
         self._faults: list[bytes] = []
 
     def learn(self, tid: int, address: int) -> None:
@@ -93,16 +93,19 @@ class CodeMap:
         region = self._region(address)
         return region is None or region.volatile
 
-    def check(self, tid: int, executable_size: bytes, faults: list[bytes]) -> None:
-        """Forgets code that was remapped, made writable or written to since the last check."""
+    def check(self, tid: int, status: bytes, faults: list[bytes]) -> None:
+        """Forgets code that was remapped, made writable or written to since the last check.
+
+        `status` changes with the size of the process's code, and `faults` with each page fault.
+        """
         self._tid = tid
-        if executable_size != self._executable_size and self._regions:
+        if status != self._status and self._regions:
             current = set(self._read_areas())
             for region in list(self._regions):
                 if not current.issuperset(region.areas):
                     self._drop_regions(region.start, region.end)
         has_faulted = faults != self._faults
-        self._executable_size, self._faults = executable_size, faults
+        self._status, self._faults = status, faults
         for region in list(self._regions) if has_faulted else ():
             if self._is_patched(region, region.lowest, region.highest):
                 self._drop_regions(region.start, region.end)
@@ -118,8 +121,10 @@ class CodeMap:
         if source is None:
             if len(region.chunks) == _MOST_CHUNKS:
                 region.chunks.clear()
-            source = self._copy(region, start, _CHUNK)
-            if source is None:
+            # Between bursts, another library may have taken this one's place.
+            source = self._copy(region, start, _CHUNK) if self._is_still_there(region) else None
+            if source is None or not self._is_still_there(region):
+                self._status = b""  # so that the next check reads the mappings
                 return None
             if not self.is_watched and self._is_patched(region, start, source.end):
                 region.volatile = True
@@ -200,10 +205,14 @@ class CodeMap:
             region.volatile = True
         elif first.path == VDSO or first.inode == self._program_inode:
             region.witness = None
-        elif witness is None or self.memory.words(witness.address, 1)[0] != witness.value:
+        elif witness is None or not self._is_still_there(region):
             region.volatile = True
         if region.volatile:
             region.witness = None
+
+    def _is_still_there(self, region: Region) -> bool:
+        witness = region.witness
+        return witness is None or self.memory.words(witness.address, 1)[0] == witness.value
 
     @cached_property
     def _program_inode(self) -> int:

@@ -19,9 +19,9 @@ from brstack.engines.software import ptrace
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Slot
 
-STATUS_FIELDS = ("VmExe", "VmLib", "Seccomp", "Seccomp_filters", "x86_Thread_features")
+_STATUS_FIELDS = ("VmExe", "VmLib", "Seccomp", "Seccomp_filters", "x86_Thread_features")
 
-_LINE_STARTS = tuple(f"\n{name}:".encode() for name in STATUS_FIELDS)
+_LINE_STARTS = tuple(f"\n{name}:".encode() for name in _STATUS_FIELDS)
 _text = cython.declare(bytearray, bytearray(1 << 14))
 _words = cython.declare(bytearray, bytearray(512))
 
@@ -98,7 +98,7 @@ class Diversion:
         start: cython.Py_ssize_t
         for name in _LINE_STARTS:
             if (start := status.find(name)) > 0:
-                lines.append(status[start : status.find(b"\n", start + 1) + 1])
+                lines.append(status[start + 1 : status.find(b"\n", start + 1) + 1])
         stat: bytes = _read(self._stat)
         word = cython.cast(cython.p_ulong, bytearray_start(_text))
         is_intact = not self._base or (

@@ -1,8 +1,8 @@
 """Decides what each stopped thread does next.
 
-Every stop follows the same path. The thread is first taken out of the cache, so that signal
-handlers, the kernel and core dumps see only the program's own state. It then *settles*: it goes
-back in, runs natively, makes a system call of ours, or is let go.
+Every stop but a diversion follows one path. The thread is first taken out of the cache, so that
+signal handlers, the kernel and core dumps see only the program's own state. It then *settles*: it
+goes back in, runs natively, makes a system call of ours, or is let go.
 """
 
 import errno

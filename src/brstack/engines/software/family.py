@@ -69,6 +69,9 @@ class Family:
                 copy.code.announced = space.code.announced
         if not is_thread:
             self._watch_for_ptrace(parent, child)
+        if not self.mode.is_continuous:
+            # Its last burst is over, and after vfork it could not stop to say so.
+            self.housing.take_out(parent, space, None)
         parent.resume()
         if self._unclaimed.pop(tid, None):
             child.stop_again()

@@ -21,6 +21,7 @@ TOOK_OUR_MEMORY = "it took the addresses of the code cache"
 _SECCOMP = "it installs a seccomp filter, which may forbid our system calls"
 
 MREMAP_FIXED = 2
+_LARGE_SEGMENT = 1 << 30
 _SHM_REMAP = 0o40000
 _ARCH_SHSTK_ENABLE = 0x5001
 _PRCTL_OPTIONS = {
@@ -96,9 +97,14 @@ def changed_by_call(tid: int, number: int, arguments: tuple[int, ...]) -> list[r
         return []
     if number == syscalls.SHMAT:
         # The segment's size is not among the arguments.
-        return [range(size, size + (1 << 30))] if third & _SHM_REMAP else []
+        return [range(size, size + _LARGE_SEGMENT)] if third & _SHM_REMAP else []
     if number == syscalls.SHMDT:
-        return [range(area.start, area.end) for area in procfs.areas(tid) if area.start == start]
+        try:
+            return [
+                range(each.start, each.end) for each in procfs.areas(tid) if each.start == start
+            ]
+        except PermissionError:  # it is no longer dumpable
+            return [range(start, start + _LARGE_SEGMENT)]
     changed = [range(start, start + size + -size % 4096)]
     if number == syscalls.MREMAP and fourth & MREMAP_FIXED:
         changed.append(range(fifth, fifth + third))

@@ -1,6 +1,7 @@
 """ptrace on x86-64. A call on a thread that has just been killed raises ProcessLookupError."""
 
 import ctypes
+import errno
 import os
 import signal
 import struct
@@ -26,6 +27,7 @@ PEEK_AT_STOP = os.WEXITED | os.WNOHANG | os.WNOWAIT | _ALL_THREADS
 RESTART_WITHOUT_HANDLER = -514
 _RESTART_BLOCK = -516
 _RESTARTS = (-512, -513, RESTART_WITHOUT_HANDLER, _RESTART_BLOCK)
+INTERRUPTIONS = (-errno.EINTR, *_RESTARTS)
 
 NAMES = [
     "r15",

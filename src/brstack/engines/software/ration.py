@@ -63,14 +63,13 @@ class Ration:
     def allow(self, weight: int, early: Pace, late: Pace) -> int:
         """Takes a burst that has ended, and says how many samples it may keep."""
         speed_up = self._speed_ups / self._time
-        if late.nanoseconds > early.nanoseconds / 2:
+        if early.branches and late.nanoseconds > early.nanoseconds / 2:
             rate = late.branches / late.nanoseconds
-            speed_up = _SPEED_UPS[1]
-            if early.branches:
-                speed_up = _within(rate * early.nanoseconds / early.branches, *_SPEED_UPS)
-        else:  # it was cut short
-            branches, nanoseconds = map(sum, zip(early, late, strict=True))
-            rate = branches / max(nanoseconds, 1000) * speed_up
+            speed_up = _within(rate * early.nanoseconds / early.branches, *_SPEED_UPS)
+        else:
+            rate = (early.branches + late.branches) / max(
+                early.nanoseconds + late.nanoseconds, 1000
+            )
         branches = weight * rate * speed_up**_FURTHER_WARMING
         self._time += weight
         self._branches += branches

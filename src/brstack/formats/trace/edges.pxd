@@ -1,4 +1,4 @@
-# What the encoder and the decoder of a chunk must agree on.
+# What the encoder and the decoder of a chunk must agree on, and a slot of the encoder's tables.
 from libc.stdint cimport uint32_t, uint64_t
 
 cdef struct Slot:

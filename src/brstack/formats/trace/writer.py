@@ -86,6 +86,7 @@ class TraceWriter:
     def end_round(self) -> None:
         if self.failure:
             raise self.failure
+        self._finish_storing()
         if time.monotonic() - self._chunk_began >= _SECONDS_A_CHUNK:
             self._end_chunk()
 
@@ -128,7 +129,7 @@ class TraceWriter:
     def _store(
         self, counts: tuple[int, int, int, int], events: bytes, runs: bytes
     ) -> Iterator[None]:
-        """Works in short steps, so that a thread whose log is full never waits for a chunk."""
+        """Works in short steps, so that a thread whose log is full seldom waits long."""
         events = events and self._compressor.compress(events)
         if runs:
             frame, blocks = self._compressor.compressobj(len(runs)), []

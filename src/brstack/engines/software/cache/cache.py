@@ -12,7 +12,7 @@ from brstack.engines.software.cache.state import Flags, Log, Mend, Pc, State
 from brstack.engines.software.cache.translator import Translator
 from brstack.engines.software.diversion import send_in
 from brstack.engines.software.memory import Memory
-from brstack.engines.software.ptrace import Registers
+from brstack.engines.software.ptrace import INTERRUPTIONS, Registers
 from brstack.model.branch import Branch, BranchType
 from brstack.model.runs import ENTRY
 
@@ -165,6 +165,9 @@ class Cache:
             if mend is not Mend.TRANSFER_SUMMED:
                 more = max(result, 0) if mend is Mend.TRANSFER_RETURNED else 0
                 registers.rax = area[Slot.TRANSFERRED] + more
+            # The rest has failed by itself. To try again would raise SIGPIPE again, for ever.
+            if mend is Mend.TRANSFER_RETURNED and result <= 0 and result not in INTERRUPTIONS:
+                registers.orig_rax = -1
         else:
             registers.orig_rax = -1
             if mend is Mend.RETURN_ADDRESS:

@@ -92,7 +92,7 @@ class Slot(IntEnum):
     TRANSFER_CALL = 0x238
     TAIL = 0x240
     STOP = 0x248
-    LATE_BUDGET = 0x250  # a burst's early part lasts while the budget is above this
+    LATE_BUDGET = 0x250  # a burst's early part ends once the budget has fallen to this
     EARLY_COUNT = 0x258  # FIRST, as that part ends
     MISSED_SITE = 0x260  # the indirect branch whose target was last not found
     CHUNK = 0x268  # the chunk being written

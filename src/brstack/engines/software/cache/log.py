@@ -12,6 +12,7 @@ from brstack.stream.logged import LoggedRuns
 
 _OUTBOX_SIZE = cython.declare(uint64_t, layout.OUTBOX_SIZE)
 _MOST_ENTRIES = cython.declare(uint64_t, layout.LOG_ENTRIES + layout.LOG_SLACK)
+_LARGEST_CHUNK = cython.declare(uint64_t, layout.LARGEST_CHUNK)
 _CHUNK_HEADER = cython.declare(uint64_t, layout.CHUNK_HEADER)
 
 _MOST_RUNS = layout.OUTBOX_SIZE // layout.CHUNK_HEADER + 1
@@ -64,7 +65,7 @@ class LogReader:
             self.not_before(time - cython.cast(uint64_t, min(age, time)))
             start: cython.size_t = cython.cast(cython.size_t, chunk) + _CHUNK_HEADER
             self._add(outbox, start - outbox, chunk[0], min(chunk[2], _MOST_ENTRIES))
-            done += max(chunk[3], _CHUNK_HEADER)
+            done += min(max(chunk[3], _CHUNK_HEADER), _LARGEST_CHUNK)
         return self._runs_at(outbox, sites), tail + done
 
     def read_log(

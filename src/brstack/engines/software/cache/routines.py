@@ -76,13 +76,11 @@ def _service(asm: Assembler) -> None:
         cmp r10d, {Reason.DRAIN}; jb resume
     """)
     _ask(asm)
-    asm("""
-    leave:
-        mov rax, gs:[EXIT]; mov gs:[RESUME], rax; mov dword gs:[LEFT], 1
-    resume:
-        mov eax, gs:[FLAGS]; add al, 0x7f; sahf
-    """).restore("rax", *_SCRATCH)
-    asm("mov r11, gs:[LOG]; jmp gs:[RESUME]")
+    # The supervisor may still write RESUME for a thread that is leaving, so that has its own way.
+    for start, slot in ("leave:; mov dword gs:[LEFT], 1", "EXIT"), ("resume:", "RESUME"):
+        asm.now(saved=frozenset({"r11", "rax", *_SCRATCH}))(start)
+        asm("mov eax, gs:[FLAGS]; add al, 0x7f; sahf").restore("rax", *_SCRATCH)
+        asm(f"mov r11, gs:[LOG]; jmp gs:[{slot}]")
 
 
 def _classify_system_call(asm: Assembler) -> None:
@@ -132,8 +130,9 @@ def _publish(asm: Assembler) -> None:
     asm(f"""
         mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4
         mov rax, gs:[FIRST]; xor edx, edx; div qword gs:[PERIOD]; add rdx, rcx
-        mov rax, gs:[BUDGET]; cmp rax, gs:[LATE_BUDGET]; jle late
-        mov gs:[EARLY_BUDGET], rax; mov rax, gs:[FIRST]; add rax, rcx; mov gs:[EARLY_COUNT], rax
+        mov rax, gs:[EARLY_BUDGET]; cmp rax, gs:[LATE_BUDGET]; jle late
+        mov rax, gs:[BUDGET]; mov gs:[EARLY_BUDGET], rax
+        mov rax, gs:[FIRST]; add rax, rcx; mov gs:[EARLY_COUNT], rax
     late:
         test rcx, rcx; jle published
         cmp rdx, gs:[SKIP]; jbe published

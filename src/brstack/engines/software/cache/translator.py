@@ -135,6 +135,7 @@ class Translator:
 
         With `indirect`, lookups find it too. Up to `ahead` blocks that it leads to come along.
         """
+        self.source_end = 0  # the code may have changed since the last batch
         block: cython.pointer[Block] = self.blocks.get(address)
         count: cython.int = 0 if block[0].entry else self._decode(address)
         if not block[0].entry and not count:
@@ -150,6 +151,7 @@ class Translator:
 
     def explore(self, most: cython.int) -> None:
         """Translates blocks that earlier ones lead to, the nearest to what has run first."""
+        self.source_end = 0
         distance: cython.int = 0
         while distance <= _FURTHEST and len(self.new_blocks) < most and self._can_go_on():
             addresses: list[int] = self.frontier[distance]
@@ -481,7 +483,6 @@ class Translator:
                 self.writer.point(end, self.lookup_table[block[0].address & 0xFFFF] - self.base)
                 self.lookup_table[block[0].address & 0xFFFF] = self.base + end - _PAD.size
         self.links, self.new_blocks, self.new_pads, self.source = [], [], [], NO_SOURCE
-        self.source_end = 0
 
 
 @cython.cfunc
