@@ -43,9 +43,7 @@ def measure(command, exact):
     return seconds, overlap, branches / seconds, os.path.getsize(scratch) / 1e6 / seconds
 
 
-print(
-    "| Program | CPU seconds | Overlap, % | Fewest branches per CPU-second | Most MB per CPU-second |"
-)
+print("| Program | CPU seconds | Overlap, % | Fewest branches a second | Most MB a second |")
 print("|---|---|---|---|---|")
 for name in arguments.names:
     command = workloads.command(name, folder, arguments.scale)

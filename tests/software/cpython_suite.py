@@ -1,4 +1,4 @@
-"""Runs CPython's own tests alone and under both software modes, and lists every result that differs.
+"""Runs CPython's own tests alone and under both software modes, and lists the results that differ.
 
     python tests/software/cpython_suite.py FOLDER [MODULE...]
 
