@@ -336,7 +336,9 @@ class TraceCounter:
     @cython.cfunc
     def make_room(self, count: cython.Py_ssize_t) -> cython.int:
         self.drain()
-        bits = max(min(self.table_bits + 3, _LAST_TABLE_BITS), int(2 * count).bit_length())
+        # A table's paths take several times its own memory.
+        most = _LAST_TABLE_BITS - 2 * bool(self.path_length)
+        bits = max(min(self.table_bits + 3, most), int(2 * count).bit_length())
         if bits > self.table_bits:
             self.make_table(bits)
         return 0

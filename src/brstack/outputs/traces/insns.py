@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import lru_cache
 
 from brstack.analysis.execution import Execution, Steps
 from brstack.model.events import TraceError
@@ -46,7 +46,7 @@ def print_listing(execution: Execution, write: Write, source_lines: bool = False
     """Numbered instructions, under a line that says where each group of them is."""
     groups: dict[object, int] = {}
 
-    @cache
+    @lru_cache(maxsize=1 << 16)
     def describe(table: BlockTable, space: Space, at: int, code: bytes) -> tuple[int, bytes, bytes]:
         frames = space.frames(at) if source_lines else []
         source = f" at {frames[0].file.rpartition('/')[2]}:{frames[0].line}" if frames else ""
