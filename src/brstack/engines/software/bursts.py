@@ -33,7 +33,7 @@ _LONGEST_STAY_NS = 50_000_000
 _FIRST_WAITS_NS = 25_000_000
 _WAITING_SHARE = 0.003
 _ROUND_TRIP_NS = 15_000
-# A burst that keeps missing is given up, since exploring will do that work for nothing.
+# A burst that keeps missing is given up, since exploring does that work while the thread runs.
 _MOST_WAITS = 12
 # Between bursts the supervisor translates ahead: given an idle core, one batch for so much of the
 # program's time.
@@ -71,7 +71,7 @@ class Bursts:
         self._last_active = self._next_tick = 0
         self._patience = float(_FIRST_WAITS_NS)
         self._has_missed = False
-        # The time that bursts have stood for.
+        # About how much processor time has been sampled.
         self._age = self._interval // 8
 
     @property
@@ -112,19 +112,18 @@ class Bursts:
             return
         log.drain()
         log.mark_gap()
-        self._patience += min(burst.weight, self._interval) * _WAITING_SHARE
-        early, late = _paces(burst, task.area)
-        samples = 0
-        if (
-            burst.is_patient
-            or late.nanoseconds > early.nanoseconds
-            or self._is_young
-            or burst.after_call
-        ):
-            samples = self._ration.allow(burst.weight, early, late)
-            self._age += burst.weight
-        else:  # the next burst will probably be in the same code, and get further
-            self._meters[task].accounted -= burst.weight
+        weight, paces = burst.weight, (Pace(0, 0), Pace(0, 0))
+        # A lone system call says that the time went to the kernel, and not to what follows.
+        if not burst.after_call or task.area[Slot.CALLS]:
+            paces = _paces(burst, task.area)
+            # One that was cut short leaves time to the next, which is probably in the same code.
+            covered = sum(pace.nanoseconds for pace in paces) / (burst.length / 2)
+            weight = int(weight * min(covered, 1))
+            self._meters[task].accounted -= burst.weight - weight
+        elapsed = min(burst.weight, self._interval)
+        self._age += elapsed
+        self._patience += elapsed * _WAITING_SHARE
+        samples = self._ration.allow(weight, *paces)
         self._ration.note_kept(burst.log.finish(samples, round(self._ration.period())))
 
     def has_waited(self, task: Task, nanoseconds: int) -> None:
@@ -181,21 +180,15 @@ class Bursts:
 
     def _start(self, task: Task, burst: Burst) -> None:
         """Stops the thread. Given a processor of our own, waits for that and tries a diversion."""
-        space, area = task.space, task.area
+        space = task.space
+        cache = space.cache if space else None
         is_plain = burst.log and self._control.has_spare and task.is_undisturbed
-        if not (
-            is_plain
-            and burst.diversion
-            and area
-            and space
-            and space.cache
-            and space.cache.find_room()
-        ):
+        if not (is_plain and burst.diversion and space and cache and cache.find_room()):
             task.interrupt()
             return
         space.code.take_new_sections()
         task.stop_wanted = True
-        way_in = space.cache.translator.translate, space.cache.routine("enter")
+        way_in = cache.translator.translate, cache.routine("enter")
         with suppress(OSError, Unrecordable):  # these come up again in the driver
             if burst.diversion.attempt(partial(self._inspect, task, space, burst), *way_in):
                 task.inside, task.stop_wanted = True, False
@@ -249,9 +242,6 @@ class Bursts:
 
 def _paces(burst: Burst, area: ThreadArea) -> tuple[Pace, Pace]:
     """Those of the early part and of the rest. The program can write to its slots."""
-    # A lone system call says that the time went to the kernel, and not to what follows.
-    if burst.after_call and not area[Slot.CALLS]:
-        return Pace(0, 0), Pace(0, 0)
     counts = burst.first, area.signed(Slot.EARLY_COUNT), area.signed(Slot.FIRST)
     budgets = burst.budget, area.signed(Slot.EARLY_BUDGET), area.signed(Slot.BUDGET)
     early, late = (

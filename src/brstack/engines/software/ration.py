@@ -16,6 +16,8 @@ EARLY_SHARE = 0.25
 # sped up after the early part would have gone on to speed up by about this power of as much again.
 _FURTHER_WARMING = 0.6
 _SPEED_UPS = 0.7, 5.0
+# No processor takes so many branches a nanosecond.
+_FASTEST = 10
 # A burst takes more samples than it should need, since that is known only when it ends.
 SURPLUS = 1.5
 
@@ -70,7 +72,7 @@ class Ration:
             rate = (early.branches + late.branches) / max(
                 early.nanoseconds + late.nanoseconds, 1000
             )
-        branches = weight * rate * speed_up**_FURTHER_WARMING
+        branches = weight * min(rate, _FASTEST) * speed_up**_FURTHER_WARMING
         self._time += weight
         self._branches += branches
         self._speed_ups += weight * speed_up
