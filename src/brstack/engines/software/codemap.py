@@ -18,6 +18,7 @@ from brstack.symbols.elf import load_bias
 
 _CHUNK = 1 << 14
 _VOLATILE_CHUNK = 1 << 10
+_SPAN = 1 << 20
 _MOST_CHUNKS = 512
 # How far before a critical section its descriptor's address may be taken.
 _ARMING_DISTANCE = 256
@@ -64,6 +65,7 @@ class CodeMap:
         self.is_watched, self._is_trace = watched, is_trace
         self._announce, self._forget_blocks = listener.announce, listener.forget_blocks
         self._regions: list[Region] = []
+        self._copied_spans: set[int] = set()
         self._sections: set[range] = set()
         self._new_sections: set[range] = set()
         self._status = b""
@@ -83,7 +85,10 @@ class CodeMap:
     def forget(self, start: int, end: int) -> bool:
         """Returns whether we knew of any code in the range."""
         self._sections = {each for each in self._sections if not start <= each.start < end}
-        return self._drop_regions(start, end) | self._forget_blocks(start, end)
+        # The search for blocks takes time by the byte, and most large mappings are data.
+        spans = ((max(start, each), min(end, each + _SPAN)) for each in self._copied_spans)
+        found = [self._forget_blocks(first, last) for first, last in spans if first < last]
+        return self._drop_regions(start, end) or any(found)
 
     def forget_around(self, address: int) -> None:
         region = self._region(address)
@@ -243,6 +248,7 @@ class CodeMap:
                 code = code[:first] + _INT3 * (last - first) + code[last:]
         if not code:
             return None
+        self._copied_spans |= {start & -_SPAN, start + len(code) & -_SPAN}
         end = min(end, start + len(code))
         is_unfiled = self._is_trace and (
             region.volatile
