@@ -1,4 +1,5 @@
 # cython: boundscheck=False
+# distutils: extra_compile_args = -funroll-loops
 """Packs runs into a chunk: their sites and targets are stored only if they were not foreseen."""
 
 import cython
@@ -99,17 +100,19 @@ class _Numbering:
 
     @cython.cfunc
     @cython.inline
+    @cython.exceptval(0)
     def number_of(self, entry: cython.pointer[Entry]) -> uint32_t:
         slot = self._slot_for(entry)
         return self._add(slot, entry) if unlikely(not slot[0].number) else slot[0].number
 
     @cython.cfunc
+    @cython.exceptval(0)
     def _add(self, slot: cython.pointer[Slot], entry: cython.pointer[Entry]) -> uint32_t:
         self.count += 1
         memcpy(slot, entry, cython.sizeof(Entry))
         slot[0].number = self.count
         slot_count: uint64_t = len(self._storage) // cython.sizeof(Slot)
-        if 8 * self.count > slot_count and slot_count < 2 * NUMBERS:
+        if 4 * self.count > slot_count and slot_count < 2 * NUMBERS:
             self._resize(2 * slot_count)
         return self.count
 
@@ -374,6 +377,7 @@ class ChunkEncoder:
 
     @cython.cfunc
     @cython.inline
+    @cython.exceptval(0)
     def _edge_number(self, entry: cython.pointer[Entry]) -> uint32_t:
         known: uint64_t = self._edge_numbering.count
         number: uint32_t = self._edge_numbering.number_of(entry)

@@ -44,11 +44,7 @@ class TraceWriter:
         self._last = last
         capacity = min(LARGEST_CHUNK, last // _CHUNKS_IN_LAST + 1) if last else LARGEST_CHUNK
         self._encoder = ChunkEncoder(capacity)
-        # With a window that holds a whole chunk, compressing in steps is as fast as all at once.
-        settings = zstandard.ZstdCompressionParameters.from_level(
-            1, window_log=22, write_checksum=1
-        )
-        self._compressor = zstandard.ZstdCompressor(compression_params=settings)
+        self._compact, self._quick = _compressor(1), _compressor(-40)
         self._storing: Iterator[None] = iter(())
         self._events: list[str] = []
         self._event_bytes = 0
@@ -130,9 +126,12 @@ class TraceWriter:
         self, counts: tuple[int, int, int, int], events: bytes, runs: bytes
     ) -> Iterator[None]:
         """Works in short steps, so that a thread whose log is full seldom waits long."""
-        events = events and self._compressor.compress(events)
+        events = events and self._compact.compress(events)
         if runs:
-            frame, blocks = self._compressor.compressobj(len(runs)), []
+            # A program that fills whole chunks is waiting for us: hurry, while the size allows.
+            is_urgent = self._last is None and LARGEST_CHUNK <= len(runs) < 0.8 * counts[1]
+            frame = (self._quick if is_urgent else self._compact).compressobj(len(runs))
+            blocks = []
             for at in range(0, len(runs), _BYTES_A_STEP):
                 blocks.append(frame.compress(runs[at : at + _BYTES_A_STEP]))
                 blocks.append(frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
@@ -160,6 +159,14 @@ class TraceWriter:
             raise
         self.size += len(data)
         self.branches += header.branches
+
+
+def _compressor(level: int) -> zstandard.ZstdCompressor:
+    """With a window that holds a whole chunk, compressing in steps is as fast as all at once."""
+    settings = zstandard.ZstdCompressionParameters.from_level(
+        level, window_log=22, write_checksum=1
+    )
+    return zstandard.ZstdCompressor(compression_params=settings)
 
 
 def _completed(description: Description) -> Description:
