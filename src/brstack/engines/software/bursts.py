@@ -30,11 +30,9 @@ _LONGEST_STEP_NS = 30_000
 _LONGEST_STAY_NS = 50_000_000
 
 # A thread waits for a missing block only while the time that such waits have taken is small.
-_FIRST_WAITS_NS = 25_000_000
-_WAITING_SHARE = 0.003
+_FIRST_WAITS_NS = 80_000_000
+_WAITING_SHARE = 0.002
 _ROUND_TRIP_NS = 15_000
-# A burst that keeps missing is given up, since exploring does that work while the thread runs.
-_MOST_WAITS = 12
 # Between bursts the supervisor translates ahead: given an idle core, one batch for so much of the
 # program's time.
 _EXPLORING_NS = 1_000_000
@@ -51,7 +49,7 @@ class Burst:
         # Its first branch's number, its budget in ticks, and their length.
         self.first = self.budget = 0
         self.tick_length = 0.0
-        self.began = self.length = self.waits = 0
+        self.began = self.length = 0
         self.after_call = False
         self.is_patient = False
 
@@ -73,10 +71,6 @@ class Bursts:
         self._has_missed = False
         # About how much processor time has been sampled.
         self._age = self._interval // 8
-
-    @property
-    def _is_young(self) -> bool:
-        return self._age < _YOUNG_NS
 
     def add(self, task: Task) -> None:
         if not self._last_active:
@@ -132,9 +126,7 @@ class Bursts:
             self._has_missed = True
             self._control.expect_more(burst.length)
             self._patience -= nanoseconds + _ROUND_TRIP_NS
-            burst.waits += not self._is_young
-            burst.is_patient = self._patience > 0 and burst.waits < _MOST_WAITS
-            task.area[Slot.PATIENT] = burst.is_patient
+            task.area[Slot.PATIENT] = burst.is_patient = self._patience > 0
 
     def waiting_since(self, task: Task) -> int:
         return self._meters[task].asleep_since()
@@ -147,7 +139,7 @@ class Bursts:
                 if task.area[Slot.LEFT]:
                     task.signals_in_a_row = 0
                     self.end(task)
-                    if not self._is_young:
+                    if self._age > _YOUNG_NS:
                         self._explore(task, burst.weight // _EXPLORING_NS)
                 elif now - burst.began > _LONGEST_STAY_NS:
                     task.area[Slot.STOP] = True
