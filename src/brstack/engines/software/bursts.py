@@ -30,10 +30,11 @@ _LONGEST_STEP_NS = 30_000
 _LONGEST_STAY_NS = 50_000_000
 
 # A thread waits for a missing block only while the time that such waits have taken is small.
-_FIRST_WAITS_NS = 80_000_000
-_WAITING_SHARE = 0.002
+_FIRST_WAITS_NS = 20_000_000
+_LEARNING_NS = 2_000_000_000
+_LEARNING_SHARE, _WAITING_SHARE = 0.02, 0.002
 _ROUND_TRIP_NS = 15_000
-# Between bursts the supervisor translates ahead: given an idle core, one batch for so much of the
+# After a miss the supervisor translates ahead: given an idle core, one batch for so much of the
 # program's time.
 _EXPLORING_NS = 1_000_000
 _MOST_BATCHES = 30
@@ -116,14 +117,15 @@ class Bursts:
             self._meters[task].accounted -= burst.weight - weight
         elapsed = min(burst.weight, self._interval)
         self._age += elapsed
-        self._patience += elapsed * _WAITING_SHARE
+        self._patience += elapsed * (
+            _LEARNING_SHARE if self._age < _LEARNING_NS else _WAITING_SHARE
+        )
         samples = self._ration.allow(weight, *paces)
         self._ration.note_kept(burst.log.finish(samples, round(self._ration.period())))
 
     def has_waited(self, task: Task, nanoseconds: int) -> None:
-        burst = self._bursts.get(task)
+        burst, self._has_missed = self._bursts.get(task), True
         if burst and burst.is_patient and task.area:
-            self._has_missed = True
             self._control.expect_more(burst.length)
             self._patience -= nanoseconds + _ROUND_TRIP_NS
             task.area[Slot.PATIENT] = burst.is_patient = self._patience > 0
@@ -139,7 +141,7 @@ class Bursts:
                 if task.area[Slot.LEFT]:
                     task.signals_in_a_row = 0
                     self.end(task)
-                    if self._age > _YOUNG_NS:
+                    if self._age > _YOUNG_NS and self._has_missed:
                         self._explore(task, burst.weight // _EXPLORING_NS)
                 elif now - burst.began > _LONGEST_STAY_NS:
                     task.area[Slot.STOP] = True

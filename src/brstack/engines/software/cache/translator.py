@@ -89,6 +89,7 @@ class Translator:
     source_end: uint64_t
     # Addresses still to explore, by their distance from code that has run.
     frontier: list[list[int]]
+    distance: cython.int
     # The work of one batch.
     links: list[tuple[int, int, bool]]
     calls: list[tuple[int, int, int, int | None, bool]]
@@ -136,6 +137,7 @@ class Translator:
         With `indirect`, lookups find it too. Up to `ahead` blocks that it leads to come along.
         """
         self.source_end = 0  # the code may have changed since the last batch
+        self.distance = 1
         block: cython.pointer[Block] = self.blocks.get(address)
         count: cython.int = 0 if block[0].entry else self._decode(address)
         if not block[0].entry and not count:
@@ -151,12 +153,11 @@ class Translator:
 
     def explore(self, most: cython.int) -> None:
         """Translates blocks that earlier ones lead to, the nearest to what has run first."""
-        self.source_end = 0
-        distance: cython.int = 0
-        while distance <= _FURTHEST and len(self.new_blocks) < most and self._can_go_on():
-            addresses: list[int] = self.frontier[distance]
+        self.source_end = self.distance = 0
+        while self.distance <= _FURTHEST and len(self.new_blocks) < most and self._can_go_on():
+            addresses: list[int] = self.frontier[self.distance]
             if not addresses:
-                distance += 1
+                self.distance += 1
                 continue
             address: uint64_t = addresses.pop()
             block: cython.pointer[Block] = self.blocks.get(address)
@@ -164,7 +165,7 @@ class Translator:
             if count:
                 first: cython.Py_ssize_t = len(self.links)
                 self._chain(block, count)
-                self._extend_frontier(first, distance + 1)
+                self._extend_frontier(first, self.distance + 1)
         self._finish_batch(-1)
 
     @cython.cfunc
@@ -357,6 +358,11 @@ class Translator:
             self.writer.emit(_JUMP_COMMITTED, pc, self._service_stub(pc, resume, Reason.SYSCALL))
             self._pad(self.blocks.get(after))
             return after
+        # What lies just beyond is often a switch's next case, to which no direct branch leads.
+        beyond: cython.int = self.distance + (kind == steps.RETURN)
+        is_dead_end: cython.bint = kind in (steps.JUMP, steps.INDIRECT_JUMP, steps.RETURN)
+        if self.serves_bursts and is_dead_end and beyond <= _FURTHEST:
+            self.frontier[beyond].append(after)
         start: uint32_t = self.writer.top
         self._note(step, pc)
         if kind == steps.LOOP:
