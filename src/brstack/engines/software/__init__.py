@@ -12,7 +12,7 @@ from brstack.model.filters import BranchFilter
 
 NAME = "software"
 DEFAULT_DEPTH = 32
-DEFAULT_FREQUENCY = 30
+DEFAULT_FREQUENCY = 28
 HIGHEST_FREQUENCY = 1000
 # A sample's size must fit in 16 bits.
 _DEEPEST = 2700

@@ -13,7 +13,7 @@ from brstack.engines.software.cache.cache import Cache
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.clock import Clock
 from brstack.engines.software.control import Control
-from brstack.engines.software.diversion import Diversion
+from brstack.engines.software.diversion import Diversion, Sight
 from brstack.engines.software.meter import Meters
 from brstack.engines.software.obstacles import Unrecordable
 from brstack.engines.software.output import Output
@@ -184,7 +184,7 @@ class Bursts:
         task.stop_wanted = True
         way_in = cache.translator.translate, cache.routine("enter")
         with suppress(OSError, Unrecordable):  # these come up again in the driver
-            if burst.diversion.attempt(partial(self._inspect, task, space, burst), *way_in):
+            if burst.diversion.attempt(partial(self._judge, task, space, burst), *way_in):
                 task.inside, task.stop_wanted = True, False
                 task.log, burst.began = burst.log, time.monotonic_ns()
 
@@ -196,7 +196,10 @@ class Bursts:
         cache, area = space.cache, task.area
         if cache and area:
             burst.diversion.aim(cache.base, cache.arena.window, area.gs_base, area.address)
-        sight = burst.diversion.look()
+        self._judge(task, space, burst, burst.diversion.look())
+        task.note_name(meter.name, self._output)
+
+    def _judge(self, task: Task, space: Space, burst: Burst, sight: Sight) -> None:
         if not sight.is_intact:
             raise Unrecordable(obstacles.TOOK_OUR_MEMORY)
         if sight.status != space.status:
@@ -205,10 +208,9 @@ class Bursts:
                 raise Unrecordable(obstacles.SHADOW_STACK)
             space.status, space.is_filtered = sight.status, inject.has_own_filter(status)
         space.code.check(task.tid, sight.status, sight.faults)
-        task.note_name(meter.name, self._output)
         burst.is_patient = self._patience > 0 and not space.is_filtered
-        if area:
-            area[Slot.PATIENT] = burst.is_patient
+        if task.area:
+            task.area[Slot.PATIENT] = burst.is_patient
 
     def _plan(self, task: Task, cache: Cache, area: ThreadArea, burst: Burst) -> BurstLog:
         burst.length, period = self._ration.plan(burst.weight or self._interval)

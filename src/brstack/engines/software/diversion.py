@@ -111,13 +111,13 @@ class Diversion:
 
     def attempt(
         self,
-        inspect: Callable[[], None],
+        judge: Callable[[Sight], None],
         translate: Callable[[int, bool, int], int],
         routine: uint64_t,
     ) -> bool:
         """Interrupts the thread. On failure its stop has yet to be reported, and is untouched.
 
-        Calls `inspect` if anything has changed since the last look.
+        Calls `judge` if anything has changed since the last look.
         """
         registers = cython.cast(cython.p_ulong, bytearray_start(_words))
         kernel.syscall(kernel.SYS_ptrace, _INTERRUPT, self._tid, cython.NULL, cython.NULL)
@@ -131,8 +131,8 @@ class Diversion:
             or self._has_armed_rseq()
         ):
             return False
-        if self._look() != self._seen:
-            inspect()
+        if (seen := self._look()) != self._seen:
+            judge(Sight(*seen))
         if not translate(registers[_RIP], True, 0):
             return False
         send_in(cython.cast(cython.size_t, registers), self._slots, self._gs_base, routine)

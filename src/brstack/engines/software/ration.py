@@ -10,7 +10,7 @@ from typing import NamedTuple
 # A burst that stands for little time is short, and one of code that seldom branches is long.
 _SHORTEST_NS, _USUAL_NS, _LONGEST_NS = 80_000, 160_000, 600_000
 # Code that is slow to warm up gets up to so many times the usual length.
-_MOST_COLDNESS = 2.2
+_MOST_COLDNESS = 1.9
 EARLY_SHARE = 0.25
 # The processor's caches and predictors are cold, which slows large code more than small. Code that
 # sped up after the early part would have gone on to speed up by about this power of as much again.
@@ -23,7 +23,7 @@ SURPLUS = 1.5
 
 # Tools count all samples alike, so each should stand for as many branches; yet the output must stay
 # near this, whatever the program goes on to do.
-_ENTRIES_PER_BURST = 10_300
+_ENTRIES_PER_BURST = 11_000
 # So the period expects a while of ordinary code, within a factor of what it has seen so far,
 _EXPECTED_NS = 4_000_000_000
 _ORDINARY_BRANCHES_PER_NS = 0.45
