@@ -1,6 +1,7 @@
 """Compiles every module whose first line is a Cython directive, and the plug-in for QEMU."""
 
 import os
+import platform
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -18,6 +19,8 @@ class BuildWithoutRunPaths(build_ext):
 
 
 def is_compiled(path: Path) -> bool:
+    if path.parent.name == "x86_64" and platform.machine() != "x86_64":
+        return False  # the software engine's back end
     return path.read_text(encoding="utf-8").startswith("# cython:")
 
 

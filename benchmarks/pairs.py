@@ -6,16 +6,17 @@ As a command, it compares shell lines with the first:
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-BRSTACK = str(Path(sys.executable).with_name("brstack"))
+BRSTACK = os.environ.get("BRSTACK") or str(Path(sys.executable).with_name("brstack"))
 
 # A list of arguments, a line for the shell, or a function that does its own timing.
 Command = Sequence[str | Path] | str | Callable[[], "Timing"]
@@ -66,6 +67,20 @@ def time_command(command: Command, cwd: Path | None = None) -> Timing:
     if process.returncode:
         raise SystemExit(f"{command} gave {process.returncode}: {os.fsdecode(complaints[-2000:])}")
     return Timing(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+
+
+@contextlib.contextmanager
+def busy_cores(wanted: bool = True) -> Iterator[None]:
+    """Keeps a loop running for each core, for at most an hour."""
+    loop = "import signal\nsignal.alarm(3600)\nwhile True: pass"
+    count = len(os.sched_getaffinity(0)) * wanted
+    loops = [subprocess.Popen([sys.executable, "-c", loop]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for each in loops:
+            each.kill()
+            each.wait()
 
 
 class Comparison:

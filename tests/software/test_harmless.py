@@ -164,7 +164,7 @@ def test_threads_run_on_while_a_full_cache_is_emptied():
 def test_a_request_left_over_from_one_burst_is_not_answered_in_the_next():
     leftovers = (
         "import sys; from brstack.cli.main import main\n"
-        "from brstack.engines.software.bursts import Bursts\n"
+        "from brstack.engines.software.sampling.bursts import Bursts\n"
         "from brstack.engines.software.cache.layout import Reason, Slot\n"
         "plan = Bursts._plan\n"
         "def plan_with_leftover(self, task, cache, area, burst):\n"

@@ -12,7 +12,7 @@ from support.programs import REPEATS, build, hazard
 from support.tools import BRSTACK, from_environment, record, reference_perf, run, tool
 
 import brstack
-from brstack.engines.software import permission
+from brstack.engines.software.tracing import permission
 
 
 def sources_by_function(*options):

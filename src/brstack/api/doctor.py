@@ -11,7 +11,7 @@ from brstack.engines.choose import checked_engine
 from brstack.engines.emulator.guest.boards import BOARDS
 from brstack.engines.emulator.targets import TARGETS, find_qemu
 from brstack.engines.request import Request
-from brstack.engines.software.permission import attach_obstacle
+from brstack.engines.software.tracing.permission import attach_obstacle
 from brstack.model.errors import BrstackError, UnsupportedError
 from brstack.model.filters import KINDS, BranchFilter
 from brstack.outputs.optimisers.tools import find_tool

@@ -2,11 +2,13 @@
 
 import mmap
 import os
+import re
 from typing import NamedTuple
 
 from brstack.model.events import Mapping
 
 ANONYMOUS = "//anon"
+_EXECUTABLE_LINE = re.compile(r"^[^ ]+ ..x.*", re.MULTILINE)
 
 
 class Area(NamedTuple):
@@ -47,26 +49,39 @@ class Area(NamedTuple):
 
 
 def read(tid: int, name: str) -> str:
-    with open(f"/proc/{tid}/{name}", "rb", buffering=0) as file:
-        return os.fsdecode(file.readall())
+    # A file object would double the cost, and the software engine does this for each exec.
+    descriptor = os.open(f"/proc/{tid}/{name}", os.O_RDONLY)
+    try:
+        return os.fsdecode(b"".join(iter(lambda: os.read(descriptor, 1 << 16), b"")))
+    finally:
+        os.close(descriptor)
 
 
 def areas(tid: int, *, executable_only: bool = False) -> list[Area]:
-    lines = read(tid, "maps").split("\n")[:-1]
-    return [
-        parse_area(line) for line in lines if not executable_only or "x" in line.split(" ", 2)[1]
-    ]
+    text = read(tid, "maps")
+    lines = _EXECUTABLE_LINE.findall(text) if executable_only else text.split("\n")[:-1]
+    return list(map(parse_area, lines))
 
 
 def parse_area(line: str) -> Area:
     span, permissions, offset, device, inode, *path = line.split(None, 5)
-    start, end = (int(part, 16) for part in span.split("-"))
-    major, minor = (int(part, 16) for part in device.split(":"))
-    return Area(start, end, permissions, int(offset, 16), major, minor, int(inode), "".join(path))
+    start, _, end = span.partition("-")
+    major, _, minor = device.partition(":")
+    numbers = int(offset, 16), int(major, 16), int(minor, 16), int(inode)
+    return Area(int(start, 16), int(end, 16), permissions, *numbers, "".join(path))
 
 
-def status(tid: int) -> dict[str, str]:
-    return parse_status(read(tid, "status"))
+def status(tid: int, only: tuple[str, ...] = ()) -> dict[str, str]:
+    """With `only`, just those fields, which is quicker. The first of the file's is not found so."""
+    text = read(tid, "status")
+    if not only:
+        return parse_status(text)
+    starts = ((name, text.find(f"\n{name}:")) for name in only)
+    return {
+        name: text[start + len(name) + 2 : text.find("\n", start + 1)].strip()
+        for name, start in starts
+        if start >= 0
+    }
 
 
 def parse_status(text: str) -> dict[str, str]:

@@ -1,15 +1,19 @@
 # cython: boundscheck=False
 """Runs whose branches still lie in a thread's log, which a trace's encoder can read as it is."""
 
+import struct
 from typing import NamedTuple
 
 import cython
 from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, new_bytes
 from cython.cimports.brstack.model.layout import Entry, Header
-from cython.cimports.brstack.stream.log_cursor import cursor_at, expand
+from cython.cimports.brstack.stream.log_cursor import cursor_at, entry_of
 from cython.cimports.libc.stdint import uint64_t
 
 from brstack.model.runs import RunBatch
+
+# A Site of log_cursor.pxd.
+SITE = struct.Struct("=QiI")
 
 
 class LoggedRuns(NamedTuple):
@@ -20,7 +24,9 @@ class LoggedRuns(NamedTuple):
 
     headers: bytes
     address: int
+    # What the sites stand for: see log_cursor.pxd.
     sites: bytearray
+    origins: bytes
     branches: int
 
 
@@ -30,11 +36,16 @@ def expanded(runs: LoggedRuns) -> RunBatch:
     header = cython.cast(cython.pointer[Header], bytearray_start(headers))
     entry = cython.cast(cython.pointer[Entry], bytes_start(entries))
     sites: bytearray = runs.sites
+    origins: bytes = runs.origins
     address: cython.size_t = runs.address
     done: uint64_t = 0
     run: uint64_t
+    index: uint64_t
     for run in range(len(headers) // cython.sizeof(Header)):
-        expand(entry + done, cursor_at(address, header + run), header[run].count, sites)
+        log = cursor_at(address, header + run)
+        for index in range(header[run].count):
+            entry[done + index] = entry_of(log.site[index], log.target[0], sites, origins)
+            log.target += log.site[index] & 1
         header[run].first, header[run].chain_first = done, 0
         done += header[run].count
     return RunBatch(headers, entries)

@@ -2,10 +2,9 @@
 
 import os
 import re
-import struct
 
 from brstack.engines.request import Notify, Request, Sink
-from brstack.engines.software import permission
+from brstack.engines.software.tracing import permission
 from brstack.model.description import SampledEvent
 from brstack.model.errors import UnsupportedError, UsageError
 from brstack.model.filters import BranchFilter
@@ -17,7 +16,6 @@ HIGHEST_FREQUENCY = 1000
 # A sample's size must fit in 16 bits.
 _DEEPEST = 2700
 _OLDEST_KERNEL = (5, 13)
-_AT_HWCAP2, _HWCAP2_FSGSBASE = 26, 2
 
 _EVENTS = {("branches", ""), ("branches", "u")}
 
@@ -83,10 +81,6 @@ def _check_machine() -> None:
         raise UnsupportedError(
             f"the software engine needs Linux 5.13, and this is {system.release}"
         )
-    with open("/proc/self/auxv", "rb") as file:
-        features = dict(struct.iter_unpack("QQ", file.read())).get(_AT_HWCAP2, 0)
-    if not features & _HWCAP2_FSGSBASE:
-        raise UnsupportedError(
-            "the software engine needs the FSGSBASE instructions; "
-            "boot without `nofsgsbase`, or give this guest a newer CPU model"
-        )
+    from brstack.engines.software.x86_64.host import check_processor
+
+    check_processor()

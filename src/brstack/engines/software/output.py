@@ -32,9 +32,10 @@ class Output:
         self._try(self._sink.end_round)
         self.earliest, self._round_began = self._round_began, now
 
-    def warn(self, text: str) -> None:
-        if text not in self._warnings:
-            self._warnings.add(text)
+    def warn(self, text: str, like: str = "") -> None:
+        """Says only the first of those that are alike."""
+        if (like or text) not in self._warnings:
+            self._warnings.add(like or text)
             warn(text)
 
     def _try(self, action: Callable[[], None]) -> None:

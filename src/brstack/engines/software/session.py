@@ -8,25 +8,25 @@ import signal
 from brstack.engines import software
 from brstack.engines.launch import Command, HeldSignals
 from brstack.engines.request import Request, Sink
-from brstack.engines.software import attach, obstacles
-from brstack.engines.software.bursts import Bursts
-from brstack.engines.software.clock import Clock
-from brstack.engines.software.control import Control
-from brstack.engines.software.exact import Exact
-from brstack.engines.software.family import Family
-from brstack.engines.software.housing import Housing
 from brstack.engines.software.output import Output
-from brstack.engines.software.supervisor import HELD_SIGNALS, Supervisor
-from brstack.engines.software.task import Mode
-from brstack.engines.software.thread_log import Sampling
+from brstack.engines.software.sampling.bursts import Bursts
+from brstack.engines.software.sampling.clock import Clock
+from brstack.engines.software.sampling.exact import Exact
+from brstack.engines.software.sampling.thread_log import Sampling
+from brstack.engines.software.tracing import attach, unsupported
+from brstack.engines.software.tracing.cache_manager import CacheManager
+from brstack.engines.software.tracing.control import Control
+from brstack.engines.software.tracing.supervisor import HELD_SIGNALS, Supervisor
+from brstack.engines.software.tracing.task import Mode
+from brstack.engines.software.tracing.tracees import Tracees
 from brstack.model.errors import UnsupportedError
 
 
 def record(request: Request, sink: Sink) -> int:
     pids = list(dict.fromkeys(map(attach.process_of, request.pids)))
-    if not pids and obstacles.loses_privileges(shutil.which(request.command[0]) or ""):
+    if not pids and unsupported.loses_privileges(shutil.which(request.command[0]) or ""):
         raise UnsupportedError(
-            f"cannot record {request.command[0]}: {obstacles.PRIVILEGED}; run brstack as root"
+            f"cannot record {request.command[0]}: {unsupported.PRIVILEGED}; run brstack as root"
         )
     command = Command(request.command) if request.command else None
     with HeldSignals(HELD_SIGNALS) as signals:
@@ -62,7 +62,7 @@ def _prepare(
     except OSError as error:
         raise UnsupportedError(
             f"the software engine needs System V shared memory ({error.strerror}); "
-            "see kernel.shmmni and kernel.shmall, or the container's seccomp profile"
+            f"{unsupported.SHARED_MEMORY_LIMITS}, or the container's seccomp profile"
         ) from None
     sampling = Sampling(
         request.branch_filter, request.depth or software.DEFAULT_DEPTH, request.period or 0
@@ -73,9 +73,9 @@ def _prepare(
     else:
         frequency = request.frequency or software.DEFAULT_FREQUENCY
         mode = Bursts(sampling, frequency, clock, output, control)
-    family = Family(mode, Housing(control, mode), output)
+    tracees = Tracees(mode, CacheManager(control, mode), output)
     for pid in pids:
-        attach.seize_process(family, pid)
+        attach.seize_process(tracees, pid)
     if command and not pids:
-        attach.seize_command(family, command)
-    return Supervisor(family, control, signals, command, request.duration)
+        attach.seize_command(tracees, command)
+    return Supervisor(tracees, control, signals, command, request.duration)

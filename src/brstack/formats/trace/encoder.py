@@ -256,8 +256,11 @@ class ChunkEncoder:
     _newest_target: uint64_t
     _pairs: _Stream
     _targets: _Stream
-    # A salt for each table of sites, which is held so that its id stays its own.
-    _salts: dict[int, tuple[int, bytearray]]
+    # A salt for each table of origins, which is held so that its id stays its own.
+    _salts: dict[int, tuple[int, bytes]]
+    # What the sites of the log in hand stand for.
+    _sites: bytearray
+    _origins: bytes
     _site_storage: bytearray
     _time: uint64_t
     # The latest run's thread and where it is; and where the others are, unless they have stopped.
@@ -309,15 +312,15 @@ class ChunkEncoder:
         header = cython.cast(cython.pointer[Header], bytes_start(runs.headers))
         count: cython.Py_ssize_t = len(runs.headers) // cython.sizeof(Header)
         address: cython.size_t = runs.address
-        sites: bytearray = runs.sites
+        self._sites, self._origins = runs.sites, runs.origins
         # No site reaches its top byte.
         table: uint64_t = len(self._salts) + 1
-        fresh = (table & 255) << 24 | table >> 8 << 56, sites
-        salt: uint64_t = self._salts.setdefault(id(sites), fresh)[0]
+        fresh = (table & 255) << 24 | table >> 8 << 56, self._origins
+        salt: uint64_t = self._salts.setdefault(id(self._origins), fresh)[0]
         while first < count and not self._is_full():
             size: uint64_t = self._piece_size(header + first)
             if size:
-                self._add_log(cursor_at(address, header + first), size, sites, salt)
+                self._add_log(cursor_at(address, header + first), size, salt)
             first += self._add_piece(header + first, size)
         return first
 
@@ -346,22 +349,21 @@ class ChunkEncoder:
         return min(run[0].count - self._done, cython.cast(uint64_t, LONGEST_RUN))
 
     @cython.cfunc
-    def _add_log(
-        self, log: LogCursor, size: uint64_t, sites: bytearray, salt: uint64_t
-    ) -> cython.void:
+    def _add_log(self, log: LogCursor, size: uint64_t, salt: uint64_t) -> cython.void:
         self._add_sites(log.site, size, salt)
         targets: uint64_t = odd_sites(log.site, size)
         self._targets.add(log.target, targets, 0)
         word: uint64_t
         for word in self._pairs.new:
-            low: uint64_t = self._stored_site(word ^ salt, sites)
-            self._pairs.list_word(word, low | self._stored_site((word ^ salt) >> 32, sites) << 32)
+            low: uint64_t = self._stored_site(word ^ salt)
+            self._pairs.list_word(word, low | self._stored_site((word ^ salt) >> 32) << 32)
         if self._pairs.new:
             self._pairs.new.clear()
         self._targets.list_as_they_are()
         last: uint32_t = log.site[size - 1]
-        self._first_source = entry_of(log.site[0], 0, sites).source
-        self._last_target = entry_of(last, log.target[targets - 1] if last & 1 else 0, sites).target
+        self._first_source = entry_of(log.site[0], 0, self._sites, self._origins).source
+        target: uint64_t = log.target[targets - 1] if last & 1 else 0
+        self._last_target = entry_of(last, target, self._sites, self._origins).target
 
     @cython.cfunc
     def _add_sites(self, site: cython.p_uint, size: uint64_t, salt: uint64_t) -> cython.void:
@@ -370,8 +372,8 @@ class ChunkEncoder:
         self._pairs.add(cython.address(last), size & 1, salt)
 
     @cython.cfunc
-    def _stored_site(self, site: uint32_t, sites: bytearray) -> uint64_t:
-        entry: Entry = entry_of(site, 0, sites)
+    def _stored_site(self, site: uint32_t) -> uint64_t:
+        entry: Entry = entry_of(site, 0, self._sites, self._origins)
         entry.target = entry.source if site & 1 else entry.target
         return 2 * self._edge_number(cython.address(entry)) | site & 1
 

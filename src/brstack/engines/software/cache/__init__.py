@@ -1,1 +1,1 @@
-"""The code cache: copies of a program's blocks that log each taken branch."""
+"""The code cache, and the memory through which a process and the supervisor share it."""

@@ -1,4 +1,4 @@
-"""The supervisor's view of one thread's area: its slots, its log and its outbox."""
+"""The supervisor's view of one thread's area: its slots, its log, its tables and its ring."""
 
 import struct
 
@@ -6,20 +6,28 @@ from brstack.engines.software import libc
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Slot
 
-_PATIENCE_NS = 50_000_000
+_EMPTY_LOG = struct.pack("4xI8x", 1) * (layout.THREAD_BASE // layout.ENTRY_SIZE)
+_CLEAN_START = _EMPTY_LOG + bytes(layout.RETURN_ADDRESSES)
 
 
 class ThreadArea:
-    def __init__(self, address: int, offset: int, base: int, exit_offset: int) -> None:
-        """`address` is ours; the process has it at `base + offset`."""
-        self.address = address + layout.GS_BASE
-        self.gs_base = base + offset + layout.GS_BASE
+    """The thread can write to all of it, so nothing that is read from it is trusted."""
+
+    def __init__(self, address: int, number: int, base: int, misses: tuple[int, int]) -> None:
+        """`address` is ours, and `base` is where the process has the code.
+
+        `misses` are the routines for a return, and for another branch, that its tables lack.
+        """
+        self.address = address + layout.THREAD_BASE
+        self.thread_base = base + layout.thread_area(number) + layout.THREAD_BASE
         self.mailbox = self.address + Slot.REQUEST
         self._bytes = libc.view(address, layout.THREAD_SIZE)
-        self._words = self._bytes[layout.GS_BASE :].cast("Q")
-        self[Slot.SELF] = self.gs_base
-        self[Slot.EXIT] = base + exit_offset
-        self[Slot.NANOSECONDS] = _PATIENCE_NS
+        self._words = self._bytes[layout.THREAD_BASE :].cast("Q")
+        self._no_landing, self._no_pad = (struct.pack("Q", each) for each in misses)
+        self._bytes[: len(_CLEAN_START)] = _CLEAN_START
+        self[Slot.SELF] = self.thread_base
+        self[Slot.EXIT] = base + layout.EXITS + number * layout.EXIT_SIZE
+        self.forget_targets()
 
     def __getitem__(self, offset: int) -> int:
         return self._words[offset >> 3]
@@ -30,18 +38,21 @@ class ThreadArea:
     def signed(self, offset: int) -> int:
         return signed(self[offset])
 
-    def saved(self, register: str) -> int:
-        return self[layout.saved_slot(register)]
-
-    def save(self, register: str, value: int) -> None:
-        self[layout.saved_slot(register)] = value
+    def log_word(self, offset: int) -> int:
+        return int.from_bytes(self._bytes[layout.THREAD_BASE + offset :][:8], "little")
 
     def write(self, offset: int, data: bytes) -> None:
-        start = layout.GS_BASE + offset
+        start = layout.THREAD_BASE + offset
         self._bytes[start : start + len(data)] = data
 
-    def forget_calls(self, unexpected_return: int) -> None:
-        self.write(layout.RETURNS, struct.pack("I", unexpected_return) * 256)
+    def forget_calls(self) -> None:
+        """Sends the returns from all calls so far through a search. The thread may be running."""
+        self.write(layout.LANDINGS, self._no_landing * 256)
+
+    def forget_targets(self) -> None:
+        """The same for every indirect branch."""
+        self.forget_calls()
+        self.write(layout.RECENT_PADS, self._no_pad * (layout.RECENT_PADS_SIZE // 8))
 
 
 def signed(word: int) -> int:

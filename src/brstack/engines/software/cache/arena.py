@@ -1,28 +1,20 @@
-"""The memory that the supervisor shares with one process, mapped a little at a time.
+"""The addresses that the cache takes in one process, and the system calls that map it there."""
 
-It is System V shared memory, because that takes no descriptor from the process and no room
-under its file size limit, and needs no path that the process can reach.
-"""
-
-import ctypes
 import mmap
 import os
-import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from brstack.engines import procfs
-from brstack.engines.software import libc, syscalls
-from brstack.engines.software.cache import layout
+from brstack.engines.procfs import Area
+from brstack.engines.software.backend import syscalls
+from brstack.engines.software.cache import layout, segment
+from brstack.engines.software.cache.segment import Segment
 
-_IPC_RMID, _IPC_SET = 0, 1
-_SHM_READ_ONLY, _SHM_REMAP, _SHM_EXEC = 0o10000, 0o40000, 0o100000
-_MAP_NORESERVE = 0x4000
-_FIRST_CODE = 2 << 20
-_LARGEST_CODE_STEP = 8 << 20
 _LARGEST_THREAD_STEP = 32
 # Where the kernel puts position-independent programs, and what sanitisers leave to programs.
 _PROGRAM_ADDRESSES = range(0x5555_0000_0000, 0x6600_0000_0000)
+# How far below such a program's code the cache starts, with room for all its read-only data.
+_DISTANCE = 1 << 30
 
 
 class Call(NamedTuple):
@@ -31,114 +23,136 @@ class Call(NamedTuple):
     number: int
     arguments: tuple[int, int, int]
     done: Callable[[int], None] = lambda result: None
-
-
-class Segment:
-    """It is gone once nobody has it mapped."""
-
-    def __init__(self, size: int, address: int = 0) -> None:
-        self.size = size
-        self.id = libc.shmget(0, size, 0o700)
-        try:
-            self.address = libc.shmat(self.id, address, _SHM_REMAP if address else 0)
-        finally:
-            libc.shmctl(self.id, _IPC_RMID, 0)
-
-
-def give_segment(segment_id: int, uid: int) -> None:
-    """Only its owner and its creator can map a segment."""
-    settings = ctypes.create_string_buffer(struct.pack("4xII8xI", uid, os.getegid(), 0o700), 112)
-    libc.shmctl(segment_id, _IPC_SET, ctypes.addressof(settings))
+    # What the process must be allowed to map.
+    segment: Segment | None = None
 
 
 class Arena:
-    """`calls` lists what the process must still do to map, or unmap, its side."""
+    """`calls` lists what the process must still do to map, or unmap, its side.
 
-    def __init__(self, tid: int, control: Segment) -> None:
-        self.base = _choose_base(procfs.areas(tid))
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-        self.window = libc.mmap(0, layout.MOST_CODE, 0, flags, -1, 0)
+    If it `is_inherited`, a forked child has the code too, and only replaces the data.
+    """
+
+    def __init__(self, base: int, is_inherited: bool) -> None:
+        self.base, self._is_inherited = base, is_inherited
         self.calls: list[Call] = []
         self.failure: OSError | None = None
-        self.code_ends: list[int] = []
-        # For each thread area, our address and its offset from the base.
-        self.free_areas: list[tuple[int, int]] = []
-        self._data_end = layout.CONTROL
-        self._thread_segments: list[Segment] = []
-        self._attach(control, layout.CONTROL, 0, self._data_attached)
+        self.has_control = self.is_unmapping = False
+        self.code_id = -1
+        # The first holds the tables, and each holds one or more thread areas.
+        self.data: list[Segment] = []
+        self.thread_count = 0
+        # The offsets that are ours. They grow outwards from the control page.
+        self.start = self.end = 0
+        self._planned = 0, 0
 
     @property
-    def code_size(self) -> int:
-        return self.code_ends[-1] if self.code_ends else 0
+    def span(self) -> range:
+        return range(self.base + self.start, self.base + self.end)
 
-    @property
-    def spans(self) -> list[range]:
-        """The process's addresses that are ours."""
-        offsets = (layout.CONTROL, self._data_end), (0, self.code_size)
-        return [range(self.base + start, self.base + end) for start, end in offsets if start < end]
+    def fork(self) -> "Arena":
+        """What a child has, that the process has just forked."""
+        child = Arena(self.base, self._is_inherited)
+        start, child.end = self._planned if self.calls else (self.start, self.end)
+        child.start = max(start, layout.thread_area(0))
+        if not self.calls:  # or else one may be under way, and all must be mapped again
+            child.has_control, child.code_id = self.has_control, self.code_id
+        return child
 
-    def add_code(self) -> bool:
-        size = min(max(self.code_size, _FIRST_CODE), _LARGEST_CODE_STEP)
-        if self.failure or self.code_size + size > layout.MOST_CODE:
-            return False
-        segment = Segment(size, self.window + self.code_size)
-        self._attach(segment, self.code_size, _SHM_READ_ONLY | _SHM_EXEC, self._code_attached)
-        return True
+    def map(self, control: Segment, code: Segment, tables: Callable[[], Segment]) -> None:
+        """Plans whatever the process lacks of these."""
+        self._planned = self.start, self.end
+        if not self.has_control:
+            self._attach(control, layout.CONTROL, segment.READ_ONLY, self._control_attached)
+        if self.code_id != code.id:
+            if self.end > code.size:
+                tail = self.base + code.size, self.end - code.size, 0
+                self.calls.append(Call(syscalls.MUNMAP, tail, lambda _: self._trim(code.size)))
+            self._attach(code, 0, segment.READ_ONLY | segment.EXECUTABLE, self._code_attached)
+        if not self.data:
+            self._attach(tables(), layout.thread_area(0), 0, self._data_attached)
+        if self.calls and not self._is_inherited:
+            self._keep_from_children(self._planned[0], max(code.size, self.end))
 
     def add_threads(self) -> bool:
-        have = sum(segment.size for segment in self._thread_segments) // layout.THREAD_SIZE
-        if self.failure or have == layout.MOST_THREADS:
+        count = min(self.thread_count, _LARGEST_THREAD_STEP)
+        if self.thread_count + count > layout.MOST_THREADS:
             return False
-        segment = Segment(min(have or 1, _LARGEST_THREAD_STEP) * layout.THREAD_SIZE)
-        self._thread_segments.append(segment)
-        self._attach(segment, layout.THREADS + have * layout.THREAD_SIZE, 0, self._data_attached)
+        self._planned = self.start, self.end
+        offset = layout.thread_area(self.thread_count + count - 1)
+        self._attach(Segment(count * layout.THREAD_SIZE), offset, 0, self._data_attached)
+        self._keep_from_children(offset, self.start)
         return True
 
     def unmap(self) -> None:
-        self.calls = [Call(syscalls.MUNMAP, (span.start, len(span), 0)) for span in self.spans]
-        self._data_end, self.code_ends = layout.CONTROL, []
+        self.calls = [Call(syscalls.MUNMAP, (self.span.start, len(self.span), 0))]
+        self._planned, self.is_unmapping = (self.start, self.end), True
+        self.start = self.end = 0
 
-    def close(self) -> None:
-        """Unmaps our own side."""
-        libc.munmap(self.window, layout.MOST_CODE)
-        for segment in self._thread_segments:
-            libc.munmap(segment.address, segment.size)
+    def area_address(self, number: int) -> int:
+        """Where we have a thread's area."""
+        offset, end = layout.thread_area(number), layout.CONTROL
+        for each in self.data:
+            end -= each.size
+            if offset >= end:
+                return each.address + offset - end
+        raise IndexError(number)
 
     def _attach(
-        self, segment: Segment, offset: int, flags: int, attached: Callable[[Segment, int], None]
+        self, what: Segment, offset: int, flags: int, attached: Callable[[Segment], None]
     ) -> None:
-        address = self.base + offset
+        address, end = self.base + offset, offset + what.size
 
         def done(result: int) -> None:
             if result == address:
-                attached(segment, offset)
+                self.start, self.end = min(self.start, offset), max(self.end, end)
+                attached(what)
             else:
                 self.failure = OSError(-result, os.strerror(-result))
                 self.calls.clear()
 
-        # A forked child gets an arena of its own, for its code may come to differ.
-        no_fork = Call(syscalls.MADVISE, (address, segment.size, mmap.MADV_DONTFORK))
-        self.calls += Call(syscalls.SHMAT, (segment.id, address, flags), done), no_fork
+        flags |= segment.REMAP * (offset < self.end and self.start < end)
+        self._planned = min(self._planned[0], offset), max(self._planned[1], end)
+        self.calls.append(Call(syscalls.SHMAT, (what.id, address, flags), done, what))
 
-    def _code_attached(self, segment: Segment, offset: int) -> None:
-        self.code_ends.append(offset + segment.size)
+    def _keep_from_children(self, start: int, end: int) -> None:
+        arguments = self.base + start, end - start, mmap.MADV_DONTFORK
+        self.calls.append(Call(syscalls.MADVISE, arguments))
 
-    def _data_attached(self, segment: Segment, offset: int) -> None:
-        self._data_end = offset + segment.size
-        if offset >= layout.THREADS:
-            for start in reversed(range(0, segment.size, layout.THREAD_SIZE)):
-                self.free_areas.append((segment.address + start, offset + start))
+    def _trim(self, end: int) -> None:
+        self.end = end
+
+    def _control_attached(self, control: Segment) -> None:
+        self.has_control = True
+
+    def _code_attached(self, code: Segment) -> None:
+        self.code_id = code.id
+
+    def _data_attached(self, data: Segment) -> None:
+        self.data.append(data)
+        self.thread_count += data.size // layout.THREAD_SIZE
 
 
-def _choose_base(areas: list[procfs.Area]) -> int:
-    """Just below the program, within reach of its data and out of the way of its heap."""
-    starts = [area.start for area in areas if area.start in _PROGRAM_ADDRESSES]
-    ceiling = min(starts, default=_PROGRAM_ADDRESSES.start)
-    while True:
-        table = ceiling - layout.MOST_CODE - (16 << 20) & -layout.LOOKUP_SIZE
-        base = table - layout.LOOKUP
-        start, end = base + layout.CONTROL, base + layout.MOST_CODE
-        in_the_way = [area.start for area in areas if area.start < end and area.end > start]
-        if not in_the_way:
-            return base
-        ceiling = min(in_the_way)
+def choose_base(areas: list[Area]) -> int:
+    """A fixed way below the program, within reach of its data and out of the way of its heap.
+
+    Failing that, a random place: the cache is code, which an attacker must not find.
+    """
+    code = (area.start for area in areas if area.executable and area.start in _PROGRAM_ADDRESSES)
+    base = min(code, default=0) - _DISTANCE
+    ceiling = _PROGRAM_ADDRESSES.start - _DISTANCE
+    while base < 0 or is_taken(areas, range(base + layout.LOWEST, base + layout.MOST_CODE)):
+        base = ceiling - int.from_bytes(os.urandom(3)) * layout.PAGE
+        # Something large is in the way, so look further down next time.
+        ceiling = min(
+            [ceiling, *(area.start - _DISTANCE for area in areas if area.start <= base < area.end)]
+        )
+    return base
+
+
+def is_beside_program(base: int, area: Area) -> bool:
+    return area.start - base == _DISTANCE
+
+
+def is_taken(areas: list[Area], addresses: range) -> bool:
+    return any(area.start < addresses.stop and addresses.start < area.end for area in areas)

@@ -1,108 +1,132 @@
-"""Where things lie in the memory that the supervisor shares with a process.
+"""Where things lie in the memory that the supervisor shares with a recorded process.
 
-Offsets are from the start of the code window, which the process can only read and run:
+Offsets are from the start of the code, whose address differs from process to process:
 
-    CONTROL         one page that all recorded processes share
-    THREADS ...     an area for each thread, which its GS base points into
-    0               routines
-    EXITS           a few instructions for each thread, with which it leaves the cache
-    LOOKUP          the first landing pad for each value of a target's low 16 bits
-    BLOCKS ...      segments; blocks grow up from the start of each, stubs down from its end
-
-In the cache, r11 is the thread's position in its log. The log lies just below the GS base, so
-it is full when r11 is no longer negative.
+    ... thread areas   each thread's log, slots and tables         | the process's own,
+    RANGES             which addresses belong to which module      | and writable
+    BIASES             where each module is loaded                 |
+    CONTROL            the supervisor's state                      | the same in every process,
+    0                  routines                                    | and read-only
+    EXITS              for each thread area, a way out of the cache
+    PAD_BUCKETS        a hash table of the pads that indirect branches land on
+    BLOCKS ...         blocks, which grow up, and stubs, which grow down
 """
 
 from enum import IntEnum
 
 PAGE = 4096
 MOST_THREADS = 4096
+MOST_MODULES = 4096
+MOST_RANGES = 1024
 
-EXITS = PAGE
+EXITS = 2 * PAGE
 EXIT_SIZE = 32
-LOOKUP = EXITS + MOST_THREADS * EXIT_SIZE
-LOOKUP_SIZE = 8 << 16
-BLOCKS = LOOKUP + LOOKUP_SIZE
-MOST_CODE = 64 << 20
+PAD_BUCKETS = EXITS + MOST_THREADS * EXIT_SIZE
+PAD_BUCKET_BITS = 16
+BLOCKS = PAD_BUCKETS + (4 << PAD_BUCKET_BITS)
+FIRST_CODE = 4 << 20
+MOST_CODE = 128 << 20
 
-# A log entry holds a site's number and, for an indirect branch, its target.
+CONTROL = -PAGE
+# Offsets in the control page, a cache line each.
+SUPERVISOR_ASLEEP = 0
+SUPERVISOR_LOCK = 64
+SPINS = 68
+
+# For each module, its load address and the negative of that.
+BIAS_SIZE = 16
+BIASES = CONTROL - MOST_MODULES * BIAS_SIZE
+# A range has a start, an end, and what to add to an address in it to get its place. The last that
+# holds an address counts. In the first one's stead are the bytes in use, and a flag that has every
+# change of mappings reported.
+RANGE_SIZE = 32
+RANGES = BIASES - MOST_RANGES * RANGE_SIZE
+
+# A place names code wherever it is loaded: a module's number, and an offset from this far below
+# its load address, so that a branch may lead out of it in either direction.
+MODULE_SHIFT = 48
+HEADROOM = 1 << 32
+
+# A log entry holds a site's number, a word that is 0 past the log's end, and any indirect target.
+# The log ends at the thread's base, so it is full when the position in it is no longer negative.
 ENTRY_SIZE = 16
+ENTRY_HAS_ROOM = 4
 LOG_ENTRIES = 512
 # The most entries that a thread can log between two checks for a full log.
-LOG_SLACK = 4
+LOG_SLACK = 32
 
-# Offsets from the GS base.
-SAVED_REGISTERS = 0x100
-RETURNS = 0x400
-VECTORS = PAGE
-TARGETS = 6 * PAGE  # where a chunk's targets are gathered
-OUTBOX = 8 * PAGE
+# Offsets from a thread's base.
+SAVED_REGISTERS = 0x300
+# By the low byte of a return address: the one that was last pushed, and where it returns to.
+RETURN_ADDRESSES = PAGE
+LANDINGS = RETURN_ADDRESSES + 8 * 256
+VECTORS = 2 * PAGE
+TARGETS = 7 * PAGE  # where a chunk's targets are gathered
+# By a hash of an indirect branch's target, the pad that was last found for it.
+RECENT_PADS = 9 * PAGE
+RECENT_PADS_SIZE = 1 << 16
+RING = RECENT_PADS + RECENT_PADS_SIZE
 
-# The outbox is a ring of chunks. A chunk has four words: its first branch's number, the TSC, and
+# The ring buffer holds chunks. A chunk has four words: its first branch's number, the clock, and
 # its counts of sites and of bytes. Then come the 32-bit sites and, aligned, the odd sites' targets.
 # A chunk that starts near the end runs on past it, and the next starts that far in.
-OUTBOX_SIZE = 1 << 18
+RING_SIZE = 1 << 18
 CHUNK_HEADER = 32
-LARGEST_CHUNK = CHUNK_HEADER + (LOG_ENTRIES + LOG_SLACK + 1) * (4 + 8)
+LARGEST_CHUNK = CHUNK_HEADER + (LOG_ENTRIES + LOG_SLACK + 2) * (4 + 8)
 
-GS_BASE = PAGE + LOG_ENTRIES * ENTRY_SIZE  # a thread may step back from the start of its log
-THREAD_SIZE = GS_BASE + OUTBOX + OUTBOX_SIZE + (LARGEST_CHUNK + PAGE - 1 & -PAGE)
-THREADS = -MOST_THREADS * THREAD_SIZE
-CONTROL = THREADS - PAGE
-
-# Offsets in the control page, a cache line each.
-DOORBELL = 0
-SUPERVISOR_ASLEEP = 64
-SUPERVISOR_LOCK = 128
-SPINS = 132
-
-REGISTERS = ("rax", "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11")
+THREAD_BASE = PAGE + LOG_ENTRIES * ENTRY_SIZE  # a thread may step back from the start of its log
+THREAD_SIZE = THREAD_BASE + RING + RING_SIZE + (LARGEST_CHUNK + PAGE - 1 & -PAGE)
+LOWEST = RANGES - MOST_THREADS * THREAD_SIZE
 
 
-def saved_slot(register: str) -> int:
-    return SAVED_REGISTERS + 8 * REGISTERS.index(register)
+def thread_area(number: int) -> int:
+    return RANGES - (number + 1) * THREAD_SIZE
 
 
 class Slot(IntEnum):
-    """A thread's 64-bit variables, as offsets from its GS base."""
+    """A thread's 64-bit variables, as offsets from its base."""
 
-    LOG = 0x180  # r11, while r11 holds something else
-    START = 0x188  # where the log's first unpublished entry lies
-    FIRST = 0x190  # how many branches came before that entry
-    PERIOD = 0x198
-    SKIP = 0x1A0  # so many branches at the start of each period need not be published
-    HEAD = 0x1A8
-    PC = 0x1B0
-    FLAGS = 0x1B8
-    STUB = 0x1C0
-    RESUME = 0x1C8
-    STAMP = 0x1D0  # the TSC at the last service
-    BUDGET = 0x1D8  # the thread leaves when it has spent these ticks
-    LONGEST = 0x1E0  # a system call that takes more ticks than this has slept
-    CALLS = 0x1E8
-    NEXT_PC = 0x1F0
-    BLOCK = 0x1F8
-    PROGRAM_GS = 0x200
-    SELF = 0x208
-    EXIT = 0x210
-    PATIENT = 0x218  # whether the thread may wait for an answer
-    SECONDS = 0x220
-    NANOSECONDS = 0x228
-    TRANSFERRED = 0x230
-    TRANSFER_CALL = 0x238
-    TAIL = 0x240
-    STOP = 0x248
-    LATE_BUDGET = 0x250  # a burst's early part ends once the budget has fallen to this
-    EARLY_COUNT = 0x258  # FIRST, as that part ends
-    MISSED_SITE = 0x260  # the indirect branch whose target was last not found
-    CHUNK = 0x268  # the chunk being written
-    EARLY_BUDGET = 0x270  # BUDGET, as the early part ends
-    NUDGE_AT = 0x278  # an outbox with more wants draining; if never, a full one ends the stay
+    LOG = 0x380  # the position in the log, while its register holds something else
+    START = 0x388  # where the log's first unpublished entry lies
+    FIRST = 0x390  # how many branches came before that entry
+    PERIOD = 0x398
+    SKIP = 0x3A0  # so many branches at the start of each period need not be published
+    HEAD = 0x3A8
+    PC = 0x3B0
+    FLAGS = 0x3B8
+    STUB = 0x3C0
+    RESUME = 0x3C8
+    STAMP = 0x3D0  # the clock at the last service
+    BUDGET = 0x3D8  # the thread leaves when it has spent these ticks
+    LONGEST = 0x3E0  # a system call that takes more ticks than this has slept
+    CALLS = 0x3E8
+    NEXT_PC = 0x3F0
+    BLOCK = 0x3F8
+    PROGRAM_BASE = 0x400  # the program's own value of the register that holds the thread's base
+    SELF = 0x408
+    EXIT = 0x410
+    PATIENT = 0x418  # whether the thread may wait for an answer
+    SECONDS = 0x420
+    NANOSECONDS = 0x428
+    TRANSFERRED = 0x430
+    TRANSFER_CALL = 0x438
+    TAIL = 0x440
+    STOP = 0x448
+    LATE_BUDGET = 0x450  # a burst's early part ends once the budget has fallen to this
+    EARLY_COUNT = 0x458  # FIRST, as that part ends
+    MISSED_SITE = 0x460  # the indirect branch whose target was last not found
+    CHUNK = 0x468  # the chunk being written
+    EARLY_BUDGET = 0x470  # BUDGET, as the early part ends
+    NUDGE_AT = 0x478  # a ring with more wants draining; if never, a full one ends the stay
+    # The addresses that a system call in progress may remap; the end is 0 if there is none.
+    REMAP_START = 0x480
+    REMAP_END = 0x488
+    REPORTED_CALL = 0x490  # one more than the number of a call whose result is to be reported
     # The supervisor polls these, so they have a cache line of their own.
-    REQUEST = 0x280
-    ASLEEP = 0x288
-    LEFT = 0x290
-    NUDGED = 0x298  # the outbox wants emptying, but the thread is not waiting for that
+    REQUEST = 0x4C0
+    ASLEEP = 0x4C8
+    LEFT = 0x4D0
+    NUDGED = 0x4D8  # the ring wants emptying, but the thread is not waiting for that
 
 
 class Reason(IntEnum):
@@ -112,16 +136,10 @@ class Reason(IntEnum):
     RETURNED = 1
     DRAIN = 2
     SIGRETURN = 3
-    MISS = 4
-    INDIRECT_MISS = 5
-    STALE = 6
-    SYSCALL = 7
+    REPORT = 4
+    MISS = 5
+    INDIRECT_MISS = 6
+    STALE = 7
+    SYSCALL = 8
     # The supervisor has seen the request, and will answer by stopping the thread.
     HELD = 255
-
-
-# A stub ends in data: the program's address, where to resume, and the reason.
-STUB_SIZE = 40
-STUB_COMMITTED = 4
-STUB_DATA = 24
-PC_IN_SLOT = 1 << 63

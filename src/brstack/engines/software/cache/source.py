@@ -1,42 +1,67 @@
 """What the translator needs to know about a program's code."""
 
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from iced_x86 import Decoder
+from brstack.engines.software.cache import layout
 
-# A block is never longer than this, so a source needs only so much beyond its end.
+# In code that can change, a block is never longer than this.
 LONGEST_BLOCK = 512
+# One translation keeps to so many bytes around the address that was asked for.
+BYTES_BEFORE, BYTES_AFTER = 2048, 6144
+
+
+class Placement(IntEnum):
+    """What stays the same about a module's address, in all the processes that share it."""
+
+    NOTHING = 0
+    ADDRESS = 1
+    DISTANCE = 2  # from the cache
+
+
+class Module(NamedTuple):
+    """Code that is translated as a unit, as one process has it.
+
+    A shared one is a file's executable segment. A private one is all else that the process runs.
+    """
+
+    number: int
+    bias: int
+    placement: Placement
+    is_private: bool = False
+
+    @property
+    def origin(self) -> int:
+        """What to add to a place to get its address."""
+        return (self.bias - layout.HEADROOM - (self.number << layout.MODULE_SHIFT)) % 2**64
 
 
 class Witness(NamedTuple):
-    """Eight bytes that are there only while the same library is: the start of its build id."""
+    """Four bytes that are there only while the same library is: the start of its build id."""
 
     address: int
     value: int
 
 
 class Source(NamedTuple):
-    """A copy of the code from `start` on, for blocks that begin before `end`."""
+    """A copy of the code from `start` on."""
 
     start: int
-    end: int
     code: bytes
-    decoder: Decoder
+    module: Module
+    # Branches to addresses outside this range leave the module.
+    lowest: int
+    highest: int
     # The code can change without notice, so its blocks compare it each time they run.
-    volatile: bool
-    witness: Witness | None
+    volatile: bool = False
+    witness: Witness | None = None
     # A trace must carry this code, since no file holds it.
-    is_unfiled: bool
-
-
-NO_SOURCE = Source(0, 0, b"", Decoder(64, b""), False, None, False)
+    is_unfiled: bool = False
 
 
 class Program(Protocol):
     # Its threads stay in the cache, as opposed to visiting it in bursts.
     is_watched: bool
-
-    def source(self, address: int) -> Source | None: ...
 
     def keep_code(self, address: int, code: bytes) -> None: ...
 

@@ -1,0 +1,80 @@
+"""The translations that all of one user's recorded processes share."""
+
+import ctypes
+from collections import deque
+from collections.abc import Hashable
+
+from brstack.engines.software import libc
+from brstack.engines.software.backend import Translator
+from brstack.engines.software.cache import layout
+from brstack.engines.software.cache.segment import Segment
+
+_GROWTH = 4
+_MOST_SPARES = 16
+_PROCESS_SIZE = layout.CONTROL - layout.thread_area(0)
+
+
+class CodeCache:
+    """It grows by moving to a larger copy of its segment.
+
+    A process can go on running from the old one, which no longer changes, until it needs more code.
+    """
+
+    def __init__(self) -> None:
+        self.segment = Segment(layout.FIRST_CODE)
+        self.translator = Translator()
+        self.translator.writer.use(self.segment.address, layout.BLOCKS, self.segment.size)
+        self.translator.write_routines()
+        self._modules: dict[Hashable, dict[Hashable, int]] = {}
+        self._module_count = self._exit_count = 0
+        self._spares: deque[Segment] = deque(maxlen=_MOST_SPARES)
+
+    @property
+    def has_room(self) -> bool:
+        """For one more translation, and for all the modules that a process could bring."""
+        has_numbers = self._module_count + layout.MOST_RANGES < layout.MOST_MODULES
+        return has_numbers and self.translator.has_room
+
+    def make_room(self) -> bool:
+        """Returns False if it is full for good."""
+        old = self.segment
+        if not self.translator.has_room and old.size < layout.MOST_CODE:
+            self.segment = Segment(min(old.size * _GROWTH, layout.MOST_CODE))
+            ctypes.memmove(self.segment.address, old.address, old.size)
+            self.translator.writer.use(self.segment.address, old.size, self.segment.size)
+        return self.has_room
+
+    def read(self, offset: int, size: int) -> bytes:
+        return bytes(libc.view(self.segment.address, self.segment.size)[offset : offset + size])
+
+    def new_module(self) -> int:
+        self._module_count += 1
+        return self._module_count
+
+    def shared_module(self, file: Hashable, variant: Hashable) -> int:
+        """The same number for all who ask with the same file and variant."""
+        variants = self._modules.setdefault(file, {})
+        if variant not in variants:
+            variants[variant] = self.new_module()
+        return variants[variant]
+
+    def retire(self, file: Hashable) -> None:
+        """The file may be about to change."""
+        self._modules.pop(file, None)
+
+    def write_exits(self, count: int) -> None:
+        """For processes with up to so many thread areas."""
+        for number in range(self._exit_count, count):
+            self.translator.write_exit(number)
+        self._exit_count = max(self._exit_count, count)
+
+    def process_segment(self) -> Segment:
+        """For a process's tables and first thread. A used one saves most of its page faults."""
+        for segment in self._spares:
+            if segment.attachments == 1:
+                self._spares.remove(segment)
+                return segment
+        return Segment(_PROCESS_SIZE)
+
+    def keep_spare(self, segment: Segment) -> None:
+        self._spares.append(segment)

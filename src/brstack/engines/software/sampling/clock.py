@@ -1,0 +1,27 @@
+"""Relates the processor's clock, which threads stamp their logs with, to CLOCK_MONOTONIC."""
+
+import time
+
+from brstack.engines.software.backend import entry
+
+
+class Clock:
+    def __init__(self) -> None:
+        self._first = self._pair()
+
+    def reading(self) -> tuple[int, int, float]:
+        """The ticks, the time, and nanoseconds per tick."""
+        ticks, now = self._pair()
+        return ticks, now, (now - self._first[1]) / (ticks - self._first[0])
+
+    def time_of(self, ticks: int) -> int:
+        ticks_now, now, scale = self.reading()
+        return now - int(max(ticks_now - ticks, 0) * scale)
+
+    def _pair(self) -> tuple[int, int]:
+        while True:
+            before = time.monotonic_ns()
+            ticks = entry.ticks()
+            now = time.monotonic_ns()
+            if now - before < 20_000:  # not preempted in between
+                return ticks, now

@@ -1,0 +1,57 @@
+"""Exact mode: threads stay in the cache, and every N-th taken branch ends a sample."""
+
+import time
+
+from brstack.engines.software.backend import Registers
+from brstack.engines.software.cache.area import ThreadArea
+from brstack.engines.software.cache.layout import Slot
+from brstack.engines.software.cache.view import CacheView
+from brstack.engines.software.output import Output
+from brstack.engines.software.sampling.clock import Clock
+from brstack.engines.software.sampling.thread_log import (
+    NEVER,
+    CompleteLog,
+    LogSource,
+    SampledLog,
+    Sampling,
+)
+from brstack.engines.software.tracing.task import Space, Task
+
+
+class Exact:
+    is_continuous = True
+
+    def __init__(self, sampling: Sampling | None, clock: Clock, output: Output) -> None:
+        """Without `sampling`, it keeps a complete trace."""
+        self._sampling, self._clock, self._output = sampling, clock, output
+
+    def add(self, task: Task) -> None:
+        pass
+
+    def remove(self, task: Task) -> None:
+        pass
+
+    def wants(self, task: Task, space: Space, registers: Registers) -> bool:
+        return True
+
+    def begin(self, task: Task, view: CacheView, area: ThreadArea, registers: Registers) -> None:
+        if task.log is None:
+            source = LogSource(task.ids, view, area, self._clock, self._output)
+            task.log = SampledLog(source, self._sampling) if self._sampling else CompleteLog(source)
+        task.log.resume_at(registers.next_pc)
+        area[Slot.BUDGET] = area[Slot.LATE_BUDGET] = NEVER
+        area[Slot.LONGEST] = area[Slot.STAMP] = 0
+        area[Slot.PATIENT] = True
+
+    def end(self, task: Task) -> None:
+        pass
+
+    def has_waited(self, task: Task, nanoseconds: int) -> None:
+        pass
+
+    def waiting_since(self, task: Task) -> int:
+        stamp = task.area[Slot.STAMP] if task.area and not task.native_run else 0
+        return self._clock.time_of(stamp) if stamp else time.monotonic_ns()
+
+    def tick(self, now: int) -> int:
+        return NEVER

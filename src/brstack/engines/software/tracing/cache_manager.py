@@ -1,0 +1,252 @@
+"""Gives each process a view of its user's cache: maps it, follows its growth, and takes it away."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+
+from brstack.engines import procfs
+from brstack.engines.software.backend import Registers, state_translation, syscalls
+from brstack.engines.software.cache import arena as arenas
+from brstack.engines.software.cache.area import ThreadArea
+from brstack.engines.software.cache.arena import Arena
+from brstack.engines.software.cache.code_cache import CodeCache
+from brstack.engines.software.cache.layout import MOST_THREADS, Slot
+from brstack.engines.software.cache.view import CacheView
+from brstack.engines.software.tracing import inject, syscall_restart, unsupported
+from brstack.engines.software.tracing.control import Control
+from brstack.engines.software.tracing.file_writers import FileId
+from brstack.engines.software.tracing.identity import Identity, identity_of
+from brstack.engines.software.tracing.inject import Injection
+from brstack.engines.software.tracing.task import Mode, Release, Space, Task
+from brstack.engines.software.tracing.unsupported import Unrecordable
+
+
+class CacheManager:
+    def __init__(self, control: Control, mode: Mode) -> None:
+        self._control, self._mode = control, mode
+        self._caches: dict[Hashable, CodeCache] = {}
+
+    def prepare(
+        self, task: Task, space: Space, registers: Registers
+    ) -> tuple[CacheView, ThreadArea] | None:
+        """None means not yet: the thread has been parked or set to work, and will stop again."""
+        if space.arena is None:
+            areas = procfs.areas(task.tid)
+            space.padding = inject.find_padding(areas, space.code.memory)
+            space.arena = Arena(arenas.choose_base(areas), self._mode.is_continuous)
+        arena = space.arena
+        if arena.failure:
+            raise Unrecordable(f"it cannot map the code cache ({arena.failure.strerror})")
+        if not arena.calls:
+            cache = self._cache_for(task, space)
+            if space.view and space.view.cache is not cache and not self._move(space, cache):
+                space.parked.append(task)
+                return None
+            space.is_moving = False
+            self._map(task, arena, cache)
+            if not arena.calls and (area := self._area_of(task, space, arena, cache)):
+                assert space.view
+                space.is_newborn = False
+                return space.view, area
+        self._inject(task, space, arena, registers)
+        return None
+
+    def retire(self, file: FileId) -> None:
+        for cache in self._caches.values():
+            cache.retire(file)
+
+    def end_injection(self, task: Task, space: Space, result: int | None) -> Registers:
+        """`result` is None if something else stopped the thread before it made the call."""
+        assert task.injection and space.arena
+        injection, task.injection, space.injector = task.injection, None, None
+        self._wake_parked(space)
+        registers, result = injection.end(result)
+        if result is not None:
+            space.arena.calls.pop(0).done(result)
+        if injection.is_overheard:
+            space.arena.failure = OSError(0, "another process has mapped its part")
+        return registers
+
+    def take_out(
+        self, task: Task, space: Space, registers: Registers | None
+    ) -> state_translation.Departure | None:
+        """Collects a thread's log. If it was stopped in the cache, translates its registers."""
+        view, area = space.view, task.area
+        if not (task.inside and view and area):
+            return None
+        departure = None
+        if registers and view.holds(registers.pc):
+            departure = state_translation.leave(view, area, registers, space.code.memory)
+        if task.log and registers and departure:
+            task.log.collect(departure.log_end)
+            task.log.pc = registers.pc
+        elif task.log:
+            task.log.pc = area[Slot.PC] if area[Slot.LEFT] else task.log.pc
+            task.log.drain()
+            task.log.mark_gap()
+        task.inside = False
+        area[Slot.REMAP_END] = 0
+        self._mode.end(task)
+        if task.is_evicted:
+            task.is_evicted = False
+            area.forget_targets()
+            self._wake_parked(space)
+        return departure
+
+    def remove(self, task: Task, space: Space) -> None:
+        """The thread has ended, run exec or been let go."""
+        self.take_out(task, space, None)
+        self._drop_log(task, space)
+        del space.tasks[task.tid]
+        task.space = None
+        if task.injection:
+            task.injection.abandon()
+            space.injector = task.injection = None
+        self._wake_parked(space)
+        if not space.tasks:
+            self._forget_arena(space)
+            space.close()
+
+    def unmap(self, task: Task, space: Space, registers: Registers) -> bool:
+        """Has the last thread out unmap the cache. Returns whether this one is doing so."""
+        if not space.arena or not space.is_mapped or space.is_occupied:
+            return False
+        if space.injector:
+            space.parked.append(task)
+            return True
+        if space.arena.span:
+            self._drop_view(space)
+            space.arena.unmap()
+        elif not space.arena.is_unmapping:
+            space.arena.calls.clear()
+            return False
+        self._inject(task, space, space.arena, registers)
+        return True
+
+    def abandon(self, space: Space) -> None:
+        """Gives up on unmapping the process's side."""
+        self._drop_view(space)
+        space.arena = None
+
+    def request_exit(self, space: Space) -> None:
+        """Stops the threads that a release still needs, except those that a stop could harm."""
+        for task in space.tasks.values():
+            if task.inside and task.area and space.view:
+                task.area[Slot.STOP] = True
+                with suppress(OSError):
+                    call = syscall_restart.blocked_call(task.tid)
+                    if call and not space.view.holds(call[2]):
+                        self.take_out(task, space, None)
+        tasks = list(space.tasks.values())
+        if space.is_occupied:
+            tasks = [task for task in tasks if task.inside]
+        elif space.is_mapped:
+            tasks = [] if space.injector else sorted(tasks, key=_harm_of_stop)[:1]
+        elif space.release is Release.ON_EXIT:
+            return
+        for task in tasks:
+            if not task.stop_wanted and _harm_of_stop(task) < 3:
+                task.interrupt()
+
+    def _identity(self, task: Task, space: Space) -> Identity:
+        if space.identity is None or not self._mode.is_continuous:
+            space.identity = identity_of(task.tid)
+        return space.identity
+
+    def _cache_for(self, task: Task, space: Space) -> CodeCache:
+        """A full one is left to the processes that have it, until they next need more."""
+        key = self._identity(task, space).cache_key
+        cache = self._caches.get(key)
+        if cache is None or not cache.make_room():
+            cache = self._caches[key] = CodeCache()
+        return cache
+
+    def _move(self, space: Space, cache: CodeCache) -> bool:
+        """Threads that sleep in a system call can stay, since all caches have the same routines."""
+        assert space.view
+        space.is_moving = True
+        space.code.forget_all()
+        if any(task.is_evicted for task in space.tasks.values()):
+            return False
+        space.catch_up()
+        space.view.use(cache)
+        space.code.use(space.view)
+        return True
+
+    def _map(self, task: Task, arena: Arena, cache: CodeCache) -> None:
+        if arena.code_id == cache.segment.id and arena.data:
+            return
+        # The call that maps a larger copy replaces whatever is in its way.
+        growth = range(arena.span.stop, arena.base + cache.segment.size)
+        if arena.end and growth and arenas.is_taken(procfs.areas(task.tid), growth):
+            raise Unrecordable(unsupported.TOOK_OUR_MEMORY)
+        cache.write_exits(arena.thread_count)
+        arena.map(self._control.segment, cache.segment, cache.process_segment)
+
+    def _area_of(
+        self, task: Task, space: Space, arena: Arena, cache: CodeCache
+    ) -> ThreadArea | None:
+        """Without one, it plans to map more."""
+        if space.view is None:
+            space.view = CacheView(arena, cache)
+            space.code.use(space.view)
+        if task.area is None:
+            cache.write_exits(arena.thread_count)
+            task.area = space.view.take_area()
+            if task.area:
+                self._control.listen_to(task, task.area.mailbox)
+            elif not arena.add_threads():
+                raise Unrecordable(f"it has more than {MOST_THREADS} threads")
+        return task.area
+
+    def _inject(self, task: Task, space: Space, arena: Arena, registers: Registers) -> None:
+        if space.injector:
+            space.parked.append(task)
+            return
+        # Threads can differ, and a change of group is not reported.
+        identity = space.identity if space.is_newborn else None
+        task.injection = Injection(
+            task.tid,
+            registers,
+            arena.calls[0],
+            space.code.memory,
+            space.padding,
+            identity if identity and not identity.must_borrow else identity_of(task.tid),
+        )
+        space.injector = task
+        task.resume()
+
+    def _wake_parked(self, space: Space) -> None:
+        while space.parked:
+            space.parked.pop().stop_again()
+
+    def _drop_log(self, task: Task, space: Space) -> None:
+        if task.log:
+            task.log.mark_gap()
+            task.log.flush()
+        if task.area and space.view:
+            task.area[Slot.REQUEST] = task.area[Slot.NUDGED] = task.area[Slot.REPORTED_CALL] = 0
+            self._control.ignore(task.area.mailbox)
+            space.view.return_area(task.area)
+        task.log = task.area = None
+
+    def _drop_view(self, space: Space) -> None:
+        for task in space.tasks.values():
+            self.take_out(task, space, None)
+            self._drop_log(task, space)
+        space.view = None
+        space.code.use(None)
+
+    def _forget_arena(self, space: Space) -> None:
+        if space.arena and space.view:
+            space.view.cache.keep_spare(space.arena.data[0])
+        space.arena = space.view = None
+
+
+def _harm_of_stop(task: Task) -> int:
+    """0: none. 2: a timeout may start again. 3: a read or a write may be cut short."""
+    with suppress(OSError):
+        call = syscall_restart.blocked_call(task.tid)
+        if call and call[0] not in syscalls.RESTARTED_EXACTLY:
+            return 3 if syscall_restart.is_transferring(task.tid) else 2
+        return 1 if call else 0
+    return 0

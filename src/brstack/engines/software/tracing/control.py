@@ -1,0 +1,83 @@
+"""The supervisor's waiting, and the page in which all recorded processes can read its state."""
+
+import ctypes
+import mmap
+import os
+import struct
+import threading
+import time
+from array import array
+from contextlib import suppress
+
+from brstack.engines.software import libc
+from brstack.engines.software.backend import syscalls
+from brstack.engines.software.cache import layout
+from brstack.engines.software.cache.segment import Segment
+from brstack.engines.software.tracing.doorbell import Doorbell
+from brstack.engines.software.tracing.memory import ProcFile
+from brstack.engines.software.tracing.task import Task
+
+_SUPERVISOR_SPIN_NS = 150_000
+_THREAD_SPINS = 3000
+_TURN_NS = 100_000
+_KEEP_POLICY = 0x08
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+
+
+class Control:
+    def __init__(self) -> None:
+        self.segment = Segment(layout.PAGE, is_public=True)
+        self._words = libc.view(self.segment.address, layout.PAGE).cast("I")
+        self._doorbell = Doorbell(self.segment.address)
+        self._askers: dict[int, Task] = {}
+        self._load = ProcFile(os.getpid(), "../loadavg")
+        self._spin_until = 0
+        self.has_spare = False
+        self.take_child_signal = self._doorbell.take_child_signal
+        self._hold_lock()
+        _ask_for_short_turns()
+        self.judge_load()
+
+    def listen_to(self, task: Task, mailbox: int) -> None:
+        self._askers[mailbox] = task
+        self._doorbell.watch(array("Q", self._askers).tobytes())
+
+    def ignore(self, mailbox: int) -> None:
+        del self._askers[mailbox]
+        self._doorbell.watch(array("Q", self._askers).tobytes())
+
+    def judge_load(self) -> None:
+        """Spinning spares both sides a wake-up, but only if each has a processor to itself."""
+        runnable = int(self._load.read().split()[3].partition(b"/")[0])
+        self.has_spare = len(os.sched_getaffinity(0)) > 1 and runnable <= (os.cpu_count() or 1)
+        self._words[layout.SPINS // 4] = _THREAD_SPINS if self.has_spare else 0
+
+    def expect_more(self, nanoseconds: int = 0) -> None:
+        """Keeps us awake for at least that long."""
+        if self.has_spare:
+            until = time.monotonic_ns() + max(nanoseconds, _SUPERVISOR_SPIN_NS)
+            self._spin_until = max(self._spin_until, until)
+
+    def wait(self, now: int, until: int) -> list[Task]:
+        """Returns the threads that have asked for something, if any."""
+        mailboxes = self._doorbell.wait(self._spin_until - now, until - now)
+        return [self._askers[mailbox] for mailbox in mailboxes]
+
+    def _hold_lock(self) -> None:
+        """The kernel marks a robust futex when its owner dies, however that happens."""
+        self._words[layout.SUPERVISOR_LOCK // 4] = threading.get_native_id()
+        # A list's head (first entry, offset to the word, entry in hand) and then its one entry.
+        # It must outlast the interpreter, and no recorded process may reach it.
+        head = libc.mmap(0, layout.PAGE, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+        entry, lock = head + 24, self.segment.address + layout.SUPERVISOR_LOCK
+        libc.view(head, 32)[:] = struct.pack("QqQQ", entry, lock - entry, 0, head)
+        libc.syscall(syscalls.SET_ROBUST_LIST, head, 24, 0)
+
+
+def _ask_for_short_turns() -> None:
+    """From Linux 6.12, that lets us run as soon as we wake, even on a busy processor."""
+    nice = os.getpriority(os.PRIO_PROCESS, 0)
+    fields = struct.pack("IIQiIQ16x", 48, 0, _KEEP_POLICY, nice, 0, _TURN_NS)
+    attributes = ctypes.create_string_buffer(fields)
+    with suppress(OSError):
+        libc.syscall(syscalls.SCHED_SETATTR, 0, ctypes.addressof(attributes), 0)

@@ -1,0 +1,340 @@
+"""Decides what each stopped thread does next.
+
+Every stop but a fast entry follows one path. The thread is first taken out of the cache, so that
+signal handlers, the kernel and core dumps see only the program's own state. It then *settles*: it
+goes back in, runs natively, makes a system call of ours, or is let go.
+"""
+
+import errno
+import signal
+import time
+
+from brstack.engines import procfs
+from brstack.engines.software.backend import Registers, machine_code, state_translation, syscalls
+from brstack.engines.software.cache import layout
+from brstack.engines.software.cache.area import ThreadArea
+from brstack.engines.software.cache.layout import Slot
+from brstack.engines.software.cache.view import CacheView
+from brstack.engines.software.tracing import ptrace, rseq, syscall_restart, unsupported
+from brstack.engines.software.tracing.ptrace import Report
+from brstack.engines.software.tracing.task import NativeRun, Release, Space, Task, Wait
+from brstack.engines.software.tracing.tracees import Tracees
+from brstack.engines.software.tracing.unsupported import Unrecordable
+from brstack.model.branch import Branch, BranchType
+from brstack.model.events import Lost
+
+STOP_SIGNALS = frozenset({signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
+_DATA_FAULTS = {signal.SIGSEGV, signal.SIGBUS}
+_FAULTS = _DATA_FAULTS | {signal.SIGILL, signal.SIGFPE, signal.SIGTRAP, signal.SIGSYS}
+_TRAP_TRACE = 2
+_NATIVE_NS = 1_000_000
+# After so many signals with no progress between them, a thread runs natively for a while.
+_SIGNAL_STORM = 32
+_STEPPABLE = {BranchType.IND, BranchType.IND_CALL, BranchType.RET, BranchType.ERET}
+
+Departure = state_translation.Departure
+
+
+class Dispatcher:
+    def __init__(self, tracees: Tracees) -> None:
+        self._tracees = tracees
+        self._mode, self._caches, self._output = tracees.mode, tracees.caches, tracees.output
+        # The threads that may have to be stopped at a set time.
+        self._timed: set[Task] = set()
+
+    def on_stop(self, task: Task, space: Space, report: Report) -> None:
+        registers = Registers.of(task.tid)
+        if task.birth_pc:
+            state_translation.leave_at_birth(registers, task.birth_pc)
+            registers.give_to(task.tid)
+            task.birth_pc = 0
+        at_call = report.signal == ptrace.SYSCALL_TRAP
+        if at_call and ptrace.is_entering_syscall(task.tid):
+            self._on_call_entry(task, space, registers)
+            return
+        if at_call and space.calls_to_watch and self._is_in_cache(task, space, registers):
+            task.resume()  # the burst goes on
+            return
+        if task.injection:
+            registers = self._caches.end_injection(
+                task, space, registers.result if at_call else None
+            )
+        elif at_call:
+            self._on_call_exit(task, space, registers)
+        if departure := self._caches.take_out(task, space, registers):
+            registers.give_to(task.tid)
+        if task.area and task.area[Slot.REPORTED_CALL]:
+            self._tracees.on_reported_call(task, space, registers.result)
+        self._note_position(task, registers)
+        stepping, task.stepping = task.stepping, None
+        task.is_suspended = report.event == ptrace.STOP and report.signal in STOP_SIGNALS
+
+        if at_call and (registers.restarting or syscall_restart.was_interrupted(registers)):
+            task.stop_again()  # only signal delivery restarts a call and restores its mask
+        elif at_call or report.event == ptrace.STOP:
+            if task.is_suspended and space.release is Release.NO:
+                task.passing = task.stop_wanted = False
+                self._mode.end(task)
+                ptrace.listen(task.tid)
+            else:
+                self._settle(task, space, registers, departure)
+        elif stepping and _is_single_step(task, report.signal):
+            if task.log:
+                task.log.add(stepping._replace(target=registers.pc))
+            self._settle(task, space, registers, None)
+        else:
+            self._on_signal(task, space, registers, report.signal, departure)
+
+    def tick(self, now: int) -> int:
+        """Returns when to tick next."""
+        soonest = now + 10**9
+        for task in list(self._timed):
+            timer = task.native_run or task.wait
+            due = timer.deadline if timer else 0
+            if due > now:
+                soonest = min(soonest, due)
+            else:
+                self._timed.remove(task)
+                if due and task.space:
+                    task.interrupt()
+        return soonest
+
+    def _is_in_cache(self, task: Task, space: Space, registers: Registers) -> bool:
+        return task.inside and space.view is not None and space.view.holds(registers.pc)
+
+    def _on_call_entry(self, task: Task, space: Space, registers: Registers) -> None:
+        if task.wait and task.wait.number != registers.call and not task.injection:
+            task.wait = None
+        if task.injection or self._is_in_cache(task, space, registers):
+            task.resume()
+            return
+        task.passing = False
+        space.calls_to_watch = max(space.calls_to_watch - 1, 0)
+        number, arguments = registers.call, registers.arguments
+        task.changing = unsupported.changed_by_call(task.tid, number, arguments)
+        reason = unsupported.of_call(number, arguments, space.code.memory)
+        space.note_call(number, arguments)
+        if number == syscalls.MLOCKALL and space.arena and space.arena.end > layout.FIRST_CODE:
+            reason = unsupported.LOCKS_MEMORY
+        if space.may_trace and not space.calls_to_watch:
+            reason = reason or unsupported.MAY_USE_PTRACE
+        for changed in task.changing:
+            space.code.forget(changed.start, changed.stop)
+            reason = unsupported.TOOK_OUR_MEMORY if space.touches_cache(changed) else reason
+        traced = self._tracees.tasks.get(unsupported.traced_by_call(number, arguments) or 0)
+        if reason:
+            self._tracees.let_go_before_call(task, task, reason)
+        elif traced and traced.space is not space:
+            self._tracees.let_go_before_call(traced, task, "another process traces it")
+        else:
+            task.resume()
+
+    def _on_call_exit(self, task: Task, space: Space, registers: Registers) -> None:
+        # Once more, for another thread may have translated the old code meanwhile.
+        for changed in task.changing or ():
+            space.code.forget(changed.start, changed.stop)
+        if task.changing is not None and registers.call == syscalls.PRCTL:
+            self._tracees.check_name(task)
+        task.changing = None
+        if registers.result != -errno.EINTR:
+            task.wait = None
+
+    def _note_position(self, task: Task, registers: Registers) -> None:
+        if task.signalled_stack not in (None, registers.sp):
+            task.wait = None
+            if task.log:
+                task.log.mark_gap()
+        task.signalled_stack = None
+        if task.log:
+            task.log.pc = registers.pc
+
+    def _on_signal(
+        self,
+        task: Task,
+        space: Space,
+        registers: Registers,
+        number: int,
+        departure: Departure | None,
+    ) -> None:
+        task.passing = False
+        if number in _FAULTS and (info := ptrace.signal_info(task.tid)).code > 0:
+            task.native_run = None
+            if departure and not self._is_programs_fault(task, space, registers, departure, info):
+                task.stop_wanted = False
+                space.code.forget_around(registers.pc)
+                self._run_natively(task, registers, "the code cache could not run part of it")
+                return
+        if departure:
+            task.signals_in_a_row = task.signals_in_a_row + 1 if departure.resuming else 0
+        self._restart_interrupted_call(task, space, registers)
+        # Look again once the kernel has acted on the signal.
+        wants_to_return = self._mode.is_continuous and not task.native_run
+        if wants_to_return or task.wait or self._remainder(task, space, registers):
+            task.stop_wanted, task.signalled_stack = True, registers.sp
+        task.resume(number)
+
+    def _is_programs_fault(
+        self,
+        task: Task,
+        space: Space,
+        registers: Registers,
+        departure: Departure,
+        info: ptrace.SignalInfo,
+    ) -> bool:
+        if info.number in _DATA_FAULTS:
+            return departure.may_fault
+        is_step = info.number == signal.SIGTRAP and info.code == _TRAP_TRACE
+        # The program has just set the trap flag, and the first instruction since was ours.
+        if is_step and space.code.memory.read(registers.pc - 1, 1) == machine_code.STARTS_STEPPING:
+            return False
+        if space.view and space.view.holds(info.address):
+            info.address = registers.pc
+            ptrace.set_signal_info(task.tid, info)
+        return True
+
+    def _restart_interrupted_call(self, task: Task, space: Space, registers: Registers) -> None:
+        """If a handler runs after all, the kernel turns this back into EINTR."""
+        if not syscall_restart.was_interrupted(registers) or not registers.is_64_bit:
+            return
+        if task.wait is None and (
+            timeout := syscall_restart.timeout_of(task.pid, registers, space.code.memory)
+        ):
+            deadline = self._mode.waiting_since(task) + timeout.nanoseconds
+            task.wait = Wait(registers.call, deadline, timeout.result)
+            self._timed.add(task)
+        if task.wait and time.monotonic_ns() >= task.wait.deadline:
+            registers.result, task.wait = task.wait.result, None
+        else:
+            registers.result = syscalls.RESTART_WITHOUT_HANDLER
+        registers.give_to(task.tid)
+
+    def _remainder(
+        self, task: Task, space: Space, registers: Registers
+    ) -> syscall_restart.Remainder | None:
+        scratch = task.area.thread_base + layout.VECTORS if task.area else 0
+        return syscall_restart.remainder_of(task.tid, registers, space.code.memory, scratch)
+
+    def _settle(
+        self, task: Task, space: Space, registers: Registers, departure: Departure | None
+    ) -> None:
+        task.stop_wanted = False
+        self._end_native_run(task, registers)
+        self._restart_interrupted_call(task, space, registers)
+        try:
+            if not departure and self._is_in_critical_section(task, space, registers):
+                self._run_natively(task, registers, unsupported.RSEQ)
+            elif departure and departure.doomed:
+                self._run_natively(task, registers, "it branches to something that is no address")
+            elif space.release is Release.NO:
+                self._go_on(task, space, registers)
+            else:
+                self._let_go(task, space, registers)
+        except (ProcessLookupError, FileNotFoundError):
+            raise
+        except (Unrecordable, OSError) as error:
+            self._tracees.give_up(task, space, error)
+            task.stop_again()
+
+    def _go_on(self, task: Task, space: Space, registers: Registers) -> None:
+        remainder = self._remainder(task, space, registers)
+        if task.passing or not (remainder or self._mode.wants(task, space, registers)):
+            self._mode.end(task)
+            task.resume()
+        elif not registers.is_64_bit or registers.steps_itself:
+            self._run_natively(task, registers, "it runs 32-bit code, or single-steps itself")
+        elif task.signals_in_a_row > _SIGNAL_STORM:
+            task.signals_in_a_row = 0
+            self._run_natively(
+                task, registers, "signals come faster than they can be followed", 20 * _NATIVE_NS
+            )
+        elif home := self._caches.prepare(task, space, registers):
+            self._enter(task, space, *home, registers, remainder is not None)
+
+    def _let_go(self, task: Task, space: Space, registers: Registers) -> None:
+        if space.view and task.area and self._remainder(task, space, registers):
+            self._enter(task, space, space.view, task.area, registers, True)
+        elif self._caches.unmap(task, space, registers):
+            pass
+        elif space.is_mapped:
+            task.resume()
+        else:
+            self._tracees.detach(task)
+
+    def _enter(
+        self,
+        task: Task,
+        space: Space,
+        view: CacheView,
+        area: ThreadArea,
+        registers: Registers,
+        is_cut_short: bool,
+    ) -> None:
+        if registers.restarting and (
+            registers.call in syscalls.WATCHED | syscalls.OPENING
+            or space.code.memory.read(registers.next_pc, len(syscalls.INSTRUCTION))
+            != syscalls.INSTRUCTION
+        ):
+            registers.restart_by_hand()
+            registers.give_to(task.tid)
+        needs_block = not (is_cut_short or registers.restarting)
+        if needs_block and not space.code.translate(task.tid, registers.pc, True):
+            self._run_untranslated(task, space, registers)
+            return
+        remainder = self._remainder(task, space, registers) if is_cut_short else None
+        self._mode.begin(task, view, area, registers)
+        if remainder:
+            area.write(layout.VECTORS, remainder.vectors)
+            state_translation.finish_transfer(view, area, registers, remainder.arguments)
+        else:
+            state_translation.enter(view, area, registers)
+        area[Slot.STOP] = space.release is not Release.NO
+        registers.give_to(task.tid)
+        task.inside = True
+        task.resume()
+
+    def _is_in_critical_section(self, task: Task, space: Space, registers: Registers) -> bool:
+        """The kernel is about to abort it, and would not if the thread were moved."""
+        section = rseq.armed_section(task.tid, space.code.memory)
+        if section:
+            space.code.add_section(section)
+        return section is not None and registers.pc in section
+
+    def _run_untranslated(self, task: Task, space: Space, registers: Registers) -> None:
+        """The rare far branch can be stepped over. Anything else leaves a gap."""
+        code = space.code.memory.read(registers.pc, machine_code.LONGEST_INSTRUCTION)
+        found, instruction = machine_code.identify(code, registers.pc)
+        if found and found in _STEPPABLE and self._mode.is_continuous and _can_trap(task):
+            task.stepping = Branch(registers.pc, 0, found.flags)
+            ptrace.step(task.tid)
+        elif space.code.leads_to_critical_section(registers.pc):
+            self._run_natively(task, registers, unsupported.RSEQ)
+        else:
+            self._run_natively(task, registers, f"the code cache cannot run `{instruction}`")
+
+    def _run_natively(
+        self, task: Task, registers: Registers, reason: str, duration: int = _NATIVE_NS
+    ) -> None:
+        """Lets the thread run natively until its next system call, or for a short while."""
+        self._mode.end(task)
+        if self._mode.is_continuous:
+            if task.log:
+                task.log.mark_gap()
+            task.native_run = NativeRun(registers.pc, time.monotonic_ns() + duration, reason)
+            self._timed.add(task)
+        task.resume()
+
+    def _end_native_run(self, task: Task, registers: Registers) -> None:
+        native_run, task.native_run = task.native_run, None
+        if native_run and native_run.pc != registers.pc:
+            self._output.write(Lost(time.monotonic_ns(), *task.ids, 1))
+            self._output.warn(f"parts of {task.name} ran unrecorded, because {native_run.reason}")
+
+
+def _is_single_step(task: Task, number: int) -> bool:
+    return number == signal.SIGTRAP and ptrace.signal_info(task.tid).code == _TRAP_TRACE
+
+
+def _can_trap(task: Task) -> bool:
+    """A trap would reset SIGTRAP's handler, were the signal blocked or ignored."""
+    status = procfs.status(task.tid)
+    return not (int(status["SigBlk"], 16) | int(status["SigIgn"], 16)) >> signal.SIGTRAP - 1 & 1

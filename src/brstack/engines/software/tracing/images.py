@@ -1,0 +1,155 @@
+"""What the engine needs from the ELF files that a process has mapped."""
+
+import os
+import stat
+from contextlib import suppress
+from functools import cache, lru_cache
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from brstack.engines import procfs
+from brstack.engines.procfs import Area
+from brstack.engines.software import libc
+from brstack.engines.software.tracing.memory import check_descriptor
+from brstack.model.errors import FormatError
+from brstack.symbols.elf import Elf, Segment
+
+VDSO = "[vdso]"
+_LEAK_CHECKER_NAMES = (b"\0libasan.", b"\0liblsan.", b"\0__lsan_", b"\0__asan_init\0")
+
+
+class Image(NamedTuple):
+    build_id: bytes = b""
+    build_id_address: int | None = None
+    segments: tuple[Segment, ...] = ()
+    # The ELF addresses of its rseq descriptors.
+    descriptors: range = range(0)
+
+
+class CodeFile:
+    """A file that a process has mapped, open for as long as some process has."""
+
+    def __init__(self, version: "_File") -> None:
+        self.descriptor = -1
+        self.descriptor = os.open(version.path, os.O_RDONLY | os.O_NONBLOCK)
+        self.id = version.device, version.inode
+        self.modified = version.modified
+        opened = os.fstat(self.descriptor)
+        if (opened.st_dev, opened.st_ino) != self.id:  # the path has just come to mean another
+            raise FileNotFoundError
+        self._written = opened.st_mtime_ns, opened.st_size
+        check_descriptor(self.descriptor)
+        try:
+            self.image = _image(version._replace(path=f"/proc/self/fd/{self.descriptor}"))
+        except FormatError:
+            self.image = Image()
+
+    def __del__(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+
+    @property
+    def has_changed(self) -> bool:
+        now = os.fstat(self.descriptor)
+        return (now.st_mtime_ns, now.st_size) != self._written
+
+    def read(self, offset: int, size: int) -> bytes:
+        return os.pread(self.descriptor, size, offset)
+
+
+class OwnVdso:
+    """Every 64-bit process has the same vDSO, and only our own copy can be trusted."""
+
+    id, modified, has_changed = (0, 0), 0, False
+
+    def __init__(self) -> None:
+        areas = [area for area in procfs.areas(os.getpid()) if area.path == VDSO]
+        self._code = b"".join(libc.view(area.start, area.end - area.start) for area in areas)
+        self.image = _describe(Elf(self._code)) if areas else Image()
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._code[offset : offset + size]
+
+
+_own_vdso = cache(OwnVdso)
+_open_files: WeakValueDictionary[tuple[int, ...], CodeFile] = WeakValueDictionary()
+
+
+def file_of(tid: int, area: Area) -> CodeFile | OwnVdso | None:
+    """None if the area maps no file that we can find."""
+    if area.path == VDSO:
+        return _own_vdso()
+    # Only root can follow the first, and only root could be misled by the others into reading
+    # what the process cannot.
+    mapped = f"/proc/{tid}/map_files/{area.start:x}-{area.end:x}"
+    others = area.path, f"/proc/{tid}/root{area.path}", f"/proc/{tid}/exe"
+    for path in (mapped, *others) if area.inode else ():
+        with suppress(OSError):
+            if (version := _File.at(path)).inode == area.inode:
+                if (file := _open_files.get(version[1:])) is None:
+                    file = _open_files[version[1:]] = CodeFile(version)
+                return file
+    return None
+
+
+def changed_files() -> list[CodeFile]:
+    return [file for file in _open_files.values() if file.has_changed]
+
+
+class Links(NamedTuple):
+    """What a program's symbols and libraries show that it may do."""
+
+    ptrace: bool = False
+    leak_checker: bool = False
+
+
+def links_of(tid: int) -> Links:
+    try:
+        return _links(_File.at(f"/proc/{tid}/exe"))
+    except (OSError, FormatError):
+        return Links()
+
+
+class _File(NamedTuple):
+    """A key for what has been read from a file, whichever path led to it."""
+
+    path: str
+    device: int
+    inode: int
+    modified: int
+
+    @classmethod
+    def at(cls, path: str) -> "_File":
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise FileNotFoundError
+        return cls(path, status.st_dev, status.st_ino, status.st_ctime_ns)
+
+    def __hash__(self) -> int:
+        return hash(self[1:])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _File) and self[1:] == other[1:]
+
+
+@lru_cache(1024)
+def _image(file: _File) -> Image:
+    with Elf.open(file.path) as elf:
+        return _describe(elf)
+
+
+@lru_cache(1024)
+def _links(file: _File) -> Links:
+    with Elf.open(file.path) as elf:
+        is_dynamic = elf.section(".interp") is not None
+        strings = elf.section(".dynstr" if is_dynamic else ".strtab")
+        names = elf.contents(strings) if strings else b""
+    return Links(b"\0ptrace\0" in names, any(name in names for name in _LEAK_CHECKER_NAMES))
+
+
+def _describe(elf: Elf) -> Image:
+    section = elf.section("__rseq_cs")
+    descriptors = (
+        range(section.address, section.address + section.size, 32) if section else range(0)
+    )
+    return Image(elf.build_id, elf.build_id_address, elf.segments, descriptors)

@@ -1,0 +1,183 @@
+"""The recorder's loop: serves the threads in the cache, handles stops, and decides when to end."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+
+from brstack.engines import launch
+from brstack.engines.launch import Command, HeldSignals
+from brstack.engines.software.tracing import ptrace, requests
+from brstack.engines.software.tracing.control import Control
+from brstack.engines.software.tracing.dispatcher import STOP_SIGNALS, Dispatcher
+from brstack.engines.software.tracing.ptrace import Report
+from brstack.engines.software.tracing.task import Release
+from brstack.engines.software.tracing.tracees import Tracees
+
+_TERMINAL_STOPS = STOP_SIGNALS - {signal.SIGSTOP}
+HELD_SIGNALS = launch.ENDING_SIGNALS | _TERMINAL_STOPS
+
+_ROUND_NS = 50_000_000
+_RELEASE_TICK_NS = 500_000
+_LONGEST_RELEASE_NS = 5_000_000_000
+_REPORTS_AT_ONCE = 32
+
+
+class Supervisor:
+    """Records `command`, or else whatever `tracees` has adopted while `command` runs."""
+
+    def __init__(
+        self,
+        tracees: Tracees,
+        control: Control,
+        signals: HeldSignals,
+        command: Command | None,
+        duration: float | None,
+    ) -> None:
+        self._tracees, self._control, self._signals = tracees, control, signals
+        self._command = command
+        self._is_attached = command is None or command.pid not in tracees.tasks
+        self._dispatcher = Dispatcher(tracees)
+        self._stop_at = time.monotonic_ns() + int(duration * 1e9) if duration else None
+        self._give_up_at = 0
+        self._next_round = 0
+        self._has_more_reports = True
+        # Signals that only we may have been sent, and those that the command has had.
+        self._to_forward: set[int] = set()
+        self._command_got: dict[int, int] = {}
+        self._suspend_wanted = False
+        self.wait_status: int | None = None
+
+    def run(self) -> None:
+        tracees, control = self._tracees, self._control
+        next_tick = 0
+        while True:
+            now = time.monotonic_ns()
+            if now >= next_tick:
+                next_tick = self._tick(now)
+                if self._is_over(now):
+                    break
+            for task in control.wait(now, 0 if self._has_more_reports else next_tick):
+                requests.serve(task, tracees)
+                control.expect_more()
+            if control.take_child_signal() or self._has_more_reports:
+                self._take_reports()
+                next_tick = 0
+        self._finish()
+
+    def _tick(self, now: int) -> int:
+        tracees = self._tracees
+        if now >= self._next_round:
+            self._next_round = now + _ROUND_NS
+            self._end_round(now)
+        if not self._give_up_at and self._should_stop(now):
+            self._stop(now)
+        tracees.tick(now)
+        soonest = min(self._next_round, self._dispatcher.tick(now), tracees.mode.tick(now))
+        return min(soonest, now + _RELEASE_TICK_NS) if tracees.releasing else soonest
+
+    def _should_stop(self, now: int) -> bool:
+        return (
+            self.wait_status is not None
+            or (self._is_attached and not self._tracees.tasks)
+            or self._tracees.output.has_failed
+            or (self._stop_at is not None and now >= self._stop_at)
+        )
+
+    def _stop(self, now: int) -> None:
+        stays_for_command = not self._is_attached and self.wait_status is None
+        self._tracees.release_all(Release.DETACH if stays_for_command else Release.ON_EXIT)
+        self._give_up_at = now + _LONGEST_RELEASE_NS
+
+    def _is_over(self, now: int) -> bool:
+        if not self._give_up_at or not (self._is_attached or self.wait_status is not None):
+            return False
+        return not self._tracees.releasing or now > self._give_up_at
+
+    def _finish(self) -> None:
+        tracees = self._tracees
+        for task in list(tracees.tasks.values()):
+            if task.space and task.space.is_mapped:
+                tracees.output.warn(
+                    f"the code cache stays mapped in {task.name}, "
+                    "because a thread could not be stopped without harm"
+                )
+            if task.log:
+                task.log.drain()
+                task.log.mark_gap()
+                task.log.flush()
+        if tracees.has_begun:
+            tracees.output.end_round(time.monotonic_ns())
+
+    def _end_round(self, now: int) -> None:
+        tracees = self._tracees
+        for task in tracees.tasks.values():
+            if task.log and tracees.mode.is_continuous:
+                task.log.drain()
+                if task.log.flush():
+                    tracees.check_name(task)
+        if tracees.has_begun:
+            tracees.output.end_round(now)
+        tracees.check_files()
+        self._control.judge_load()
+        self._handle_signals(now)
+
+    def _handle_signals(self, now: int) -> None:
+        # A signal for the whole process group has had a round in which to reach the command.
+        while self._command and self._to_forward:
+            number = self._to_forward.pop()
+            if now - self._command_got.get(number, 0) > 4 * _ROUND_NS:
+                self._command.send(number)
+        while info := self._signals.take():
+            if info.si_signo in _TERMINAL_STOPS:
+                self._suspend_wanted = not self._is_attached
+            elif self._is_attached:
+                self._stop_at = now
+            elif not launch.sent_by_terminal(info):
+                self._to_forward.add(info.si_signo)
+        # The shell waits for us, but the command needs us until it has stopped.
+        task = self._tracees.tasks.get(self._command.pid) if self._command else None
+        if self._suspend_wanted and (task is None or task.is_suspended):
+            self._suspend_wanted = False
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _take_reports(self) -> None:
+        self._has_more_reports = False
+        for _ in range(_REPORTS_AT_ONCE):
+            report = ptrace.next_report()
+            if report is None:
+                return
+            # A thread can be killed at any moment; its death is reported next.
+            with suppress(ProcessLookupError, FileNotFoundError):
+                self._handle(report)
+            if self._tracees.mode.is_continuous:
+                self._control.expect_more()
+        self._has_more_reports = True
+
+    def _handle(self, report: Report) -> None:
+        tracees = self._tracees
+        task = tracees.tasks.get(report.tid)
+        is_command = self._command is not None and report.tid == self._command.pid
+        if task and self._command and task.pid == self._command.pid and not report.event:
+            self._command_got[report.signal] = time.monotonic_ns()
+        if report.wait_status is not None:
+            if is_command:
+                self.wait_status = report.wait_status
+            if task:
+                tracees.on_exit(task, is_stopped=False)
+        elif task is None:
+            tracees.on_stranger(report)
+        elif report.event == ptrace.EXEC:
+            tracees.on_exec(report.tid)
+        elif report.event == ptrace.EXIT:
+            tracees.on_exit(task, is_stopped=True)
+        elif task.space is None and not is_command:
+            tracees.let_go_of_failed(task)
+        elif task.space is None:
+            task.stop_wanted = False
+            task.resume(0 if report.event else report.signal)
+        elif report.event in (ptrace.FORK, ptrace.VFORK, ptrace.CLONE):
+            if first_stop := tracees.on_clone(task, task.space):
+                self._handle(first_stop)
+        else:
+            self._dispatcher.on_stop(task, task.space, report)

@@ -1,0 +1,301 @@
+"""Follows threads and processes as they begin, run exec and end, and lets them go."""
+
+import os
+import time
+from contextlib import suppress
+
+from brstack.engines import procfs
+from brstack.engines.software.backend import Registers, state_translation, syscalls
+from brstack.engines.software.cache.layout import Slot
+from brstack.engines.software.output import Output
+from brstack.engines.software.tracing import images, ptrace, unsupported
+from brstack.engines.software.tracing.cache_manager import CacheManager
+from brstack.engines.software.tracing.file_writers import FileId, FileWriters, writable_descriptors
+from brstack.engines.software.tracing.identity import identity_of
+from brstack.engines.software.tracing.memory import check_descriptor
+from brstack.engines.software.tracing.ptrace import Report
+from brstack.engines.software.tracing.task import Mode, Release, Space, Task
+from brstack.model.events import Comm, Exit, Fork, Lost
+
+# A debugger's child asks to be traced within its first few system calls.
+_CALLS_AFTER_FORK = 12
+# Watching slows each call down, so it cannot go on for ever.
+_CALLS_OF_A_TRACER = 5000
+
+
+class Tracees:
+    def __init__(self, mode: Mode, caches: CacheManager, output: Output) -> None:
+        self.mode, self.caches, self.output = mode, caches, output
+        self.tasks: dict[int, Task] = {}
+        self.releasing: set[Space] = set()
+        # Until then, the output must stay untouched: the command may yet fail to start.
+        self.has_begun = self.is_attached = self._has_command = False
+        self._ending = Release.NO
+        self._writers = FileWriters(lambda: [next(iter(each.tasks)) for each in self._spaces()])
+        # New threads that stopped before their parents did, and when.
+        self._unclaimed: dict[int, tuple[Report, int]] = {}
+
+    def adopt(self, tid: int, pid: int, space: Space | None) -> Task:
+        """Takes on a thread that has been seized."""
+        task = Task(tid, pid, int(procfs.status(tid)["PPid"]), procfs.name(tid))
+        self.tasks[tid] = task
+        if space:
+            self.output.write(Comm(time.monotonic_ns(), pid, tid, task.name))
+            self._join(task, space)
+        return task
+
+    def new_space(self, tid: int, pid: int) -> Space:
+        self.has_begun = True
+        space = Space(tid, pid, self.mode.is_continuous, self.output, self._writers)
+        if self._ending is not Release.NO:
+            self.release(space, self._ending)
+        return space
+
+    def on_stranger(self, report: Report) -> None:
+        if report.event == ptrace.STOP:
+            self._unclaimed[report.tid] = report, time.monotonic_ns()
+        elif report.event == ptrace.EXEC:
+            self.on_exec(report.tid)
+        else:
+            ptrace.resume(report.tid, 0 if report.event else report.signal)
+
+    def on_clone(self, parent: Task, space: Space) -> Report | None:
+        """Returns the child's first stop, if that has come already."""
+        tid, registers = ptrace.message(parent.tid), Registers.of(parent.tid)
+        flags = unsupported.clone_flags(registers.call, registers.arguments, space.code.memory)
+        is_thread = flags & syscalls.CLONE_THREAD
+        pid, parent_pid = (parent.pid, parent.parent_pid) if is_thread else (tid, parent.pid)
+        child = self.tasks[tid] = Task(tid, pid, parent_pid, parent.name)
+        self.output.write(Fork(time.monotonic_ns(), *child.ids, *parent.ids))
+        is_from_cache = parent.inside and space.view and space.view.holds(registers.pc)
+        if is_from_cache and parent.area:
+            child.birth_pc = state_translation.birth_pc(parent.area)
+        try:
+            if flags & syscalls.CLONE_VM:
+                self._join(child, space)
+            else:
+                copy = self.new_space(tid, pid)
+                copy.inherit(space)
+                self._join_newborn(child, copy, not self.is_attached)
+        except OSError as error:  # or it has been killed already
+            child.failure = error
+        if not is_thread:
+            self._watch_for_ptrace(parent, child)
+        if not self.mode.is_continuous:
+            # Its last burst is over, and after vfork it could not stop to say so.
+            self.caches.take_out(parent, space, None)
+        elif is_from_cache and flags & syscalls.CLONE_VFORK:
+            # It cannot stop until the child has finished with their memory, so it must be out.
+            self.caches.take_out(parent, space, registers)
+            registers.give_to(parent.tid)
+            parent.stop_wanted = True
+        parent.resume()
+        return self._unclaimed.pop(tid, (None,))[0]
+
+    def on_exec(self, pid: int) -> None:
+        """Whichever thread ran exec, it now has the id of the process."""
+        former = self.tasks.get(ptrace.message(pid))
+        if pid in self.tasks and self.tasks[pid] is not former:
+            self.remove(self.tasks[pid])
+        if former:
+            if former.inside and former.log and former.area:
+                former.log.pc = former.area[Slot.PC] + len(syscalls.INSTRUCTION)
+            self.remove(former)
+        task = self.tasks[pid] = Task(
+            pid, pid, former.parent_pid if former else 0, procfs.name(pid)
+        )
+        self.output.write(Comm(time.monotonic_ns(), pid, pid, task.name, is_exec=True))
+        try:
+            space = self.new_space(pid, pid)
+            space.code.is_pristine = self.mode.is_continuous
+            self._join_newborn(task, space, True)
+            if not self._has_command:
+                self._has_command = True
+                self.look_for_writers(task, space)
+            if unsupported.loses_privileges(f"/proc/{pid}/exe"):
+                self._exec_untraced(task, space)
+            elif reason := unsupported.of_program(pid, self.mode.is_continuous):
+                self._report_unrecorded(task, reason)
+                self.detach(task)
+            elif self.mode.is_continuous:
+                task.stop_again()
+            else:
+                task.resume()
+        except (ProcessLookupError, FileNotFoundError):
+            raise
+        except OSError as error:
+            task.failure = error
+            self.let_go_of_failed(task)
+
+    def let_go_of_failed(self, task: Task) -> None:
+        """For a stopped thread that has never been in the cache."""
+        self._report_unrecorded(task, unsupported.explain(task.failure))
+        self.detach(task)
+
+    def on_reported_call(self, task: Task, space: Space, result: int) -> bool:
+        """Takes a system call that has returned. Returns whether the thread can stay in its cache."""
+        assert task.area
+        number, task.area[Slot.REPORTED_CALL] = task.area[Slot.REPORTED_CALL] - 1, 0
+        if number in syscalls.OPENING:
+            self._on_writable(task, space, result)
+        elif space.identity:
+            with suppress(OSError):
+                before, space.identity = space.identity, identity_of(task.tid)
+                space.is_moving |= before.cache_key != space.identity.cache_key
+        return not space.is_moving
+
+    def look_for_writers(self, task: Task, space: Space) -> None:
+        """For a process whose opens have not all been seen."""
+        self._writers.note_mappings(task.tid)
+        for descriptor in writable_descriptors(task.tid):
+            self._on_writable(task, space, descriptor)
+
+    def check_files(self) -> None:
+        """Finds code that some process which is not recorded has written to."""
+        for file in images.changed_files():
+            self._distrust(file.id)
+
+    def _on_writable(self, task: Task, space: Space, descriptor: int) -> None:
+        target = self._writers.note(task.tid, descriptor)
+        if isinstance(target, int):
+            # The id may be one of another namespace's, which most likely means the process itself.
+            other = self.tasks.get(target)
+            for each in space, other and other.space:
+                if each:
+                    each.code.distrust_all()
+        elif target and self._writers.has_run(target):
+            self._distrust(target)
+
+    def _distrust(self, file: FileId) -> None:
+        self.caches.retire(file)
+        for space in self._spaces():
+            space.code.distrust_file(file)
+
+    def _spaces(self) -> set[Space]:
+        return {task.space for task in self.tasks.values() if task.space}
+
+    def on_exit(self, task: Task, is_stopped: bool) -> None:
+        if is_stopped and task.space and not task.injection:
+            self.caches.take_out(task, task.space, Registers.of(task.tid))
+        self.remove(task)
+        parent = task.parent_pid
+        self.output.write(Exit(time.monotonic_ns(), *task.ids, parent, parent))
+        if is_stopped:
+            ptrace.resume(task.tid)
+
+    def check_name(self, task: Task) -> None:
+        with suppress(OSError):
+            task.note_name(procfs.name(task.tid), self.output)
+
+    def remove(self, task: Task) -> None:
+        space = task.space
+        if space:
+            self.caches.remove(task, space)
+            self.mode.remove(task)
+        del self.tasks[task.tid]
+        if space:
+            self._wake_waiting(space)
+
+    def detach(self, task: Task) -> None:
+        with suppress(ProcessLookupError):
+            ptrace.detach(task.tid)
+        self.remove(task)
+
+    def release(self, space: Space, how: Release) -> None:
+        if space.release is not Release.DETACH:
+            space.release = how
+        self.releasing.add(space)
+
+    def release_all(self, how: Release) -> None:
+        self._ending = how
+        for task in self.tasks.values():
+            if task.space:
+                self.release(task.space, how)
+
+    def give_up(self, task: Task, space: Space, error: Exception) -> None:
+        reason = unsupported.explain(error)
+        if space.release is Release.NO:
+            self._report_unrecorded(task, reason)
+            self.release(space, Release.DETACH)
+            if reason == unsupported.TOOK_OUR_MEMORY:
+                self.caches.abandon(space)
+        elif space.is_mapped and not space.is_occupied:
+            self.caches.abandon(space)
+            self.output.warn(f"the code cache stays mapped in {task.name}, because {reason}")
+
+    def let_go_before_call(self, task: Task, caller: Task, reason: str) -> None:
+        """`caller` is stopped at the start of a system call, and waits until the task is free."""
+        space = task.space
+        assert space
+        self._report_unrecorded(task, reason)
+        if task is caller and task.pid != space.pid:
+            self.detach(task)  # a vfork child: its parent cannot stop until it has run exec
+            return
+        self.release(space, Release.DETACH)
+        if task is caller:
+            self.remove(task)
+        space.waiting.append(caller)
+        self._wake_waiting(space)
+
+    def tick(self, now: int) -> None:
+        for space in list(self.releasing):
+            self.caches.request_exit(space)
+            is_done = space.release is Release.ON_EXIT and not space.is_mapped
+            if not space.tasks or is_done:
+                self.releasing.remove(space)
+        for tid, (_, since) in list(self._unclaimed.items()):
+            if now - since > 10**9:  # its parent was killed as it made it
+                del self._unclaimed[tid]
+                with suppress(ProcessLookupError):
+                    ptrace.detach(tid)
+
+    def _watch_for_ptrace(self, parent: Task, child: Task) -> None:
+        """A new process is one that we trace, so it must be let go if its parent wants to."""
+        if self.mode.is_continuous or not parent.space or not child.space:
+            return
+        if images.links_of(parent.tid).ptrace:
+            for space in {parent.space, child.space}:
+                if not space.may_trace:
+                    space.may_trace, space.calls_to_watch = True, _CALLS_OF_A_TRACER
+        elif child.space is not parent.space:
+            child.space.calls_to_watch = _CALLS_AFTER_FORK
+
+    def _join(self, task: Task, space: Space) -> None:
+        self.mode.add(task)
+        task.space = space
+        space.tasks[task.tid] = task
+
+    def _join_newborn(self, task: Task, space: Space, is_plain: bool) -> None:
+        """`is_plain` says that it can have no seccomp filter that its identity does not show."""
+        space.is_newborn = is_plain and self.mode.is_continuous
+        self._join(task, space)
+        try:
+            check_descriptor(space.code.memory.descriptor)
+        except OSError as error:
+            self.give_up(task, space, error)
+
+    def _wake_waiting(self, space: Space) -> None:
+        while space.waiting and not space.tasks:
+            caller = space.waiting.pop()
+            if self.tasks.get(caller.tid) is caller:
+                caller.resume()
+            else:
+                with suppress(ProcessLookupError):
+                    ptrace.detach(caller.tid)
+
+    def _exec_untraced(self, task: Task, space: Space) -> None:
+        """The kernel has just withheld the program's privileges. A second exec grants them."""
+        self._report_unrecorded(task, unsupported.PRIVILEGED)
+        ptrace.resume(
+            task.tid, until_syscall=True
+        )  # to the end of this exec, which sets its result
+        os.waitid(os.P_PID, task.tid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        registers = Registers.of(task.tid)
+        unsupported.exec_again(task.tid, registers, space.code.memory)
+        registers.give_to(task.tid)
+        self.detach(task)
+
+    def _report_unrecorded(self, task: Task, reason: str) -> None:
+        self.output.write(Lost(time.monotonic_ns(), *task.ids, 1))
+        text = f"{task.name} (pid {task.pid}) runs unrecorded, because {reason}"
+        self.output.warn(text, like=f"{task.name} {reason}")

@@ -1,0 +1,208 @@
+"""Moves a stopped thread between the program's own state and the state that it has in the cache."""
+
+import ctypes
+import struct
+from typing import TYPE_CHECKING, NamedTuple
+
+from brstack.engines.software.cache import layout
+from brstack.engines.software.cache.area import ThreadArea, signed
+from brstack.engines.software.cache.layout import Slot
+from brstack.engines.software.x86_64 import routines, service, syscalls, templates
+from brstack.engines.software.x86_64.entry import send_in
+from brstack.engines.software.x86_64.registers import Registers
+from brstack.engines.software.x86_64.state import SPILLS, Fixup, Flags, Log, Pc, State, saved_slot
+from brstack.model.branch import BranchType
+
+if TYPE_CHECKING:
+    from brstack.engines.software.cache.view import CacheView
+    from brstack.engines.software.tracing.memory import Memory
+
+_TEMPLATES = templates.standard()
+_ROUTINES = _TEMPLATES["routines"]
+# The offsets of the routines that the supervisor sends threads to.
+ROUTINES = _ROUTINES.labels
+
+_NOT_ADDRESSES = range(1 << 56, 2**64 - (1 << 56))
+_OVERFLOW_FLAG = 0x800
+_LAHF_FLAGS = 0xD5
+_TRANSFERS = (Fixup.TRANSFER_AHEAD, Fixup.TRANSFER_RETURNED, Fixup.TRANSFER_SUMMED)
+_STACK_USE = {BranchType.IND_CALL.flags: 8, BranchType.RET.flags: -8}
+_NUMBERED = (
+    "rax",
+    "rcx",
+    "rdx",
+    "rbx",
+    "sp",
+    "rbp",
+    "rsi",
+    "rdi",
+    *(f"r{n}" for n in range(8, 16)),
+)
+_ARGUMENTS = tuple(map(saved_slot, ("rdi", "rsi", "rdx", "r10")))
+_CALL_SIZE = len(syscalls.INSTRUCTION)
+
+
+class Departure(NamedTuple):
+    """How a thread was taken out of the cache."""
+
+    # The end of the entries that it had not published, as an offset from its base.
+    log_end: int
+    may_fault: bool
+    # It had just come back from a signal handler, and had done nothing since.
+    resuming: bool
+    # Its next instruction will fault, and must do so natively.
+    doomed: bool
+
+
+def waiting_call(area: ThreadArea) -> tuple[int, tuple[int, ...]]:
+    """The number and the first four arguments of the system call that a thread has asked about."""
+    return area[saved_slot("rax")] % 2**32, tuple(area[slot] for slot in _ARGUMENTS)
+
+
+def reported_result(area: ThreadArea) -> int:
+    return area.signed(saved_slot("rax"))
+
+
+def is_programs_call(offset: int) -> bool:
+    """Whether a thread that sleeps here will look its next block up when it wakes."""
+    return offset in (ROUTINES["returned"], ROUTINES["transfer"] + _CALL_SIZE)
+
+
+def enter(
+    view: "CacheView", area: ThreadArea, registers: Registers, routine: str = "enter"
+) -> None:
+    """Changes a stopped thread's registers so that it goes on in the cache."""
+    is_restarting, next_pc, r11, call = (
+        registers.restarting,
+        registers.next_pc,
+        registers.r11,
+        registers.call,
+    )
+    address = view.base + ROUTINES["returned" if is_restarting else routine]
+    send_in(ctypes.addressof(registers), area.address, area.thread_base, address)
+    if is_restarting:
+        # The kernel backs up to our own syscall instruction, or runs a handler as it would.
+        area[Slot.PC], registers.r11, registers.call = next_pc, r11, call
+
+
+def finish_transfer(
+    view: "CacheView", area: ThreadArea, registers: Registers, arguments: tuple[int, ...]
+) -> None:
+    """As `enter`, but first makes the thread's last call again, and adds up the two results."""
+    area[Slot.TRANSFERRED], area[Slot.TRANSFER_CALL] = registers.result, registers.call
+    for name in "rax", "rcx", *routines.TRANSFER_SAVED:
+        area[saved_slot(name)] = getattr(registers, name)
+    for name, value in zip(routines.TRANSFER_SAVED, arguments, strict=True):
+        setattr(registers, name, value)
+    registers.result = registers.call
+    enter(view, area, registers, "transfer")
+
+
+def birth_pc(parent: ThreadArea) -> int:
+    """Where a task begins that a thread has just started from the cache."""
+    return (parent[Slot.PC] + _CALL_SIZE) % 2**64
+
+
+def leave_at_birth(registers: Registers, pc: int) -> None:
+    """Such a task has its parent's registers, and no area of its own."""
+    registers.pc = registers.rcx = pc
+    registers.gs_base = 0
+
+
+def leave(view: "CacheView", area: ThreadArea, registers: Registers, memory: "Memory") -> Departure:
+    """Changes a stopped thread's registers to those it would have had in its own code."""
+    offset = registers.pc - view.base
+    state, place = _locate(view, offset)
+    # Where r11 is in the log, if it is. A program can jump into the cache with any value.
+    at = min(max(signed(registers.r11), -layout.THREAD_BASE), layout.LOG_SLACK * layout.ENTRY_SIZE)
+    pc = (_program_counter(view, state, place, area, registers, at) + state.advance) % 2**64
+    log_end = area.signed(Slot.START)
+    if state.log is not Log.PUBLISHED:
+        log_end = at if state.log is Log.R11 else area.signed(Slot.LOG)
+        log_end += layout.ENTRY_SIZE * state.pending
+    if state.flags is not Flags.LIVE:
+        ax = registers.rax if state.flags is Flags.AX else area[Slot.FLAGS]
+        # al is 0 or 1, or that plus 0x7f on the way to restoring the overflow flag.
+        overflow = _OVERFLOW_FLAG if ax & 0xFF in (1, 0x80) else 0
+        kept = registers.eflags & ~(_LAHF_FLAGS | _OVERFLOW_FLAG)
+        registers.eflags = kept | ax >> 8 & _LAHF_FLAGS | overflow
+    result = registers.result
+    for register in state.saved:
+        setattr(registers, register, area[saved_slot(register)])
+    for register in state.spilled:
+        setattr(registers, register, area.log_word(at + SPILLS[register]))
+    registers.pc = pc
+    registers.sp += state.stack
+    registers.gs_base = area[Slot.PROGRAM_BASE]
+    if state.fixup is Fixup.HALF_LOADED_ADDRESS:
+        _finish_lea(view.cache.read(offset, 8), registers)
+    _fix_up(state.fixup, area, registers, result, memory)
+    if pc in _NOT_ADDRESSES:
+        # A branch to something that is no address faults at the branch, and not at its target.
+        site = area.log_word(at) if state.pc is Pc.R10 else area[Slot.MISSED_SITE]
+        registers.pc, flags = view.branch_at(site)
+        registers.sp += _STACK_USE.get(flags, 0)
+    area[Slot.REQUEST] = area[Slot.ASLEEP] = 0
+    return Departure(log_end, state.may_fault, offset == ROUTINES["resumed"], pc in _NOT_ADDRESSES)
+
+
+def _locate(view: "CacheView", offset: int) -> tuple[State, int]:
+    if offset < layout.EXITS:
+        return _ROUTINES.state_at(offset), 0
+    if offset < layout.BLOCKS:
+        return _TEMPLATES["exit"].state_at(offset % layout.EXIT_SIZE), 0
+    return view.cache.translator.writer.locate(offset)
+
+
+def _program_counter(
+    view: "CacheView", state: State, place: int, area: ThreadArea, now: Registers, at: int
+) -> int:
+    match state.pc:
+        case Pc.SLOT:
+            return area[Slot.PC]
+        case Pc.NEXT_SLOT:
+            return area[Slot.NEXT_PC]
+        case Pc.R10:
+            return int(now.r10)
+        case Pc.RCX:
+            return int(now.rcx)
+        case Pc.SITE:
+            return view.branch_at(area.log_word(at))[0]
+        case Pc.STUB:
+            place = int.from_bytes(view.cache.read(area[Slot.STUB] % 2**32, 8), "little")
+            if place == service.PC_IN_SLOT:
+                return area[Slot.PC]
+    return view.address_of(place)
+
+
+def _finish_lea(code: bytes, registers: Registers) -> None:
+    name = _NUMBERED[(code[0] & 1) << 3 | code[2] & 7]
+    (distance,) = struct.unpack_from("<i", code, 4 if name == "r12" else 3)
+    setattr(registers, name, getattr(registers, name) + distance)
+
+
+def _fix_up(
+    fixup: Fixup, area: ThreadArea, registers: Registers, result: int, memory: "Memory"
+) -> None:
+    if fixup is Fixup.SYSCALL:
+        registers.rcx = registers.pc
+    elif fixup in _TRANSFERS:
+        registers.call = area[Slot.TRANSFER_CALL]
+        if fixup is not Fixup.TRANSFER_SUMMED:
+            more = max(result, 0) if fixup is Fixup.TRANSFER_RETURNED else 0
+            registers.result = area[Slot.TRANSFERRED] + more
+        # The rest has failed by itself. To try again would raise SIGPIPE again, for ever.
+        if (
+            fixup is Fixup.TRANSFER_RETURNED
+            and result <= 0
+            and result not in syscalls.INTERRUPTIONS
+        ):
+            registers.call = -1
+    else:
+        registers.call = -1
+        if fixup is Fixup.HALF_NOTED_CALL:
+            area.forget_calls()
+        elif fixup is Fixup.RETURN_ADDRESS:
+            memory.write_word(registers.sp - 8, registers.pc)
+        elif fixup is Fixup.SIGNAL_FRAME:
+            memory.write_word(registers.sp + service.FRAME_RIP, area[Slot.NEXT_PC])

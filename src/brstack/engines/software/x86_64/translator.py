@@ -1,0 +1,524 @@
+# cython: boundscheck=False
+"""Copies a program's blocks into the cache and links them to each other.
+
+Other threads and processes run all the while, so nothing old is pointed at new code until that is
+complete. No more than LOG_SLACK branches may be taken between two checks for a full log: each
+label knows how many can lead up to it, and any other way into a block has a check.
+"""
+
+import cython
+from cython.cimports.brstack.engines.software.x86_64 import steps
+from cython.cimports.brstack.engines.software.x86_64.addresses import R10, RCX, AddressWriter
+from cython.cimports.brstack.engines.software.x86_64.blocks import (
+    CALLED,
+    CHECKED,
+    UNCHECKED,
+    Block,
+    BlockTable,
+)
+from cython.cimports.brstack.engines.software.x86_64.flow import FlowGraph
+from cython.cimports.brstack.engines.software.x86_64.links import INDIRECT_CALL, PAD, Link
+from cython.cimports.brstack.engines.software.x86_64.steps import Step
+from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
+from cython.cimports.brstack.model.arrays import append
+from cython.cimports.brstack.model.bits import bytearray_start, new_bytes
+from cython.cimports.brstack.stream.log_cursor import Site
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.libc.string import memcpy
+
+from brstack.engines.software.cache import layout
+from brstack.engines.software.cache.layout import Reason
+from brstack.engines.software.cache.source import Program, Source
+from brstack.engines.software.x86_64 import operands, routines, service, templates
+from brstack.engines.software.x86_64.state import saved_slot
+from brstack.engines.software.x86_64.writer import standard_stamp
+
+_COPY = cython.declare(Stamp, standard_stamp("copy"))
+_COPY_SWAPPED = cython.declare(Stamp, standard_stamp("copy_swapped"))
+_SWAP_IN = cython.declare(Stamp, standard_stamp("swap_in"))
+_SWAP_OUT = cython.declare(Stamp, standard_stamp("swap_out"))
+_ENTRY = cython.declare(Stamp, standard_stamp("entry"))
+_SKIPPED_ENTRY = cython.declare(Stamp, standard_stamp("skipped_entry"))
+_PATCHABLE_ENTRY = cython.declare(Stamp, standard_stamp("patchable_entry"))
+_NOTE = cython.declare(Stamp, standard_stamp("note"))
+_STEP_BACK = cython.declare(Stamp, standard_stamp("step_back"))
+_JUMP = cython.declare(Stamp, standard_stamp("jump"))
+_JUMP_COMMITTED = cython.declare(Stamp, standard_stamp("jump_committed"))
+_FAST_CHECK = cython.declare(Stamp, standard_stamp("fast_check"))
+_BEGIN_CALL = cython.declare(Stamp, standard_stamp("begin_call"))
+_END_CALL = cython.declare(Stamp, standard_stamp("end_call"))
+_BEGIN_INDIRECT_CALL = cython.declare(Stamp, standard_stamp("begin_indirect_call"))
+_END_INDIRECT_CALL = cython.declare(Stamp, standard_stamp("end_indirect_call"))
+_CALL_ENTRY = cython.declare(Stamp, standard_stamp("call_entry"))
+_TRAMPOLINE = cython.declare(Stamp, standard_stamp("trampoline"))
+_LANDING = cython.declare(Stamp, standard_stamp("landing"))
+_SPILL = cython.declare(Stamp, standard_stamp("spill"))
+_SPILL_AFTER_BRANCH = cython.declare(Stamp, standard_stamp("spill_after_branch"))
+_NOTE_TARGET = cython.declare(Stamp, standard_stamp("note_target"))
+_POP = cython.declare(Stamp, standard_stamp("pop"))
+_LOOKUP = cython.declare(Stamp, standard_stamp("lookup"))
+_CHECKING_LOOKUP = cython.declare(Stamp, standard_stamp("checking_lookup"))
+_PAD = cython.declare(Stamp, standard_stamp("pad"))
+_PRIVATE_PAD = cython.declare(Stamp, standard_stamp("private_pad"))
+_WITNESS = cython.declare(Stamp, standard_stamp("witness"))
+_ARRIVE = cython.declare(Stamp, standard_stamp("arrive"))
+_CLONE = cython.declare(Stamp, standard_stamp("clone"))
+_BEGIN_COMPARE = cython.declare(Stamp, standard_stamp("begin_compare"))
+_COMPARE_8 = cython.declare(Stamp, standard_stamp("compare_8"))
+_COMPARE_4 = cython.declare(Stamp, standard_stamp("compare_4"))
+_COMPARE_1 = cython.declare(Stamp, standard_stamp("compare_1"))
+_END_COMPARE = cython.declare(Stamp, standard_stamp("end_compare"))
+
+_ROUTINES = templates.standard()["routines"]
+_RETURN = cython.declare(uint32_t, _ROUTINES.labels["return"])
+_CHECKING_RETURN = cython.declare(uint32_t, _ROUTINES.labels["checking_return"])
+_MISS = cython.declare(uint32_t, _ROUTINES.labels["miss"])
+_FULL = cython.declare(uint32_t, _ROUTINES.labels["full"])
+_CHECK = cython.declare(uint32_t, Reason.CHECK)
+_STUB_COMMITTED = cython.declare(uint32_t, service.STUB_COMMITTED)
+_RETURN_ADDRESSES = cython.declare(uint32_t, layout.RETURN_ADDRESSES)
+_LANDINGS = cython.declare(uint32_t, layout.LANDINGS)
+_JUMP_SIZE = cython.declare(uint32_t, templates.JUMP_SIZE)
+_PAD_BUCKETS = cython.declare(uint32_t, layout.PAD_BUCKETS)
+_PAD_HASH = cython.declare(uint32_t, routines.PAD_HASH)
+_PAD_SHIFT = cython.declare(uint32_t, 32 - layout.PAD_BUCKET_BITS)
+_PAD_HEADER = cython.declare(uint32_t, routines.PAD_HEADER)
+
+# A return with no more than so many branches behind it needs no check. A landing counts as more.
+_BEFORE_RETURN = cython.declare(uint32_t, layout.LOG_SLACK // 4)
+# Past this many, a check is made where that is cheap; and past the most, wherever it is not.
+_MANY_UNCHECKED = cython.declare(uint32_t, layout.LOG_SLACK // 2)
+_MOST_UNCHECKED = cython.declare(uint32_t, layout.LOG_SLACK - 3)
+
+# The most code that one translation can take.
+ROOM_NEEDED = 768 * steps.MOST_STEPS
+
+
+@cython.final
+@cython.cclass
+class Translator:
+    """Give its writer a window with `use`, and then call `write_routines`."""
+
+    writer = cython.declare(CodeWriter, visibility="readonly")
+    blocks = cython.declare(BlockTable, visibility="readonly")
+    # The branches that log entries refer to by number.
+    sites = cython.declare(bytearray, visibility="readonly")
+    block_count = cython.declare(uint64_t, visibility="readonly")
+
+    flow: FlowGraph
+    addresses: AddressWriter
+    # The translation in hand. Its addresses are those of the process that asked for it.
+    source: Source
+    origin: uint64_t
+    lowest: uint64_t
+    highest: uint64_t
+    is_private: cython.bint
+    is_watched: cython.bint
+    storage: bytearray
+    links: cython.pointer[Link]
+    link_count: cython.int
+    # The block being written.
+    block: cython.pointer[Block]
+    swapped: cython.bint
+    unchecked: uint32_t
+
+    def __init__(self) -> None:
+        self.writer = CodeWriter()
+        self.blocks = BlockTable(self.writer)
+        self.flow, self.addresses = FlowGraph(self.blocks), AddressWriter(self.writer)
+        self.sites = bytearray(cython.sizeof(Site))
+        self.storage = bytearray(6 * steps.MOST_STEPS * cython.sizeof(Link))
+        self.links = cython.cast(cython.pointer[Link], bytearray_start(self.storage))
+
+    @property
+    def has_room(self) -> bool:
+        return self.writer.bottom - self.writer.top >= ROOM_NEEDED
+
+    def write_routines(self) -> None:
+        self.writer.write_at(0, _ROUTINES)
+
+    def write_exit(self, number: int) -> None:
+        """The way out of the cache for the thread in that area."""
+        slots = layout.thread_area(number) + layout.THREAD_BASE
+        offset, template = layout.EXITS + number * layout.EXIT_SIZE, templates.standard()["exit"]
+        self.writer.write_at(offset, template, slots + saved_slot("r11"), slots + layout.Slot.PC)
+
+    def entry_of(self, place: uint64_t, indirect: cython.bint) -> int:
+        """What `translate` would return if it has nothing to do, and otherwise 0."""
+        block: cython.pointer[Block] = self.blocks.find(place)
+        if not block or (indirect and not block[0].has_pad):
+            return 0
+        return block[0].ways_in[CHECKED]
+
+    def translate(
+        self, program: Program, source: Source, base: int, address: uint64_t, indirect: cython.bint
+    ) -> int:
+        """Returns the offset of the block's entry, or 0 if its first instruction is not for us.
+
+        With `indirect`, lookups find it too. The process has the cache at `base`.
+        """
+        module = source.module
+        self.source, self.is_private, self.is_watched = (
+            source,
+            module.is_private,
+            program.is_watched,
+        )
+        self.lowest, self.highest, self.link_count = source.lowest, source.highest, 0
+        self.addresses.use(module, base)
+        self.origin = self.addresses.origin
+        start: uint64_t = source.start
+        block: cython.pointer[Block] = self.blocks.get(address - self.origin)
+        count: cython.int = 0
+        if not block[0].ways_in[CHECKED]:
+            count = self.flow.find(program, source, start - self.origin, address)
+            if not count:
+                return 0
+            block[0].checks_early = self.flow.checks_early
+        if indirect and not block[0].has_pad:
+            self._write_pad(block)
+            if not count:
+                self._jump(address, CHECKED)
+        elif count and block[0].call_stub:
+            block[0].ways_in[CALLED] = self.blocks.write_way_in(block, CALLED)
+        self._write_steps(count)
+        if source.is_unfiled:
+            self._keep_code(program, count)
+        self._link()
+        self._publish(count)
+        return block[0].ways_in[CHECKED]
+
+    def add_site(self, address: uint64_t, flags: uint32_t) -> int:
+        """For an indirect branch that was taken outside the cache."""
+        return self._site(address, 0, flags) | 1
+
+    @cython.cfunc
+    def _site(self, place: uint64_t, distance: int64_t, flags: uint32_t) -> uint32_t:
+        """Returns its number in the log: see stream/log_cursor.pxd."""
+        site = cython.declare(Site)
+        site.place, site.distance, site.flags = place, distance, flags
+        append(self.sites, cython.address(site), cython.sizeof(Site))
+        return 2 * (len(self.sites) // cython.sizeof(Site) - 1)
+
+    @cython.cfunc
+    def _write_steps(self, count: cython.int) -> cython.void:
+        falls_in: cython.bint = False
+        is_noted: cython.bint = False
+        self.swapped, self.unchecked = False, 0
+        index: cython.int
+        for index in range(count):
+            step: cython.pointer[Step] = self.flow.steps + index
+            address: uint64_t = self.flow.start + step[0].offset
+            is_followed: cython.bint = step[0].next == index + 1
+            if step[0].is_label:
+                self._write_label(index, address, falls_in)
+            if step[0].kind > steps.JCC:
+                self._write_ending(index, address)
+                falls_in = False
+                continue
+            if step[0].kind == steps.JCC:
+                if not is_noted:
+                    self._note(step, address)
+                self._write_jcc(index, address)
+                is_noted = False
+            else:
+                is_due: cython.bint = step[0].wants_check or self.unchecked > _MANY_UNCHECKED
+                if is_due and step[0].sets_flags and self.unchecked:
+                    self._check(address)
+                # Nothing may come between a comparison and its jump, or they will not fuse.
+                is_noted = is_followed and step[1].kind == steps.JCC
+                is_noted &= is_followed and not (step[1].is_label or step[0].uses_r11)
+                if is_noted:
+                    self._note(step + 1, address)
+                self._write_instruction(step, address)
+            falls_in = is_followed
+            if not is_followed:
+                self._fall_through(index, address + step[0].size)
+
+    @cython.cfunc
+    def _write_label(
+        self, index: cython.int, address: uint64_t, falls_in: cython.bint
+    ) -> cython.void:
+        place: uint64_t = address - self.origin
+        self._swap(False, address)
+        self.block = block = self.blocks.get(place)
+        if self.is_private:
+            self.blocks.forget_block(block)  # of two copies, only one could be found when stale
+        block[0].checks_early = False
+        self.unchecked = max(self.unchecked, self.flow.steps[index].unchecked, 1)
+        self.block_count += 1
+        if not self.is_private:
+            stamp: Stamp = _SKIPPED_ENTRY if falls_in else _ENTRY
+            block[0].ways_in[CHECKED] = self.writer.emit(stamp, place) - _ENTRY.size
+            return
+        if falls_in:
+            self.writer.emit(_STEP_BACK, place)
+        self.blocks.stub_of(block)  # there may be no room by the time that it goes stale
+        block[0].ways_in[CHECKED] = self.writer.emit_patchable(_PATCHABLE_ENTRY, place) - _JUMP_SIZE
+        if self.flow.volatile:
+            self._write_comparison(index, address)
+
+    @cython.cfunc
+    def _write_comparison(self, index: cython.int, address: uint64_t) -> cython.void:
+        step: cython.pointer[Step] = self.flow.steps
+        code: cython.p_uchar = self.flow.code + step[index].offset
+        size: uint32_t = step[index].size
+        while step[index].next == index + 1 and not step[index + 1].is_label:
+            index += 1
+            size += step[index].size
+        place: uint64_t = address - self.origin
+        width: uint32_t = 8 if size >= 8 else 4 if size >= 4 else 1
+        stamp: Stamp = _COMPARE_8 if width == 8 else _COMPARE_4 if width == 4 else _COMPARE_1
+        rewritten: uint32_t = _ROUTINES.labels["rewritten"]
+        self.writer.emit(_BEGIN_COMPARE, place, address)
+        offset: uint32_t = 0
+        while offset < size:
+            offset = min(offset, size - width)
+            value: uint64_t = 0
+            memcpy(cython.address(value), code + offset, width)
+            self.writer.emit(stamp, place, offset, value, rewritten)
+            offset += width
+        self.writer.emit(_END_COMPARE, place)
+
+    @cython.cfunc
+    def _write_instruction(self, step: cython.pointer[Step], address: uint64_t) -> cython.void:
+        code: cython.p_uchar = self.flow.code + step[0].offset
+        place: uint64_t = address - self.origin
+        if step[0].kind == steps.USES_GS:
+            self._swap(False, address)
+            instruction = operands.decode(new_bytes(cython.cast(cython.p_char, code), step[0].size))
+            self.writer.emit(self.writer.register(operands.emulating_gs(instruction)), place)
+            return
+        if step[0].uses_r11:
+            self._swap(True, address)
+        if step[0].kind == steps.RELATIVE:
+            self.addresses.copy_relative(step, code, address, self.swapped)
+        else:
+            self.writer.copy(_COPY_SWAPPED if self.swapped else _COPY, place, code, step[0].size)
+
+    @cython.cfunc
+    def _write_jcc(self, index: cython.int, address: uint64_t) -> cython.void:
+        step: cython.pointer[Step] = self.flow.steps + index
+        target: uint64_t = address + step[0].size + step[0].distance
+        self.writer.copy(_COPY, address - self.origin, self.flow.code, 0)
+        self.writer.align(6)
+        self.addresses.put(0x800F | step[0].detail << 8, 6)
+        self._add_link(self.writer.top, target, self._way_from(index, target))
+        self.block = cython.NULL
+
+    @cython.cfunc
+    def _write_ending(self, index: cython.int, address: uint64_t) -> cython.void:
+        step: cython.pointer[Step] = self.flow.steps + index
+        code: cython.p_uchar = self.flow.code + step[0].offset
+        place: uint64_t = address - self.origin
+        after: uint64_t = address + step[0].size
+        target: uint64_t = after + step[0].distance
+        kind: cython.int = step[0].kind
+        if kind == steps.SYSCALL:
+            self._write_system_call(index, address)
+            return
+        self._note(step, address)
+        if kind == steps.LOOP:
+            self.writer.copy(_COPY, place, code, step[0].size)
+            end: uint32_t = self.writer.top
+            unchecked: uint32_t = self.unchecked
+            self._fall_through(index, after)
+            self.writer.window[end - 1], self.unchecked = self.writer.top - end, unchecked
+        if kind in (steps.LOOP, steps.JUMP):
+            self._jump(target, self._way_from(index, target))
+        elif kind == steps.RETURN:
+            routine: uint32_t = _RETURN if self.unchecked <= _BEFORE_RETURN else _CHECKING_RETURN
+            self.writer.emit(_JUMP_COMMITTED, place, routine)
+        elif kind == steps.CALL:
+            self._write_call(index, address, target, CALLED)
+            return
+        else:
+            self.writer.emit(_SPILL, place)
+            if kind == steps.RETURN_AND_POP:
+                self.addresses.put(0x24148B4C, 4)  # mov r10, [rsp]
+            else:
+                self.addresses.load_target(step, code, address)
+            self.writer.emit(_NOTE_TARGET, place)
+            if kind == steps.INDIRECT_CALL:
+                self._write_call(index, address, address, INDIRECT_CALL)
+                return
+            if kind == steps.RETURN_AND_POP:
+                self.writer.emit(_POP, place, 8 + step[0].distance)
+            self.writer.emit(_CHECKING_LOOKUP if self.unchecked else _LOOKUP, place, _FULL)
+        self.unchecked = 0
+
+    @cython.cfunc
+    def _write_call(
+        self, index: cython.int, address: uint64_t, target: uint64_t, way: uint32_t
+    ) -> cython.void:
+        place: uint64_t = address - self.origin
+        after: uint64_t = address + self.flow.steps[index].size
+        slot: uint32_t = 8 * (after & 0xFF)
+        begin: Stamp = _BEGIN_CALL if way == CALLED else _BEGIN_INDIRECT_CALL
+        stored: uint32_t = self.writer.emit(begin, place, 0, _LANDINGS + slot)
+        self.addresses.load(R10 if way == CALLED else RCX, after)
+        self.writer.emit(
+            _END_CALL if way == CALLED else _END_INDIRECT_CALL, place, _RETURN_ADDRESSES + slot
+        )
+        self.writer.align(_JUMP_SIZE)
+        self.addresses.put(0xE8, _JUMP_SIZE)
+        self._add_link(self.writer.top, target, way)
+        # The lea that takes the landing's address comes before a store of nine bytes.
+        self.writer.point(stored - 9, self.writer.top)
+        self.writer.emit(_LANDING, after - self.origin)
+        self.unchecked = _BEFORE_RETURN + 1
+        self._go_on(index, after)
+        # A burst starts deep in calls that ran natively, and their returns go through lookups.
+        if not self.is_watched:
+            self._add_link(0, after, PAD)
+
+    @cython.cfunc
+    def _write_system_call(self, index: cython.int, address: uint64_t) -> cython.void:
+        place: uint64_t = address - self.origin
+        self._swap(False, address)
+        clone: uint32_t = self.writer.top + _JUMP_COMMITTED.size if self.is_watched else 0
+        self.writer.emit(_JUMP_COMMITTED, place, self._service_stub(place, clone, Reason.SYSCALL))
+        if clone:
+            self.writer.emit(_CLONE, place, _ROUTINES.labels["returned"])
+            self.addresses.load(RCX, address + 2)
+            self.addresses.put(0xE1FF, 2)  # jmp rcx
+        self._add_link(0, address + 2, PAD)
+        self.unchecked = 0
+
+    @cython.cfunc
+    def _go_on(self, index: cython.int, address: uint64_t) -> cython.void:
+        """Leads from a branch that is yet to be committed to the instruction after the step."""
+        if self.flow.steps[index].next != index + 1:
+            self._jump(address, self._way_from(index, address))
+            self.unchecked = 0
+
+    @cython.cfunc
+    def _fall_through(self, index: cython.int, address: uint64_t) -> cython.void:
+        self._swap(False, address)
+        self.writer.emit(_STEP_BACK, address - self.origin)
+        self._jump(address, self._way_from(index, address))
+        self.unchecked = 0
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _way_from(self, index: cython.int, address: uint64_t) -> uint32_t:
+        """A jump to a label that is yet to be written can pass on its count instead of a check."""
+        target: cython.int = self.flow.index_at(address - self.flow.start)
+        if target > index and self.unchecked < _MOST_UNCHECKED:
+            label: cython.pointer[Step] = self.flow.steps + target
+            label[0].unchecked = max(label[0].unchecked, self.unchecked + 1)
+            return CHECKED
+        return UNCHECKED if self.unchecked else CHECKED
+
+    @cython.cfunc
+    def _write_pad(self, block: cython.pointer[Block]) -> cython.void:
+        """Writes what a lookup leads to. The block's entry, or a jump to it, must follow."""
+        place: uint64_t = block[0].place
+        address: uint64_t = place + self.origin
+        self.writer.top += -self.writer.top & 7
+        self._add_link(self.writer.top, address, PAD)
+        self.addresses.put(place, 8)
+        self.writer.top += _PAD_HEADER - 8
+        block[0].has_pad = True
+        if self.is_private:
+            self.writer.emit(_PRIVATE_PAD, place, -address, _MISS)
+        else:
+            negative_bias: uint32_t = self.addresses.bias_at + 8
+            self.writer.emit(_PAD, place, negative_bias, self.addresses.bias - address, _MISS)
+        if witness := self.source.witness:
+            self.addresses.load(RCX, witness.address)
+            self.writer.emit(_WITNESS, place, -witness.value % 2**32, _ROUTINES.labels["replaced"])
+        self.writer.emit(_ARRIVE, place)
+
+    @cython.cfunc
+    def _swap(self, swapped: cython.bint, address: uint64_t) -> cython.void:
+        if swapped != self.swapped:
+            self.writer.emit(_SWAP_IN if swapped else _SWAP_OUT, address - self.origin)
+            self.swapped = swapped
+
+    @cython.cfunc
+    def _note(self, branch: cython.pointer[Step], address: uint64_t) -> cython.void:
+        self._swap(False, address)
+        place: uint64_t = self.flow.start + branch[0].offset - self.origin
+        site: uint32_t = self._site(place, branch[0].size + branch[0].distance, branch[0].flags)
+        self.writer.emit(_NOTE, address - self.origin, site | (branch[0].kind > steps.CALL))
+
+    @cython.cfunc
+    def _check(self, address: uint64_t) -> cython.void:
+        place: uint64_t = address - self.origin
+        self._swap(False, address)
+        resume: uint32_t = self.writer.top + _FAST_CHECK.size
+        self.writer.emit(_FAST_CHECK, place, self._service_stub(place, resume, _CHECK))
+        self.unchecked = 0
+        if self.block:
+            self.block[0].checks_early = True
+
+    @cython.cfunc
+    def _service_stub(self, place: uint64_t, resume: uint32_t, reason: uint32_t) -> uint32_t:
+        return self.writer.emit_stub(place, resume, reason) + _STUB_COMMITTED
+
+    @cython.cfunc
+    def _jump(self, target: uint64_t, way: uint32_t) -> cython.void:
+        self._add_link(self.writer.emit_patchable(_JUMP, target - self.origin), target, way)
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _add_link(self, end: uint32_t, address: uint64_t, way: uint32_t) -> cython.void:
+        link: cython.pointer[Link] = self.links + self.link_count
+        link[0].end, link[0].address, link[0].way = end, address, way
+        self.link_count += 1
+
+    @cython.cfunc
+    def _keep_code(self, program: Program, count: cython.int) -> cython.void:
+        step: cython.pointer[Step] = self.flow.steps
+        first: cython.int = 0
+        index: cython.int
+        for index in range(count):
+            if step[index].next != index + 1:
+                start: uint32_t = step[first].offset
+                end: uint32_t = step[index].offset + step[index].size
+                program.keep_code(self.flow.start + start, self.flow.code[start:end])
+                first = index + 1
+
+    @cython.cfunc
+    def _link(self) -> cython.void:
+        """Aims the new branches, and writes what they need that is out of line."""
+        index: cython.int = 0
+        while index < self.link_count:
+            link: Link = self.links[index]
+            index += 1
+            place: uint64_t = link.address - self.origin
+            is_inside: cython.bint = self.lowest <= link.address < self.highest
+            if link.way == PAD:
+                if not link.end and is_inside and not self.blocks.get(place)[0].has_pad:
+                    self._write_pad(self.blocks.get(place))
+                    self._jump(link.address, CHECKED)
+            elif link.way == INDIRECT_CALL:
+                self.writer.point(link.end, self.writer.top)
+                self.writer.emit(_TRAMPOLINE, place)
+                self.writer.emit(_CHECKING_LOOKUP, place, _FULL)
+            elif is_inside:
+                self.blocks.link(link.end, self.blocks.get(place), link.way)
+            else:
+                self.writer.point(link.end, self.writer.top)
+                if link.way == CALLED:
+                    self.writer.emit(_CALL_ENTRY, place)
+                self.writer.emit(_SPILL_AFTER_BRANCH, place)
+                self.addresses.load(R10, link.address)
+                self.writer.emit(_CHECKING_LOOKUP, place, _FULL)
+
+    @cython.cfunc
+    def _publish(self, count: cython.int) -> cython.void:
+        index: cython.int
+        for index in range(count):
+            if self.flow.steps[index].is_label:
+                place: uint64_t = self.flow.first_place + self.flow.steps[index].offset
+                self.blocks.link_waiting(self.blocks.find(place))
+        buckets = cython.cast(cython.p_uint, self.writer.window + _PAD_BUCKETS)
+        for index in range(self.link_count):
+            link: Link = self.links[index]
+            if link.way == PAD and link.end:
+                place = link.address - self.origin
+                bucket: uint32_t = cython.cast(uint32_t, (place + (place >> 40)) * _PAD_HASH)
+                header = cython.cast(cython.p_uint, self.writer.window + link.end)
+                header[2] = buckets[bucket >> _PAD_SHIFT]
+                buckets[bucket >> _PAD_SHIFT] = link.end
