@@ -7,7 +7,7 @@ from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Slot
 
 _EMPTY_LOG = struct.pack("4xI8x", 1) * (layout.THREAD_BASE // layout.ENTRY_SIZE)
-_CLEAN_START = _EMPTY_LOG + bytes(layout.RETURN_ADDRESSES)
+_CLEAN_START = _EMPTY_LOG + bytes(layout.LANDINGS)
 
 
 class ThreadArea:

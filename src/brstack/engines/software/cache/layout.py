@@ -57,13 +57,12 @@ LOG_SLACK = 32
 
 # Offsets from a thread's base.
 SAVED_REGISTERS = 0x300
-# By the low byte of a return address: the one that was last pushed, and where it returns to.
-RETURN_ADDRESSES = PAGE
-LANDINGS = RETURN_ADDRESSES + 8 * 256
-VECTORS = 2 * PAGE
-TARGETS = 7 * PAGE  # where a chunk's targets are gathered
+# By the low byte of a return address, the landing of the call that last pushed such a one.
+LANDINGS = 0x800
+VECTORS = PAGE
+TARGETS = 6 * PAGE  # where a chunk's targets are gathered
 # By a hash of an indirect branch's target, the pad that was last found for it.
-RECENT_PADS = 9 * PAGE
+RECENT_PADS = 8 * PAGE
 RECENT_PADS_SIZE = 1 << 16
 RING = RECENT_PADS + RECENT_PADS_SIZE
 
@@ -122,6 +121,9 @@ class Slot(IntEnum):
     REMAP_START = 0x480
     REMAP_END = 0x488
     REPORTED_CALL = 0x490  # one more than the number of a call whose result is to be reported
+    # A full log that no sample needs starts again at once, while FIRST is below this,
+    LAPS_END = 0x498
+    MOST_LAPPED = 0x4A0  # which is never more than so many branches ahead
     # The supervisor polls these, so they have a cache line of their own.
     REQUEST = 0x4C0
     ASLEEP = 0x4C8

@@ -17,6 +17,9 @@ from brstack.engines.software.sampling.thread_log import (
 )
 from brstack.engines.software.tracing.task import Space, Task
 
+# A thread sees that it must leave the cache only when it has taken about so many branches.
+_MOST_LAPPED = 1 << 14
+
 
 class Exact:
     is_continuous = True
@@ -41,7 +44,7 @@ class Exact:
         task.log.resume_at(registers.next_pc)
         area[Slot.BUDGET] = area[Slot.LATE_BUDGET] = NEVER
         area[Slot.LONGEST] = area[Slot.STAMP] = 0
-        area[Slot.PATIENT] = True
+        area[Slot.PATIENT], area[Slot.MOST_LAPPED] = True, _MOST_LAPPED
 
     def end(self, task: Task) -> None:
         pass

@@ -11,7 +11,7 @@ import cython
 from cython.cimports.brstack.engines.software.x86_64.steps import Step
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
 from cython.cimports.brstack.model.bits import bytes_start, new_bytes
-from cython.cimports.libc.stdint import int32_t, int64_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.source import Module, Placement
@@ -24,7 +24,6 @@ if TYPE_CHECKING:  # the compiler has these from addresses.pxd
         RBP,
         RDI,
         RSI,
-        RSP,
     )
 
 
@@ -33,13 +32,16 @@ def _both(name: str) -> tuple[Stamp, Stamp]:
     return standard_stamp(name), standard_stamp(f"{name}_swapped")
 
 
-_COPY, _REWRITTEN, _HALF_LOADED = _both("copy"), _both("rewritten"), _both("half_loaded")
+_COPY, _REWRITTEN = _both("copy"), _both("rewritten")
 _BORROW, _GIVE_BACK = (
     dict(
         zip((RSI, RDI, RBP), (_both(f"{verb}_{each}") for each in templates.BORROWED), strict=True)
     )
     for verb in ("borrow", "give_back")
 )
+_VERIFY = cython.declare(Stamp, standard_stamp("verify"))
+_VERIFY_LOW = cython.declare(Stamp, standard_stamp("verify_low"))
+_VERIFY_ABSOLUTE = cython.declare(Stamp, standard_stamp("verify_absolute"))
 _AT_ADDRESS = cython.declare(cython.int, Placement.ADDRESS)
 _AT_DISTANCE = cython.declare(cython.int, Placement.DISTANCE)
 _MOST_CODE = cython.declare(int64_t, layout.MOST_CODE)
@@ -60,7 +62,20 @@ class AddressWriter:
 
     def load(self, register: uint32_t, address: uint64_t) -> None:
         """Adds to the last piece, and changes no flags."""
-        self.add(register, self.load_base(register, address))
+        distance: int64_t = self.load_base(register, address)
+        if distance:
+            self.put(0x48 | 5 * (register >> 3) | _LEA << 8 | (0x80 | 9 * (register & 7)) << 16, 3)
+            self.put(distance, 4)
+
+    def verify(self, address: uint64_t, otherwise: uint32_t) -> None:
+        """Goes on if r10 is the address, and otherwise jumps to a routine. It changes rcx."""
+        place: uint64_t = address - self.origin
+        if self.is_low(address):
+            self.writer.emit(_VERIFY_LOW, place, otherwise, -address)
+        elif self.placement == _AT_ADDRESS:
+            self.writer.emit(_VERIFY_ABSOLUTE, place, otherwise, -address)
+        else:
+            self.writer.emit(_VERIFY, place, otherwise, self.bias_at + 8, self.bias - address)
 
     def copy_relative(
         self,
@@ -73,34 +88,43 @@ class AddressWriter:
         place: uint64_t = address - self.origin
         operand: uint64_t = address + step[0].size + step[0].distance
         modrm: uint32_t = code[step[0].detail] & 0x38
-        register: uint32_t = modrm >> 3
         if self.is_near(operand):
             self.writer.copy(_COPY[swapped], place, code, step[0].size)
             beyond: uint32_t = step[0].size - step[0].detail - 5
             self.writer.point(self.writer.top - beyond, operand - self.base - beyond)
-        elif step[0].is_lea and register != RSP:
-            register |= (code[step[0].extension_at] & 4) << 1
-            self.writer.mark(_REWRITTEN[swapped], place)
-            distance: int64_t = self.load_base(register, operand)
-            if distance:
-                self.writer.mark(_HALF_LOADED[swapped], place + step[0].size)
-                self.add(register, distance)
         elif self.is_low(operand) and step[0].size < 15:
             self.writer.mark(_REWRITTEN[swapped], place)
-            self.put_changed(step, code, modrm | 0x2504, 2, operand)
+            self.put_changed(step, code, 0, modrm | 0x2504, operand)
+        elif not self.must_borrow(step, code, address):
+            self.writer.mark(_REWRITTEN[swapped], place)
+            self.put_changed(step, code, 1, 0x80 | modrm | R10 & 7, self.load_base(R10, operand))
         else:
-            register = RSI if not step[0].names >> RSI & 1 else RDI
+            register: uint32_t = RSI if not step[0].names >> RSI & 1 else RDI
             register = RBP if step[0].names >> register & 1 else register
             self.writer.emit(_BORROW[register][swapped], place)
-            self.put_changed(
-                step, code, 0x80 | modrm | register, 1, self.load_base(register, operand)
-            )
+            distance: int64_t = self.load_base(register, operand)
+            self.put_changed(step, code, 0, 0x80 | modrm | register, distance)
             self.writer.emit(_GIVE_BACK[register][swapped], place + step[0].size)
+
+    def must_borrow(
+        self, step: cython.pointer[Step], code: cython.p_const_uchar, address: uint64_t
+    ) -> cython.bint:
+        """Whether the operand needs a register, and r10 will not do."""
+        operand: uint64_t = address + step[0].size + step[0].distance
+        if self.is_near(operand) or (self.is_low(operand) and step[0].size < 15):
+            return False
+        if step[0].reads_r10 or step[0].has_rex or step[0].has_vex:
+            return step[0].reads_r10
+        # Naming r10 takes a REX, beside which there is no short VEX, and no ah.
+        opcode: uint32_t = code[step[0].detail - 1]
+        may_be_byte: cython.bint = step[0].names >> 4 != 0 and opcode & 1 == 0
+        first: uint32_t = code[cython.cast(uint8_t, step[0].extension_at + 1)]
+        return first == 0xC5 or may_be_byte or step[0].size == 15
 
     def load_target(
         self, step: cython.pointer[Step], code: cython.p_const_uchar, address: uint64_t
     ) -> None:
-        """Puts an indirect branch's target in r10. It may also change rcx."""
+        """Puts an indirect branch's target in r10, which has the program's value if that is needed."""
         if step[0].uses_r11:
             branch = operands.decode(new_bytes(cython.cast(cython.p_char, code), step[0].size))
             load: bytes = operands.load_target_through_r11(branch)
@@ -142,14 +166,6 @@ class AddressWriter:
             return cython.cast(int32_t, address - self.bias)
         return 0
 
-    def add(self, register: uint32_t, distance: int64_t) -> None:
-        """With a lea that is always eight bytes long if the register needs a SIB, and else seven."""
-        if distance:
-            low: uint32_t = register & 7
-            self.put(0x48 | 5 * (register >> 3) | _LEA << 8 | (0x80 | 9 * low) << 16, 3)
-            self.put(0x24, low == RSP)
-            self.put(distance, 4)
-
     def put(self, code: uint64_t, size: uint32_t) -> None:
         self.writer.append(cython.cast(cython.p_uchar, cython.address(code)), size)
 
@@ -162,18 +178,21 @@ class AddressWriter:
         self,
         step: cython.pointer[Step],
         code: cython.p_const_uchar,
+        extension: uint32_t,
         form: uint32_t,
-        form_size: uint32_t,
         distance: uint32_t,
     ) -> None:
-        """The instruction with another ModRM byte, any SIB, and another displacement."""
-        extension: cython.p_uchar = self.writer.window + (self.writer.top + step[0].extension_at)
-        self.writer.append(code, step[0].detail)
-        # X and B meant nothing beside RIP, and must not now.
+        """The instruction with other bits X and B, ModRM byte, any SIB, and displacement."""
+        at: uint8_t = step[0].extension_at + 1
+        self.writer.append(code, at)
+        last: cython.p_uchar = self.writer.window + (self.writer.top - 1)
         if step[0].has_vex:
-            extension[0] |= 0x60
+            last[0] = (last[0] | 0x60) ^ extension << 5
         elif step[0].has_rex:
-            extension[0] &= 0xFC
-        self.put(form, form_size)
+            last[0] = last[0] & 0xFC | extension
+        else:
+            self.put(0x41, extension)
+        self.writer.append(code + at, step[0].detail - at)
+        self.put(form, 2 if form >> 8 else 1)
         self.put(distance, 4)
         self.writer.append(code + (step[0].detail + 5), step[0].size - step[0].detail - 5)

@@ -137,29 +137,29 @@ def decode(step: cython.pointer[Step], code: cython.p_const_uchar) -> cython.int
         traits |= _HAS_MODRM
     form |= (rex & 8) << 16 | opcode_map << 20 | cython.cast(uint64_t, opcode) << 25
 
-    # Which of its fields hold r11's number. Whether that means r11 depends on the form.
-    fields: uint64_t = (third_register == 11) << 1
+    # Which of its fields hold r10's or r11's number. Whether that means those depends on the form.
+    fields: uint64_t = _stolen(third_register) << 2
     if traits & _HAS_MODRM:
         modrm: uint32_t = code[at]
         base: uint32_t = modrm & 7
         step[0].detail = at
-        step[0].names = 1 << (modrm >> 3 & 7) | 1 << third_register & 0xFF
+        step[0].names = 1 << third_register & 0xFF
         at += 1
         if traits & _IS_GROUP:
-            is_special: cython.bint = modrm >= 0xC0 and (
-                opcode in (0x01, 0x1E) or opcode >> 1 == 0x63
-            )
-            form |= cython.cast(uint64_t, modrm & (0x3F if is_special else 0x38)) << 33
+            is_whole: cython.bint = modrm >= 0xC0 and opcode in (0x01, 0x1E, 0xC6, 0xC7)
+            form |= cython.cast(uint64_t, modrm & (0x3F if is_whole else 0x38)) << 33
+        if not traits & _IS_GROUP or opcode_map:
+            step[0].names |= 1 << (modrm >> 3 & 7)
         if modrm < 0xC0:
-            fields |= 4
+            fields |= 1 << 8
             if base == 4:
-                fields |= (code[at] >> 3 & 7 == 3 and rex & 2 != 0) << 3
+                fields |= _stolen(code[at] >> 3 & 7 | (rex & 2) << 2) << 4
                 base = code[at] & 7
                 at += 1
             step[0].is_relative = modrm & 0xC7 == 5
             at += 1 if modrm >> 6 == 1 else 4 if modrm >> 6 == 2 or base == 5 else 0
             step[0].may_store = base != 4 or rex & 1 != 0  # the stack holds no code
-        fields |= (base == 3 and rex & 1 != 0) | (modrm >> 3 & 7 == 3 and rex & 4 != 0) << 4
+        fields |= _stolen(base | (rex & 1) << 3) | _stolen(modrm >> 3 & 7 | (rex & 4) << 1) << 6
     else:
         fields |= rex & 1
     form |= fields << 39
@@ -174,6 +174,7 @@ def decode(step: cython.pointer[Step], code: cython.p_const_uchar) -> cython.int
     step[0].kind, step[0].flags = answer[0].values[1], answer[0].values[2]
     step[0].uses_r11, step[0].sets_flags = answer[0].values[3] & 1, answer[0].values[3] >> 1 & 1
     step[0].may_store &= answer[0].values[3] >> 2
+    step[0].reads_r10, step[0].writes_r10 = answer[0].values[3] >> 3 & 1, answer[0].values[3] >> 4
     step[0].is_lea = opcode_map == 0 and opcode == 0x8D and rex & 8 != 0
     if step[0].is_relative:
         memcpy(cython.address(step[0].distance), code + (step[0].detail + 1), 4)
@@ -186,6 +187,13 @@ def decode(step: cython.pointer[Step], code: cython.p_const_uchar) -> cython.int
     elif prefixes & _GS or step[0].kind == steps.USES_GS:
         _consider_gs(step, code)
     return step[0].kind
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _stolen(register: uint32_t) -> uint64_t:
+    return register - 9 if register in (10, 11) else 0
 
 
 @cython.cfunc
@@ -230,6 +238,7 @@ def _ask_iced(
     if instruction.is_invalid or instruction.len < known_size:
         return cython.NULL
     found = branch_type(instruction)
+    reads_r10, writes_r10 = operands.use_of_r10(instruction)
     answer: cython.pointer[memo.Cell] = memo.claim(cython.address(_forms), form, 0, 0, 1)
     answer[0].values[0] = instruction.len - known_size
     answer[0].values[1] = _kind(instruction)
@@ -238,6 +247,8 @@ def _ask_iced(
         operands.uses_r11(instruction)
         | (instruction.mnemonic in _FLAG_SETTERS) << 1
         | operands.may_store(instruction) << 2
+        | reads_r10 << 3
+        | writes_r10 << 4
     )
     return answer
 
@@ -260,10 +271,10 @@ def _kind(instruction: Instruction) -> int:
     return steps.INDIRECT_CALL if instruction.is_call_near_indirect else steps.UNTRANSLATABLE
 
 
-def describe(code: bytes) -> tuple[int, int, bool, bool] | None:
-    """The first instruction's size, its distance, and whether it is RIP-relative and uses r11."""
+def describe(code: bytes) -> tuple[int, int, bool, bool, bool, bool] | None:
+    """The first instruction's size and distance; whether it is RIP-relative; its use of r11 and r10."""
     step = cython.declare(Step)
     padded: bytes = code[:15].ljust(READS_AHEAD, b"\0")
     if decode(cython.address(step), cython.cast(cython.p_uchar, padded)) == steps.UNTRANSLATABLE:
         return None
-    return step.size, step.distance, bool(step.is_relative), bool(step.uses_r11)
+    return step.size, step.distance, step.is_relative != 0, step.uses_r11 != 0, step.reads_r10 != 0, step.writes_r10 != 0

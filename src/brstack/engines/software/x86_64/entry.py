@@ -13,6 +13,7 @@ from brstack.engines.software.x86_64 import registers as names
 from brstack.engines.software.x86_64.state import saved_slot
 
 _R11 = cython.declare(cython.int, names.NAMES.index("r11"))
+_R10 = cython.declare(cython.int, names.NAMES.index("r10"))
 _CALL = cython.declare(cython.int, names.NAMES.index("call"))
 _RIP = cython.declare(cython.int, names.NAMES.index("pc"))
 _CS = cython.declare(cython.int, names.NAMES.index("cs"))
@@ -27,6 +28,7 @@ _CLEARED = tuple(slot // 8 for slot in _STALE)
 _PROGRAM_GS = cython.declare(cython.int, Slot.PROGRAM_BASE // 8)
 _PC = cython.declare(cython.int, Slot.PC // 8)
 _SAVED_R11 = cython.declare(cython.int, saved_slot("r11") // 8)
+_SAVED_R10 = cython.declare(cython.int, saved_slot("r10") // 8)
 
 GET_REGISTERS, SET_REGISTERS = names.GETREGS, names.SETREGS
 
@@ -58,5 +60,6 @@ def send_in(
         slots[slot] = 0
     slots[_PROGRAM_GS], registers[_GS_BASE] = registers[_GS_BASE], thread_base
     slots[_SAVED_R11], registers[_R11] = registers[_R11], 0
+    slots[_SAVED_R10] = registers[_R10]
     slots[_PC], registers[_RIP] = registers[_RIP], routine
     registers[_CALL] = cython.cast(uint64_t, -1)

@@ -68,7 +68,8 @@ class FlowGraph:
             step: cython.pointer[Step] = self.steps + index
             step[0].next = self.index_at(step[0].offset + step[0].size)
             if steps.JCC <= step[0].kind <= steps.JUMP:
-                target = self.index_at(step[0].offset + step[0].size + step[0].distance)
+                offset: int64_t = step[0].offset + step[0].size + step[0].distance
+                target: cython.int = self.index_at(offset)
                 if target != steps.OUTSIDE:
                     self.steps[target].is_label = True
         self.program = None
@@ -103,6 +104,8 @@ class FlowGraph:
             is_label = step[0].kind > steps.JCC or (
                 self.volatile and (step[0].may_store or step[0].kind == steps.JCC)
             )
+            if step[0].kind in (steps.INDIRECT_JUMP, steps.RETURN) and label_offset == self.root:
+                self.checks_early |= not has_branched
             has_branched |= step[0].kind >= steps.JCC
             if step[0].kind >= steps.JCC and not self.leads_on(step, setter):
                 return

@@ -1,10 +1,12 @@
 # Work that the translator puts off until it has written its blocks.
 from libc.stdint cimport uint32_t, uint64_t
 
-# Beyond the ways into a block: a call that needs a trampoline, and a pad.
+# Beyond the ways into a block: a call that needs a trampoline, a pad, and a jump that is aimed at its
+# own note. For that one, the address is the number of its step.
 cdef enum:
     INDIRECT_CALL = 3
     PAD
+    DEFERRED
 
 cdef struct Link:
     uint64_t address

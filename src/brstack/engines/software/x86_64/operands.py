@@ -1,8 +1,8 @@
-"""Rewrites, with iced, the rare instructions that use what the cache has taken: GS and r11."""
+"""Rewrites, with iced, the rare instructions that use what the cache has taken: GS, r10 and r11."""
 
 from typing import Any
 
-from iced_x86 import Code, Decoder, Encoder, Instruction, MemoryOperand, Mnemonic, OpKind, Register
+from iced_x86 import Code, Decoder, Encoder, Instruction, InstructionInfoFactory, MemoryOperand, Mnemonic, OpAccess, OpKind, Register
 
 from brstack.engines.software.cache import layout
 from brstack.engines.software.x86_64 import templates
@@ -19,7 +19,9 @@ _WIDTHS = {
 }
 # No instruction with an explicit memory operand uses one of these without naming it.
 _SPARE = {name: {getattr(Register, w) for w in widths.split()} for name, widths in _WIDTHS.items()}
-_R11 = _SPARE.pop("r11")
+_R10, _R11 = _SPARE.pop("r10"), _SPARE.pop("r11")
+_READS = {OpAccess.READ, OpAccess.COND_READ}
+_information = InstructionInfoFactory()
 _HIGH_BYTES = {Register.AH, Register.BH, Register.CH, Register.DH}
 _GS_BASE_MOVES = {Code.RDGSBASE_R64, Code.WRGSBASE_R64}
 _encoder = Encoder(64)
@@ -31,6 +33,19 @@ def decode(code: bytes, address: int = 0) -> Instruction:
 
 def uses_r11(instruction: Instruction) -> bool:
     return not _R11.isdisjoint(_registers(instruction))
+
+
+def use_of_r10(instruction: Instruction) -> tuple[bool, bool]:
+    """Whether it needs the register's value, and whether it may change it."""
+    if _R10.isdisjoint(_registers(instruction)):
+        return False, False
+    uses = [each for each in _information.info(instruction).used_registers() if each.register in _R10]
+    # bsf and its like keep the old value where iced says that it is undefined.
+    is_overwritten = instruction.mnemonic in (Mnemonic.MOV, Mnemonic.LEA, Mnemonic.POP) and all(
+        each.access == OpAccess.WRITE and each.register in (Register.R10, Register.R10D)
+        for each in uses
+    )
+    return not is_overwritten, any(each.access not in _READS for each in uses)
 
 
 def reads_gs(instruction: Instruction) -> bool:
@@ -68,7 +83,7 @@ def may_store(instruction: Instruction) -> bool:
 
 def emulating_gs(instruction: Instruction) -> Template:
     """Code that does what an instruction would with the program's own GS base."""
-    asm = templates.swap_in(Assembler())
+    asm = templates.swap_in(Assembler()).restore("r10")
     borrowed = _spare_registers(instruction)[:2]
     if instruction.code in _GS_BASE_MOVES:
         code, borrowed = _gs_base_move(instruction), []
@@ -82,14 +97,14 @@ def emulating_gs(instruction: Instruction) -> Template:
         instruction.memory_displacement = instruction.memory_displ_size = 0
         code = _encode(instruction)
     asm.now(may_fault=True).raw(code).now(may_fault=False, advance=instruction.len)
-    return templates.swap_out(asm.restore(*borrowed)).finish()
+    return templates.swap_out(asm.restore(*borrowed).save("r10")).finish()
 
 
 def load_target_through_r11(instruction: Instruction) -> bytes:
-    """Code that puts in r10 the target of a branch that names r11. It may also change rcx."""
+    """Code that puts in r10 the target of a branch that names r11. It may change rcx."""
     if instruction.op0_kind == OpKind.REGISTER:
         return _load_r11(Register.R10)
-    stand_in = Register.R10 if Register.RCX in _registers(instruction) else Register.RCX
+    stand_in = Register.RCX if Register.R10 in _registers(instruction) else Register.R10
     if instruction.memory_base == Register.R11:
         instruction.memory_base = stand_in
     if instruction.memory_index == Register.R11:

@@ -4,16 +4,15 @@ None of it traps or pushes on the program's stack, and a thread whose supervisor
 its own way back to the program's code.
 """
 
+from typing import Any
+
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Reason
 from brstack.engines.software.x86_64 import service
 from brstack.engines.software.x86_64.assembler import Assembler, Template
-from brstack.engines.software.x86_64.state import Fixup, Flags, Log, Pc, saved_slot
+from brstack.engines.software.x86_64.state import STOLEN, Fixup, Flags, Log, Pc, saved_slot
 
-# An indirect branch's target travels in r10, which programs seldom wait for.
-R10 = frozenset({"r10"})
-BOTH = frozenset({"r10", "rcx"})
-COMPARING = frozenset({"r11", "rax", "rcx", "rdx"})
+COMPARING = STOLEN | {"rax", "rcx", "rdx"}
 TRANSFER_SAVED = ("rdi", "rsi", "rdx", "r10")
 
 # A pad follows its place, and the offset of the next pad's header in its bucket.
@@ -25,6 +24,8 @@ HAS_ROOM = f"mov ecx, gs:[r11+{layout.ENTRY_HAS_ROOM}]"
 # These need ecx to be 1. crc32 is the one hash that changes no flags.
 _HASH = "crc32 ecx, r10d; lea ecx, [rcx*8]; movzx ecx, cx"
 LOOKUP = f"{_HASH}; jmp gs:[rcx+{layout.RECENT_PADS}]"
+
+_IN_TRANSIT: dict[str, Any] = {"pc": Pc.R10, "spilled": True, "pending": 1}
 
 
 def assemble() -> Template:
@@ -44,53 +45,58 @@ def _call_service(asm: Assembler, name: str, resume: str, reason: Reason) -> Non
     asm(f".quad {service.PC_IN_SLOT}; .long @{resume}; .long {reason}")
 
 
+def in_transit(**state: Any) -> Assembler:
+    """For the code between an indirect branch and its target, which is in r10."""
+    return Assembler(**_IN_TRANSIT, **state)
+
+
+def plain_return(asm: Assembler) -> Assembler:
+    """Returns to the landing of the last call whose return address ends in the same byte."""
+    return _return_to_landing(_take_return_address(asm))
+
+
+def system_call(asm: Assembler) -> Assembler:
+    asm("mov gs:[LOG], r11").now(log=Log.SLOT).load_r10()("syscall")
+    return asm.now(advance=2, saved=frozenset({"r10"}), fixup=Fixup.SYSCALL)
+
+
+def _take_return_address(asm: Assembler) -> Assembler:
+    return asm.spill().now(may_fault=True)("mov r10, [rsp]; mov gs:[r11+8], r10")
+
+
+def _return_to_landing(asm: Assembler) -> Assembler:
+    asm(f"movzx ecx, r10l; mov rcx, gs:[rcx*8+{layout.LANDINGS}]; swap:; mov [rsp], rcx")
+    return asm.afresh(**_IN_TRANSIT, stack=8, fixup=Fixup.RETURN_ADDRESS)("retnq")
+
+
 def _entrances(asm: Assembler) -> None:
     """Ways on to the address in the PC slot. A block's entry commits a branch, so step back."""
     asm.afresh(pc=Pc.SLOT)("enter:")
     _call_service(asm, "enter", "find", Reason.RETURNED)
-    asm("find:; lea r11, [r11-16]").now(pending=True).spill("r10", "rcx")
+    asm("find:; lea r11, [r11-16]").now(pending=1).spill()
     asm("mov ecx, gs:[MISSED_SITE]; mov gs:[r11], ecx; mov r10, gs:[PC]")
-    asm.now(pc=Pc.R10)(f"lookup:; mov ecx, 1; {LOOKUP}")
-    asm.afresh(pc=Pc.SLOT)("to_block:; lea r11, [r11-16]").now(pending=True)("jmp gs:[BLOCK]")
-    asm.afresh(pc=Pc.SLOT)("to_landing:; lea r11, [r11-16]").now(pending=True).spill("r10")
-    asm("mov r10, gs:[PC]; jmp gs:[BLOCK]")
+    asm.now(pc=Pc.R10)(f"mov ecx, 1; {LOOKUP}")
+    asm.afresh(pc=Pc.SLOT)("to_block:; lea r11, [r11-16]").now(pending=1)("jmp gs:[BLOCK]")
+    asm.afresh(pc=Pc.SLOT)("to_landing:; lea r11, [r11-16]").now(pending=1).spill()
+    asm(f"mov r10, gs:[PC]; movzx ecx, r10l; jmp gs:[rcx*8+{layout.LANDINGS}]")
 
 
 def _returns(asm: Assembler) -> None:
-    """Every return jumps to one of these, and the processor predicts their `ret` all the same."""
-    for name in "return", "checking_return":
-        asm.align(64).afresh(pc=Pc.SITE)(f"{name}:").spill("r10", "rcx").now(may_fault=True)
-        asm("mov r10, [rsp]").now(may_fault=False)
-        asm(f"""
-            mov gs:[r11+8], r10; movzx ecx, r10l; mov rcx, gs:[rcx*8+{layout.RETURN_ADDRESSES}]
-            not rcx; lea rcx, [rcx+r10+1]; jrcxz {name}_expected
-            lea rcx, [rip+unexpected_return]; short jmp {name}_go
-        """)
-        if name == "checking_return":
-            asm(f"""
-            full_return_ahead:
-                movzx ecx, r10l; mov rcx, gs:[rcx*8+{layout.LANDINGS}]; mov gs:[BLOCK], rcx
-                lea rcx, [rip+full_return]; short jmp {name}_go
-            {name}_expected:
-                {HAS_ROOM}; jrcxz full_return_ahead
-            """)
-        else:
-            asm(f"{name}_expected:")
-        asm(f"movzx ecx, r10l; mov rcx, gs:[rcx*8+{layout.LANDINGS}]; {name}_go:")
-        asm.now(may_fault=True)("mov [rsp], rcx").now(may_fault=False)
-        asm.now(pc=Pc.R10, pending=True, stack=8, fixup=Fixup.RETURN_ADDRESS)
-        asm.unspill("rcx")("retnq")
-    landed = {"pc": Pc.R10, "spilled": R10, "pending": True, "fixup": Fixup.RETURN_ADDRESS}
-    asm.afresh(**landed)("unexpected_return:; mov [rsp-8], r10").now(fixup=Fixup.NOTHING)
-    asm.spill("rcx")(f"{HAS_ROOM}; jrcxz no_room; {LOOKUP}; no_room:; jmp full")
-    asm.afresh(**landed)("full_return:; mov [rsp-8], r10").now(fixup=Fixup.NOTHING).spill("rcx")
-    _commit(asm)
+    """A return that must check jumps here, and the processor predicts its `ret` all the same."""
+    _take_return_address(asm.align(64).afresh(pc=Pc.SITE)("checking_return:"))
+    _return_to_landing(asm(f"{HAS_ROOM}; jrcxz no_room"))
+    asm.afresh(pc=Pc.SITE, spilled=True)("no_room:; lea rcx, [rip+full_return]; jmp swap")
+    asm.afresh(**_IN_TRANSIT, fixup=Fixup.RETURN_ADDRESS)
+    asm("unexpected_return:; mov [rsp-8], r10").now(fixup=Fixup.NOTHING)
+    asm(f"other_return:; {HAS_ROOM}; jrcxz other_full; {LOOKUP}; other_full:; jmp full")
+    asm.now(fixup=Fixup.RETURN_ADDRESS)("full_return:; mov [rsp-8], r10")
+    _commit(asm.now(fixup=Fixup.NOTHING))
     _call_service(asm, "full_return", "to_landing", Reason.CHECK)
 
 
 def _search(asm: Assembler) -> None:
     """Finds a pad that the thread's own table lacks: first the module, and then the place."""
-    asm.afresh(pc=Pc.R10, spilled=BOTH, pending=True)("miss:").save("rax", "rdx", "rsi")
+    asm.afresh(**_IN_TRANSIT)("miss:").save("rax", "rdx", "rsi")
     asm("lahf; seto al").now(flags=Flags.AX)
     asm(f"""
         lea rsi, [rip+origin+{layout.RANGES}]; mov ecx, [rsi]
@@ -119,13 +125,13 @@ def _search(asm: Assembler) -> None:
 def _commit(asm: Assembler) -> None:
     """Finishes an indirect branch whose target is in r10, and puts that in the PC slot."""
     asm("mov gs:[PC], r10; mov ecx, gs:[r11]; mov gs:[MISSED_SITE], rcx")
-    asm.now(pc=Pc.SLOT).unspill("r10", "rcx")("lea r11, [r11+16]").now(pending=False)
+    asm.now(pc=Pc.SLOT).unspill()("lea r11, [r11+16]").now(pending=0)
 
 
 def _misses(asm: Assembler) -> None:
     reasons = {"unknown": Reason.INDIRECT_MISS, "replaced": Reason.STALE, "full": Reason.CHECK}
     for name, reason in reasons.items():
-        asm.afresh(pc=Pc.R10, spilled=BOTH, pending=True)(f"{name}:")
+        asm.afresh(**_IN_TRANSIT)(f"{name}:")
         _commit(asm)
         _call_service(asm, name, "find", reason)
     asm.afresh(pc=Pc.RCX, saved=COMPARING, flags=Flags.AX)
@@ -135,15 +141,14 @@ def _misses(asm: Assembler) -> None:
 
 
 def _system_calls(asm: Assembler) -> None:
-    asm.afresh(pc=Pc.SLOT)("syscall:; mov gs:[LOG], r11").now(log=Log.SLOT)("syscall")
-    asm.now(advance=2, saved=frozenset(), fixup=Fixup.SYSCALL)("returned:").save("r11")
+    system_call(asm.afresh(pc=Pc.SLOT)("syscall:"))("returned:").save("r11")
     asm("mov rcx, gs:[PC]; lea rcx, [rcx+2]; mov gs:[PC], rcx").now(advance=0, fixup=Fixup.NOTHING)
     asm("mov r11, gs:[LOG]; jmp enter")
 
     asm.afresh(pc=Pc.SLOT)("sigreturn:; mov gs:[LOG], r11").now(log=Log.SLOT).save("rcx")
     asm.now(fixup=Fixup.SIGNAL_FRAME)
     asm(f"lea rcx, [rip+resumed]; mov [rsp+{service.FRAME_RIP}], rcx; syscall; ud2")
-    asm.afresh(pc=Pc.NEXT_SLOT, saved=frozenset(), log=Log.SLOT)("resumed:").save("r11")
+    asm.afresh(pc=Pc.NEXT_SLOT, saved=frozenset(), log=Log.SLOT)("resumed:").save("r11", "r10")
     asm("mov r11, gs:[NEXT_PC]; mov gs:[PC], r11; mov r11, gs:[LOG]; jmp enter")
 
 
@@ -158,4 +163,4 @@ def _transfer(asm: Assembler) -> None:
     succeeded:
         mov rcx, gs:[TRANSFERRED]; lea rcx, [rcx+rax]; mov gs:[{saved_slot("rax")}], rcx
     """).now(fixup=Fixup.TRANSFER_SUMMED)
-    asm.restore("rax", "rcx", *TRANSFER_SAVED)("mov r11, gs:[LOG]; jmp enter")
+    asm.restore("rax", "rcx", *TRANSFER_SAVED).now(saved=STOLEN)("mov r11, gs:[LOG]; jmp enter")

@@ -10,7 +10,7 @@ from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import RING, Reason
 from brstack.engines.software.x86_64 import syscalls
 from brstack.engines.software.x86_64.assembler import Assembler
-from brstack.engines.software.x86_64.state import Flags, Log, Pc, saved_slot
+from brstack.engines.software.x86_64.state import STOLEN, Flags, Log, Pc, saved_slot
 
 # A stub calls the service, and ends in data: the program's place, where to resume, and the reason.
 STUB_SIZE = 40
@@ -22,7 +22,7 @@ FRAME_RIP = 168
 _FRAME_FLAGS = 176
 _FRAME_CS = 184
 _OWNER_DIED = 0x40000000
-_SCRATCH = ("rcx", "rdx", "rsi", "rdi", "r10")
+_SCRATCH = ("rcx", "rdx", "rsi", "rdi")
 _FUTEX = f"mov eax, {syscalls.FUTEX}; syscall"
 _CONTROL = f"rip+origin+{layout.CONTROL}"
 _NUMBER, _FIRST, _SECOND, _THIRD, _FOURTH = (
@@ -34,7 +34,9 @@ _SHORT_NAP_NS, _LONG_NAP_NS = 2_000_000, 50_000_000
 
 def assemble(asm: Assembler) -> None:
     asm.afresh(pc=Pc.STUB)("service:").save("rax")
-    asm("lahf; seto al; mov gs:[FLAGS], eax").now(flags=Flags.SLOT).save(*_SCRATCH)
+    asm("lahf; seto al; mov gs:[FLAGS], eax").now(flags=Flags.SLOT)
+    _lap(asm)
+    asm.save(*_SCRATCH)
     asm("mov gs:[LOG], r11").now(log=Log.SLOT)
     asm(f"""
         lea rdi, [rip+origin]; mov esi, gs:[STUB]; add rsi, rdi
@@ -70,9 +72,23 @@ def assemble(asm: Assembler) -> None:
     _ask(asm)
     # The supervisor may still write RESUME for a thread that is leaving, so that has its own way.
     for start, slot in ("leave:; mov dword gs:[LEFT], 1", "EXIT"), ("resume:", "RESUME"):
-        asm.now(saved=frozenset({"r11", "rax", *_SCRATCH}))(start)
-        asm("mov eax, gs:[FLAGS]; add al, 0x7f; sahf").restore("rax", *_SCRATCH)
+        asm.now(saved=STOLEN | {"rax", *_SCRATCH})(start)
+        asm("mov eax, gs:[FLAGS]; add al, 0x7f; sahf").restore("rax", *_SCRATCH).load_r10()
         asm(f"mov r11, gs:[LOG]; jmp gs:[{slot}]")
+
+
+def _lap(asm: Assembler) -> None:
+    """Between samples, a full log need only be counted."""
+    asm(f"""
+        lea rax, [rip+origin]; mov r10d, gs:[STUB]; add r10, rax
+        cmp dword [r10+12], {Reason.CHECK}; jne no_lap
+        mov r10d, [r10+8]; add r10, rax
+        mov rax, gs:[FIRST]; cmp rax, gs:[LAPS_END]; jae no_lap
+        add rax, {layout.LOG_ENTRIES}; mov gs:[FIRST], rax
+    """).now(pending=-layout.LOG_ENTRIES)
+    asm(f"sub r11, {layout.LOG_ENTRIES * layout.ENTRY_SIZE}").now(pending=0)
+    asm("mov eax, gs:[FLAGS]; add al, 0x7f; sahf").restore("rax")("jmp r10")
+    asm.now(saved=STOLEN | {"rax"})("no_lap:")
 
 
 def _classify_system_call(asm: Assembler) -> None:
@@ -242,7 +258,10 @@ def _rewind(asm: Assembler) -> None:
         cmp rdx, gs:[PERIOD]; jb in_period
         mov rax, rdx; xor edx, edx; div qword gs:[PERIOD]
     in_period:
-        mov rax, gs:[SKIP]; sub rax, rdx; sub rax, {layout.LOG_SLACK}; jg limit
+        mov rax, gs:[SKIP]; sub rax, rdx; sub rax, {layout.LOG_SLACK}
+        lea rcx, [rax-{2 * layout.LOG_ENTRIES}]; cmp rcx, gs:[MOST_LAPPED]; cmovg rcx, gs:[MOST_LAPPED]
+        xor esi, esi; test rcx, rcx; cmovs rcx, rsi; add rcx, gs:[FIRST]; mov gs:[LAPS_END], rcx
+        test rax, rax; jg limit
         mov rax, gs:[PERIOD]; sub rax, rdx
     limit:
         mov ecx, {layout.LOG_ENTRIES}; cmp rax, rcx; cmovg rax, rcx

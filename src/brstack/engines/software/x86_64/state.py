@@ -6,8 +6,10 @@ from typing import NamedTuple
 from brstack.engines.software.cache import layout
 
 _SAVABLE = ("rax", "rcx", "rdx", "rsi", "rdi", "rbp", "r8", "r9", "r10", "r11")
-# Branches keep these just beyond the log's entry at r11, which takes a shorter instruction.
-SPILLS = {"r10": layout.ENTRY_SIZE + 8, "rcx": 2 * layout.ENTRY_SIZE + 8}
+# The cache has these for itself: r11 is the position in the log, and r10 is scratch.
+STOLEN = frozenset({"r10", "r11"})
+# Branches keep rcx just beyond the log's entry at r11, which takes a shorter instruction.
+SPILL = layout.ENTRY_SIZE + 8
 
 
 def saved_slot(register: str) -> int:
@@ -41,8 +43,6 @@ class Fixup(Enum):
     """Something more to put right."""
 
     NOTHING = auto()
-    HALF_NOTED_CALL = auto()  # the tables of returns disagree with each other
-    HALF_LOADED_ADDRESS = auto()  # the next instruction, a lea, finishes the program's own
     RETURN_ADDRESS = auto()  # the word just below the stack holds a landing's address
     SIGNAL_FRAME = auto()  # the frame's rip may point at our routine
     SYSCALL = auto()  # the program's system call has just returned, or awaits a restart
@@ -54,12 +54,12 @@ class Fixup(Enum):
 class State(NamedTuple):
     pc: Pc = Pc.PIECE
     advance: int = 0
-    # The registers whose values are in their slots, and those that are in the log.
-    saved: frozenset[str] = frozenset({"r11"})
-    spilled: frozenset[str] = frozenset()
+    # The registers whose values are in their slots, and whether rcx's is in the log.
+    saved: frozenset[str] = STOLEN
+    spilled: bool = False
     log: Log = Log.R11
-    # A branch has been taken and written to the log, but r11 has not yet moved past it.
-    pending: bool = False
+    # The entries that r11 has yet to move past: 1 once a branch has been taken and written.
+    pending: int = 0
     stack: int = 0
     flags: Flags = Flags.LIVE
     # A fault here is one that the program would have had alone.

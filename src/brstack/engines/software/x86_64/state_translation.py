@@ -1,7 +1,6 @@
 """Moves a stopped thread between the program's own state and the state that it has in the cache."""
 
 import ctypes
-import struct
 from typing import TYPE_CHECKING, NamedTuple
 
 from brstack.engines.software.cache import layout
@@ -10,7 +9,7 @@ from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.x86_64 import routines, service, syscalls, templates
 from brstack.engines.software.x86_64.entry import send_in
 from brstack.engines.software.x86_64.registers import Registers
-from brstack.engines.software.x86_64.state import SPILLS, Fixup, Flags, Log, Pc, State, saved_slot
+from brstack.engines.software.x86_64.state import SPILL, Fixup, Flags, Log, Pc, State, saved_slot
 from brstack.model.branch import BranchType
 
 if TYPE_CHECKING:
@@ -27,17 +26,6 @@ _OVERFLOW_FLAG = 0x800
 _LAHF_FLAGS = 0xD5
 _TRANSFERS = (Fixup.TRANSFER_AHEAD, Fixup.TRANSFER_RETURNED, Fixup.TRANSFER_SUMMED)
 _STACK_USE = {BranchType.IND_CALL.flags: 8, BranchType.RET.flags: -8}
-_NUMBERED = (
-    "rax",
-    "rcx",
-    "rdx",
-    "rbx",
-    "sp",
-    "rbp",
-    "rsi",
-    "rdi",
-    *(f"r{n}" for n in range(8, 16)),
-)
 _ARGUMENTS = tuple(map(saved_slot, ("rdi", "rsi", "rdx", "r10")))
 _CALL_SIZE = len(syscalls.INSTRUCTION)
 
@@ -90,12 +78,13 @@ def finish_transfer(
 ) -> None:
     """As `enter`, but first makes the thread's last call again, and adds up the two results."""
     area[Slot.TRANSFERRED], area[Slot.TRANSFER_CALL] = registers.result, registers.call
-    for name in "rax", "rcx", *routines.TRANSFER_SAVED:
-        area[saved_slot(name)] = getattr(registers, name)
+    own = {name: getattr(registers, name) for name in ("rax", "rcx", *routines.TRANSFER_SAVED)}
     for name, value in zip(routines.TRANSFER_SAVED, arguments, strict=True):
         setattr(registers, name, value)
     registers.result = registers.call
     enter(view, area, registers, "transfer")
+    for name, value in own.items():
+        area[saved_slot(name)] = value
 
 
 def birth_pc(parent: ThreadArea) -> int:
@@ -129,13 +118,11 @@ def leave(view: "CacheView", area: ThreadArea, registers: Registers, memory: "Me
     result = registers.result
     for register in state.saved:
         setattr(registers, register, area[saved_slot(register)])
-    for register in state.spilled:
-        setattr(registers, register, area.log_word(at + SPILLS[register]))
+    if state.spilled:
+        registers.rcx = area.log_word(at + SPILL)
     registers.pc = pc
     registers.sp += state.stack
     registers.gs_base = area[Slot.PROGRAM_BASE]
-    if state.fixup is Fixup.HALF_LOADED_ADDRESS:
-        _finish_lea(view.cache.read(offset, 8), registers)
     _fix_up(state.fixup, area, registers, result, memory)
     if pc in _NOT_ADDRESSES:
         # A branch to something that is no address faults at the branch, and not at its target.
@@ -175,12 +162,6 @@ def _program_counter(
     return view.address_of(place)
 
 
-def _finish_lea(code: bytes, registers: Registers) -> None:
-    name = _NUMBERED[(code[0] & 1) << 3 | code[2] & 7]
-    (distance,) = struct.unpack_from("<i", code, 4 if name == "r12" else 3)
-    setattr(registers, name, getattr(registers, name) + distance)
-
-
 def _fix_up(
     fixup: Fixup, area: ThreadArea, registers: Registers, result: int, memory: "Memory"
 ) -> None:
@@ -200,9 +181,7 @@ def _fix_up(
             registers.call = -1
     else:
         registers.call = -1
-        if fixup is Fixup.HALF_NOTED_CALL:
-            area.forget_calls()
-        elif fixup is Fixup.RETURN_ADDRESS:
+        if fixup is Fixup.RETURN_ADDRESS:
             memory.write_word(registers.sp - 8, registers.pc)
         elif fixup is Fixup.SIGNAL_FRAME:
             memory.write_word(registers.sp + service.FRAME_RIP, area[Slot.NEXT_PC])

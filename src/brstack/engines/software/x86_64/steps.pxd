@@ -41,13 +41,19 @@ cdef struct Step:
     # One bit for each of the first eight registers that it may name, but for its memory operand.
     uint8_t names
     uint8_t uses_r11
+    uint8_t reads_r10
+    uint8_t writes_r10
     uint8_t sets_flags
     uint8_t may_store
     # The rest is the flow graph's. A label starts a block, which branches can lead to.
     uint8_t is_label
     uint8_t wants_check
+    # A conditional jump whose note stands before its target, and so is written only if it is taken.
+    uint8_t defers_note
     # The most branches that can have been logged since a check, by the jumps that lead here.
     uint8_t unchecked
     uint16_t offset
+    # For that target, one more than the jump's number among the translator's links.
+    int16_t deferred
     # The step that follows it in the program.
     int16_t next

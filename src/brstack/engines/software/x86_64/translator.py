@@ -17,7 +17,7 @@ from cython.cimports.brstack.engines.software.x86_64.blocks import (
     BlockTable,
 )
 from cython.cimports.brstack.engines.software.x86_64.flow import FlowGraph
-from cython.cimports.brstack.engines.software.x86_64.links import INDIRECT_CALL, PAD, Link
+from cython.cimports.brstack.engines.software.x86_64.links import DEFERRED, INDIRECT_CALL, PAD, Link
 from cython.cimports.brstack.engines.software.x86_64.steps import Step
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
 from cython.cimports.brstack.model.arrays import append
@@ -35,6 +35,10 @@ from brstack.engines.software.x86_64.writer import standard_stamp
 
 _COPY = cython.declare(Stamp, standard_stamp("copy"))
 _COPY_SWAPPED = cython.declare(Stamp, standard_stamp("copy_swapped"))
+_LOAD_R10 = cython.declare(Stamp, standard_stamp("load_r10"))
+_LOAD_R10_SWAPPED = cython.declare(Stamp, standard_stamp("load_r10_swapped"))
+_STORE_R10 = cython.declare(Stamp, standard_stamp("store_r10"))
+_STORE_R10_SWAPPED = cython.declare(Stamp, standard_stamp("store_r10_swapped"))
 _SWAP_IN = cython.declare(Stamp, standard_stamp("swap_in"))
 _SWAP_OUT = cython.declare(Stamp, standard_stamp("swap_out"))
 _ENTRY = cython.declare(Stamp, standard_stamp("entry"))
@@ -45,10 +49,9 @@ _STEP_BACK = cython.declare(Stamp, standard_stamp("step_back"))
 _JUMP = cython.declare(Stamp, standard_stamp("jump"))
 _JUMP_COMMITTED = cython.declare(Stamp, standard_stamp("jump_committed"))
 _FAST_CHECK = cython.declare(Stamp, standard_stamp("fast_check"))
-_BEGIN_CALL = cython.declare(Stamp, standard_stamp("begin_call"))
-_END_CALL = cython.declare(Stamp, standard_stamp("end_call"))
-_BEGIN_INDIRECT_CALL = cython.declare(Stamp, standard_stamp("begin_indirect_call"))
-_END_INDIRECT_CALL = cython.declare(Stamp, standard_stamp("end_indirect_call"))
+_CALL = cython.declare(Stamp, standard_stamp("call"))
+_RETURN = cython.declare(Stamp, standard_stamp("return"))
+_SPILLED_CALL = cython.declare(Stamp, standard_stamp("indirect_call"))
 _CALL_ENTRY = cython.declare(Stamp, standard_stamp("call_entry"))
 _TRAMPOLINE = cython.declare(Stamp, standard_stamp("trampoline"))
 _LANDING = cython.declare(Stamp, standard_stamp("landing"))
@@ -58,8 +61,6 @@ _NOTE_TARGET = cython.declare(Stamp, standard_stamp("note_target"))
 _POP = cython.declare(Stamp, standard_stamp("pop"))
 _LOOKUP = cython.declare(Stamp, standard_stamp("lookup"))
 _CHECKING_LOOKUP = cython.declare(Stamp, standard_stamp("checking_lookup"))
-_PAD = cython.declare(Stamp, standard_stamp("pad"))
-_PRIVATE_PAD = cython.declare(Stamp, standard_stamp("private_pad"))
 _WITNESS = cython.declare(Stamp, standard_stamp("witness"))
 _ARRIVE = cython.declare(Stamp, standard_stamp("arrive"))
 _CLONE = cython.declare(Stamp, standard_stamp("clone"))
@@ -70,13 +71,12 @@ _COMPARE_1 = cython.declare(Stamp, standard_stamp("compare_1"))
 _END_COMPARE = cython.declare(Stamp, standard_stamp("end_compare"))
 
 _ROUTINES = templates.standard()["routines"]
-_RETURN = cython.declare(uint32_t, _ROUTINES.labels["return"])
+_UNEXPECTED = cython.declare(uint32_t, _ROUTINES.labels["other_return"])
 _CHECKING_RETURN = cython.declare(uint32_t, _ROUTINES.labels["checking_return"])
 _MISS = cython.declare(uint32_t, _ROUTINES.labels["miss"])
 _FULL = cython.declare(uint32_t, _ROUTINES.labels["full"])
 _CHECK = cython.declare(uint32_t, Reason.CHECK)
 _STUB_COMMITTED = cython.declare(uint32_t, service.STUB_COMMITTED)
-_RETURN_ADDRESSES = cython.declare(uint32_t, layout.RETURN_ADDRESSES)
 _LANDINGS = cython.declare(uint32_t, layout.LANDINGS)
 _JUMP_SIZE = cython.declare(uint32_t, templates.JUMP_SIZE)
 _PAD_BUCKETS = cython.declare(uint32_t, layout.PAD_BUCKETS)
@@ -120,6 +120,7 @@ class Translator:
     # The block being written.
     block: cython.pointer[Block]
     swapped: cython.bint
+    has_r10: cython.bint
     unchecked: uint32_t
 
     def __init__(self) -> None:
@@ -203,7 +204,8 @@ class Translator:
     def _write_steps(self, count: cython.int) -> cython.void:
         falls_in: cython.bint = False
         is_noted: cython.bint = False
-        self.swapped, self.unchecked = False, 0
+        # A root that is said to check early must, even if that is left to its return.
+        self.swapped, self.unchecked = False, (_BEFORE_RETURN + 1) * self.flow.checks_early
         index: cython.int
         for index in range(count):
             step: cython.pointer[Step] = self.flow.steps + index
@@ -217,7 +219,7 @@ class Translator:
                 continue
             if step[0].kind == steps.JCC:
                 if not is_noted:
-                    self._note(step, address)
+                    self._note_jcc(index, address)
                 self._write_jcc(index, address)
                 is_noted = False
             else:
@@ -228,7 +230,7 @@ class Translator:
                 is_noted = is_followed and step[1].kind == steps.JCC
                 is_noted &= is_followed and not (step[1].is_label or step[0].uses_r11)
                 if is_noted:
-                    self._note(step + 1, address)
+                    self._note_jcc(index + 1, address)
                 self._write_instruction(step, address)
             falls_in = is_followed
             if not is_followed:
@@ -240,6 +242,9 @@ class Translator:
     ) -> cython.void:
         place: uint64_t = address - self.origin
         self._swap(False, address)
+        self.has_r10 = False
+        if self.flow.steps[index].deferred:
+            self._write_deferred_note(self.links + (self.flow.steps[index].deferred - 1))
         self.block = block = self.blocks.get(place)
         if self.is_private:
             self.blocks.forget_block(block)  # of two copies, only one could be found when stale
@@ -256,6 +261,26 @@ class Translator:
         block[0].ways_in[CHECKED] = self.writer.emit_patchable(_PATCHABLE_ENTRY, place) - _JUMP_SIZE
         if self.flow.volatile:
             self._write_comparison(index, address)
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _can_defer_note(self, index: cython.int) -> cython.bint:
+        """Whether a conditional jump is the first to a later label that nothing falls into."""
+        step: cython.pointer[Step] = self.flow.steps
+        offset: int64_t = step[index].offset + step[index].size + step[index].distance
+        target: cython.int = self.flow.index_at(offset)
+        if target <= index or step[target].deferred or self.unchecked >= _MOST_UNCHECKED:
+            return False
+        before: cython.pointer[Step] = step + (target - 1)
+        is_call: cython.bint = before[0].kind in (steps.CALL, steps.INDIRECT_CALL)
+        return before[0].next != target or not (before[0].kind <= steps.JCC or is_call)
+
+    @cython.cfunc
+    def _write_deferred_note(self, link: cython.pointer[Link]) -> cython.void:
+        """A thread that stops at it takes the jump again."""
+        jump: cython.pointer[Step] = self.flow.steps + link[0].address
+        self.writer.point(link[0].end, self.writer.top)
+        self._note(jump, self.flow.start + jump[0].offset)
 
     @cython.cfunc
     def _write_comparison(self, index: cython.int, address: uint64_t) -> cython.void:
@@ -287,13 +312,27 @@ class Translator:
             self._swap(False, address)
             instruction = operands.decode(new_bytes(cython.cast(cython.p_char, code), step[0].size))
             self.writer.emit(self.writer.register(operands.emulating_gs(instruction)), place)
+            self.has_r10 = True
             return
         if step[0].uses_r11:
             self._swap(True, address)
-        if step[0].kind == steps.RELATIVE:
+        is_relative: cython.bint = step[0].kind == steps.RELATIVE
+        if step[0].reads_r10 or (is_relative and self.addresses.must_borrow(step, code, address)):
+            self._load_r10(place)
+        if is_relative:
             self.addresses.copy_relative(step, code, address, self.swapped)
+            self.has_r10 = False
         else:
             self.writer.copy(_COPY_SWAPPED if self.swapped else _COPY, place, code, step[0].size)
+        if step[0].writes_r10:
+            self.writer.emit(_STORE_R10_SWAPPED if self.swapped else _STORE_R10, place + step[0].size)
+            self.has_r10 = True
+
+    @cython.cfunc
+    def _load_r10(self, place: uint64_t) -> cython.void:
+        if not self.has_r10:
+            self.writer.emit(_LOAD_R10_SWAPPED if self.swapped else _LOAD_R10, place)
+        self.has_r10 = True
 
     @cython.cfunc
     def _write_jcc(self, index: cython.int, address: uint64_t) -> cython.void:
@@ -302,7 +341,12 @@ class Translator:
         self.writer.copy(_COPY, address - self.origin, self.flow.code, 0)
         self.writer.align(6)
         self.addresses.put(0x800F | step[0].detail << 8, 6)
-        self._add_link(self.writer.top, target, self._way_from(index, target))
+        way: uint32_t = self._way_from(index, target)
+        if step[0].defers_note:
+            self._add_link(self.writer.top, index, DEFERRED)
+            self.flow.steps[self.flow.index_at(target - self.flow.start)].deferred = self.link_count
+        else:
+            self._add_link(self.writer.top, target, way)
         self.block = cython.NULL
 
     @cython.cfunc
@@ -325,13 +369,16 @@ class Translator:
             self.writer.window[end - 1], self.unchecked = self.writer.top - end, unchecked
         if kind in (steps.LOOP, steps.JUMP):
             self._jump(target, self._way_from(index, target))
+        elif kind == steps.RETURN and self.unchecked <= _BEFORE_RETURN:
+            self.writer.emit(_RETURN, place)
         elif kind == steps.RETURN:
-            routine: uint32_t = _RETURN if self.unchecked <= _BEFORE_RETURN else _CHECKING_RETURN
-            self.writer.emit(_JUMP_COMMITTED, place, routine)
+            self.writer.emit(_JUMP_COMMITTED, place, _CHECKING_RETURN)
         elif kind == steps.CALL:
             self._write_call(index, address, target, CALLED)
             return
         else:
+            if step[0].reads_r10:
+                self._load_r10(place)
             self.writer.emit(_SPILL, place)
             if kind == steps.RETURN_AND_POP:
                 self.addresses.put(0x24148B4C, 4)  # mov r10, [rsp]
@@ -352,19 +399,17 @@ class Translator:
     ) -> cython.void:
         place: uint64_t = address - self.origin
         after: uint64_t = address + self.flow.steps[index].size
-        slot: uint32_t = 8 * (after & 0xFF)
-        begin: Stamp = _BEGIN_CALL if way == CALLED else _BEGIN_INDIRECT_CALL
-        stored: uint32_t = self.writer.emit(begin, place, 0, _LANDINGS + slot)
+        stamp: Stamp = _CALL if way == CALLED else _SPILLED_CALL
+        stored: uint32_t = self.writer.emit(stamp, place, 0, _LANDINGS + 8 * (after & 0xFF))
         self.addresses.load(R10 if way == CALLED else RCX, after)
-        self.writer.emit(
-            _END_CALL if way == CALLED else _END_INDIRECT_CALL, place, _RETURN_ADDRESSES + slot
-        )
         self.writer.align(_JUMP_SIZE)
         self.addresses.put(0xE8, _JUMP_SIZE)
         self._add_link(self.writer.top, target, way)
         # The lea that takes the landing's address comes before a store of nine bytes.
         self.writer.point(stored - 9, self.writer.top)
         self.writer.emit(_LANDING, after - self.origin)
+        self.addresses.verify(after, _UNEXPECTED)
+        self.writer.emit(_ARRIVE, after - self.origin)
         self.unchecked = _BEFORE_RETURN + 1
         self._go_on(index, after)
         # A burst starts deep in calls that ran natively, and their returns go through lookups.
@@ -419,14 +464,10 @@ class Translator:
         self.addresses.put(place, 8)
         self.writer.top += _PAD_HEADER - 8
         block[0].has_pad = True
-        if self.is_private:
-            self.writer.emit(_PRIVATE_PAD, place, -address, _MISS)
-        else:
-            negative_bias: uint32_t = self.addresses.bias_at + 8
-            self.writer.emit(_PAD, place, negative_bias, self.addresses.bias - address, _MISS)
+        self.addresses.verify(address, _MISS)
         if witness := self.source.witness:
             self.addresses.load(RCX, witness.address)
-            self.writer.emit(_WITNESS, place, -witness.value % 2**32, _ROUTINES.labels["replaced"])
+            self.writer.emit(_WITNESS, place, _ROUTINES.labels["replaced"], -witness.value % 2**32)
         self.writer.emit(_ARRIVE, place)
 
     @cython.cfunc
@@ -443,12 +484,19 @@ class Translator:
         self.writer.emit(_NOTE, address - self.origin, site | (branch[0].kind > steps.CALL))
 
     @cython.cfunc
+    def _note_jcc(self, index: cython.int, address: uint64_t) -> cython.void:
+        self._swap(False, address)
+        self.flow.steps[index].defers_note = self._can_defer_note(index)
+        if not self.flow.steps[index].defers_note:
+            self._note(self.flow.steps + index, address)
+
+    @cython.cfunc
     def _check(self, address: uint64_t) -> cython.void:
         place: uint64_t = address - self.origin
         self._swap(False, address)
         resume: uint32_t = self.writer.top + _FAST_CHECK.size
         self.writer.emit(_FAST_CHECK, place, self._service_stub(place, resume, _CHECK))
-        self.unchecked = 0
+        self.unchecked, self.has_r10 = 0, False
         if self.block:
             self.block[0].checks_early = True
 
@@ -488,6 +536,8 @@ class Translator:
             index += 1
             place: uint64_t = link.address - self.origin
             is_inside: cython.bint = self.lowest <= link.address < self.highest
+            if link.way == DEFERRED:
+                continue
             if link.way == PAD:
                 if not link.end and is_inside and not self.blocks.get(place)[0].has_pad:
                     self._write_pad(self.blocks.get(place))
