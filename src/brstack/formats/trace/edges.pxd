@@ -1,16 +1,12 @@
-# What the encoder and the decoder of a chunk must agree on, and a slot of the encoder's tables.
+# What the encoder and the decoder of a chunk must agree on, and the size of the encoder's tables.
 from libc.stdint cimport uint32_t, uint64_t
-
-cdef struct Slot:
-    uint64_t source
-    uint64_t target
-    uint64_t flags
-    uint64_t number
 
 cdef enum:
     NUMBERS = 65536
     CONTEXTS = 65536
     LONGEST_RUN = 4096
+    SLOT_BITS = 18
+    SLOTS = 262144
     # The bits of a run's first byte.
     RUN_STARTS = 1
     RUN_STOPS = 2

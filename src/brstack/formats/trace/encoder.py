@@ -11,7 +11,8 @@ from cython.cimports.brstack.formats.trace.edges import (
     RUN_IS_32_BIT,
     RUN_STARTS,
     RUN_STOPS,
-    Slot,
+    SLOT_BITS,
+    SLOTS,
     context_of,
     history_after,
     odd_sites,
@@ -20,15 +21,14 @@ from cython.cimports.brstack.formats.trace.edges import (
 from cython.cimports.brstack.model.bits import (
     bytearray_start,
     bytes_start,
-    leading_zeros,
     prefetch,
     trailing_zeros,
     unlikely,
 )
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
-from cython.cimports.brstack.stream.log_cursor import LogCursor, cursor_at, entry_of
+from cython.cimports.brstack.stream.log_cursor import LogCursor, Site, cursor_at, entry_of
 from cython.cimports.libc.stdint import int64_t, uint16_t, uint32_t, uint64_t
-from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.libc.string import memcmp, memcpy, memset
 
 from brstack.formats.trace.layout import SECTION_SIZES
 from brstack.model.runs import CODE_32, MODE_MASK, STARTS, STOPS, RunBatch
@@ -41,7 +41,8 @@ _CODE_32 = cython.declare(uint64_t, CODE_32)
 _MODE_MASK = cython.declare(uint64_t, MODE_MASK)
 # More than one run can add to any section.
 _SLACK = 32 * LONGEST_RUN
-_FEWEST_SLOTS = 1 << 12
+# Sets the word for an entry apart from that for any salted site.
+_IS_HASH = cython.declare(uint64_t, 1 << 55)
 
 
 @cython.final
@@ -59,6 +60,13 @@ class _Section:
     @cython.inline
     @cython.exceptval(check=False)
     def put(self, value: uint64_t) -> cython.void:
+        if value < 1 << 21:  # lengths are hard to predict, so the usual ones take no branch
+            size: uint64_t = 1 + (value >= 1 << 7) + (value >= 1 << 14)
+            word: uint32_t = value & 127 | (value & 127 << 7) << 1 | (value & 127 << 14) << 2
+            word |= 0x8080 >> 24 - 8 * size
+            memcpy(self.start + self.size, cython.address(word), 4)
+            self.size += size
+            return
         while value >= 128:
             self.start[self.size] = value & 127 | 128
             self.size += 1
@@ -73,68 +81,53 @@ class _Section:
         self.put(value << 1 ^ cython.cast(uint64_t, cython.cast(int64_t, value) >> 63))
 
     @cython.cfunc
-    def take(self) -> bytearray:
+    def take(self) -> memoryview:
         size, self.size = self.size, 0
-        return self.storage[:size]
+        return memoryview(self.storage)[:size]
 
 
 @cython.final
 @cython.cclass
 class _Numbering:
-    """Numbers distinct entries from 1."""
+    """Numbers distinct words from 1. Its tables are small enough for the second cache."""
 
     count: uint64_t
-    # Entries by hash. Number 0 marks a free slot.
+    words: cython.pointer[uint64_t]
+    # Numbers by hash. 0 marks a free slot.
+    _slots: cython.pointer[uint16_t]
     _storage: bytearray
-    _slots: cython.pointer[Slot]
-    _shift: uint64_t
 
     def __init__(self) -> None:
-        self._storage = bytearray()
-        self._resize(_FEWEST_SLOTS)
+        self._storage = bytearray(8 * NUMBERS + 2 * SLOTS)
+        self.words = cython.cast(cython.pointer[uint64_t], bytearray_start(self._storage))
+        self._slots = cython.cast(cython.pointer[uint16_t], self.words + NUMBERS)
 
     @cython.cfunc
     def clear(self) -> cython.void:
+        if self.count:
+            memset(self._slots, 0, 2 * SLOTS)
         self.count = 0
-        memset(self._slots, 0, len(self._storage))
-
-    @cython.cfunc
-    @cython.inline
-    @cython.exceptval(0)
-    def number_of(self, entry: cython.pointer[Entry]) -> uint32_t:
-        slot = self._slot_for(entry)
-        return self._add(slot, entry) if unlikely(not slot[0].number) else slot[0].number
-
-    @cython.cfunc
-    @cython.exceptval(0)
-    def _add(self, slot: cython.pointer[Slot], entry: cython.pointer[Entry]) -> uint32_t:
-        self.count += 1
-        memcpy(slot, entry, cython.sizeof(Entry))
-        slot[0].number = self.count
-        slot_count: uint64_t = len(self._storage) // cython.sizeof(Slot)
-        if 4 * self.count > slot_count and slot_count < 2 * NUMBERS:
-            self._resize(2 * slot_count)
-        return self.count
 
     @cython.cfunc
     @cython.inline
     @cython.exceptval(check=False)
-    def _slot_for(self, entry: cython.pointer[Entry]) -> cython.pointer[Slot]:
-        index: uint64_t = scrambled((entry[0].source << 24) + entry[0].target) >> self._shift
-        while unlikely(_differs(self._slots + index, entry)) and self._slots[index].number:
-            index = (index + 1) << self._shift >> self._shift
-        return self._slots + index
+    def expect(self, word: uint64_t) -> cython.void:
+        prefetch(self._slots + (scrambled(word) >> 64 - SLOT_BITS))
 
     @cython.cfunc
-    def _resize(self, slot_count: uint64_t) -> cython.void:
-        old_storage, old = self._storage, self._slots
-        self._storage = bytearray(slot_count * cython.sizeof(Slot))
-        self._slots = cython.cast(cython.pointer[Slot], bytearray_start(self._storage))
-        self._shift = leading_zeros(slot_count) + 1
-        index: uint64_t
-        for index in range(len(old_storage) // cython.sizeof(Slot)):
-            if old[index].number:
-                self._slot_for(cython.cast(cython.pointer[Entry], old + index))[0] = old[index]
+    @cython.inline
+    @cython.exceptval(check=False)
+    def number_of(self, word: uint64_t) -> uint32_t:
+        index: uint64_t = scrambled(word) >> 64 - SLOT_BITS
+        number: uint32_t = self._slots[index]
+        while number and self.words[number] != word:
+            index = (index + 1) % SLOTS
+            number = self._slots[index]
+        if not number:
+            self.count += 1
+            self._slots[index] = number = self.count
+            self.words[number] = word
+        return number
 
 
 @cython.final
@@ -142,9 +135,9 @@ class _Numbering:
 class _Stream:
     """Guesses each 64-bit word from those before it, and keeps the numbers of the unforeseen."""
 
-    # Words that have just been given numbers, for the owner to list.
-    new: list[int]
     numbering: _Numbering
+    # So many of the numbered words have been listed. The owner lists the rest.
+    listed: uint64_t
     _words: _Section
     _misses: _Section
     _numbers: _Section
@@ -154,8 +147,8 @@ class _Stream:
 
     def __init__(self, capacity: int) -> None:
         self._words, self._misses, self._numbers = (_Section(capacity) for _ in range(3))
-        self.new, self.numbering = [], _Numbering()
-        self._guess_storage = bytearray(8 * CONTEXTS)
+        self.numbering = _Numbering()
+        self._guess_storage = bytearray(2 * CONTEXTS)
         self._context_storage = bytearray(4 * 64)
 
     @cython.cfunc
@@ -164,34 +157,35 @@ class _Stream:
         return self._words.size + self._misses.size + self._numbers.size
 
     @cython.cfunc
-    def take(self) -> list[bytearray]:
-        self._history = 0
+    def take(self) -> list[memoryview]:
+        self._history = self.listed = 0
         self.numbering.clear()
-        memset(bytearray_start(self._guess_storage), 0, 8 * CONTEXTS)
+        memset(bytearray_start(self._guess_storage), 0, 2 * CONTEXTS)
         return [self._words.take(), self._misses.take(), self._numbers.take()]
 
     @cython.cfunc
-    def list_word(self, word: uint64_t, stored: uint64_t) -> cython.void:
-        """`stored` is what the decoder will get for the word."""
-        self._words.put(context_of(word))
-        self._words.put(stored & 0xFFFF_FFFF)
+    @cython.inline
+    @cython.exceptval(check=False)
+    def list_next(self, stored: uint64_t) -> cython.void:
+        """`stored` is what the decoder will get for the first word that is not listed."""
+        self.listed += 1
+        self._words.put(context_of(self.numbering.words[self.listed]))
+        self._words.put(cython.cast(uint32_t, stored))
         self._words.put(stored >> 32)
 
     @cython.cfunc
+    @cython.exceptval(check=False)
     def list_as_they_are(self) -> cython.void:
-        if self.new:
-            for word in self.new:
-                self.list_word(word, word)
-            self.new.clear()
+        while self.listed < self.numbering.count:
+            self.list_next(self.numbering.words[self.listed + 1])
 
     @cython.cfunc
+    @cython.exceptval(check=False)
     def add(self, words: cython.pointer[uint64_t], count: uint64_t, salt: uint64_t) -> cython.void:
         """`salt` keeps words apart that are alike but mean different things."""
         numbers = cython.cast(cython.pointer[uint16_t], self._numbers.start + self._numbers.size)
-        guesses = cython.cast(cython.pointer[uint64_t], bytearray_start(self._guess_storage))
+        guesses = cython.cast(cython.pointer[uint16_t], bytearray_start(self._guess_storage))
         contexts = cython.cast(cython.p_uint, bytearray_start(self._context_storage))
-        key = cython.declare(Entry)
-        key.source = key.flags = 0
         kept: uint64_t = 0
         first: uint64_t
         for first in range(0, count, 64):
@@ -199,13 +193,14 @@ class _Stream:
             misses: uint64_t = self._guess(words + first, group, salt, contexts)
             memcpy(self._misses.start + self._misses.size, cython.address(misses), 8)
             self._misses.size += (group + 7) >> 3
+            rest: uint64_t = misses
+            while rest:
+                self.numbering.expect(words[first + trailing_zeros(rest)] ^ salt)
+                rest &= rest - 1
             while misses:
-                key.target = words[first + trailing_zeros(misses)] ^ salt
-                guesses[contexts[trailing_zeros(misses)]] = key.target
-                known: uint64_t = self.numbering.count
-                numbers[kept] = self.numbering.number_of(cython.address(key))
-                if unlikely(self.numbering.count - known):
-                    self.new.append(key.target)
+                index: uint64_t = trailing_zeros(misses)
+                numbers[kept] = self.numbering.number_of(words[first + index] ^ salt)
+                guesses[contexts[index]] = numbers[kept]
                 kept += 1
                 misses &= misses - 1
         self._numbers.size += 2 * kept
@@ -224,7 +219,8 @@ class _Stream:
 
         Guesses are mended only afterwards, or each load here would wait for the store before it.
         """
-        guesses = cython.cast(cython.pointer[uint64_t], bytearray_start(self._guess_storage))
+        guesses = cython.cast(cython.pointer[uint16_t], bytearray_start(self._guess_storage))
+        known: cython.pointer[uint64_t] = self.numbering.words
         history: uint64_t = self._history
         misses: uint64_t = 0
         context: uint64_t
@@ -233,7 +229,7 @@ class _Stream:
             prefetch(words + index + 512)  # a log comes from memory
             word: uint64_t = words[index] ^ salt
             contexts[index] = context = context_of(history)
-            misses = misses >> 1 | cython.cast(uint64_t, guesses[context] != word) << 63
+            misses = misses >> 1 | cython.cast(uint64_t, known[guesses[context]] != word) << 63
             history = history_after(history, context_of(word))
         self._history = history
         return misses >> (64 - count)
@@ -256,8 +252,9 @@ class ChunkEncoder:
     _newest_target: uint64_t
     _pairs: _Stream
     _targets: _Stream
-    # A salt for each table of origins, which is held so that its id stays its own.
-    _salts: dict[int, tuple[int, bytes]]
+    _edge_storage: bytearray
+    # A salt for each table of sites and its origins. The table is held, so that its id stays its own.
+    _salts: dict[tuple[int, bytes], tuple[int, bytearray]]
     # What the sites of the log in hand stand for.
     _sites: bytearray
     _origins: bytes
@@ -283,6 +280,7 @@ class ChunkEncoder:
         self._runs, self._edges = _Section(capacity), _Section(capacity)
         self._pairs, self._targets = _Stream(capacity), _Stream(capacity)
         self._edge_numbering, self._salts = _Numbering(), {}
+        self._edge_storage = bytearray(NUMBERS * cython.sizeof(Entry))
         self._site_storage = bytearray(4 * LONGEST_RUN)
         self._positions, self._thread_times = {}, {}
 
@@ -315,8 +313,8 @@ class ChunkEncoder:
         self._sites, self._origins = runs.sites, runs.origins
         # No site reaches its top byte.
         table: uint64_t = len(self._salts) + 1
-        fresh = (table & 255) << 24 | table >> 8 << 56, self._origins
-        salt: uint64_t = self._salts.setdefault(id(self._origins), fresh)[0]
+        fresh = (table & 255) << 24 | table >> 8 << 56, self._sites
+        salt: uint64_t = self._salts.setdefault((id(self._sites), self._origins), fresh)[0]
         while first < count and not self._is_full():
             size: uint64_t = self._piece_size(header + first)
             if size:
@@ -353,12 +351,18 @@ class ChunkEncoder:
         self._add_sites(log.site, size, salt)
         targets: uint64_t = odd_sites(log.site, size)
         self._targets.add(log.target, targets, 0)
-        word: uint64_t
-        for word in self._pairs.new:
-            low: uint64_t = self._stored_site(word ^ salt)
-            self._pairs.list_word(word, low | self._stored_site((word ^ salt) >> 32) << 32)
-        if self._pairs.new:
-            self._pairs.new.clear()
+        pairs: _Stream = self._pairs
+        sites = cython.cast(cython.pointer[Site], bytearray_start(self._sites))
+        new = cython.cast(cython.p_uint, pairs.numbering.words)
+        index: uint64_t
+        for index in range(2 * pairs.listed + 2, 2 * pairs.numbering.count + 2):
+            site: uint32_t = new[index] ^ salt >> 32 * (index & 1)
+            self._edge_numbering.expect(site ^ salt)
+            prefetch(sites + (site >> 1))
+        while pairs.listed < pairs.numbering.count:
+            word: uint64_t = pairs.numbering.words[pairs.listed + 1] ^ salt
+            low: uint64_t = self._stored_site(word, salt)
+            pairs.list_next(low | self._stored_site(word >> 32, salt) << 32)
         self._targets.list_as_they_are()
         last: uint32_t = log.site[size - 1]
         self._first_source = entry_of(log.site[0], 0, self._sites, self._origins).source
@@ -372,23 +376,42 @@ class ChunkEncoder:
         self._pairs.add(cython.address(last), size & 1, salt)
 
     @cython.cfunc
-    def _stored_site(self, site: uint32_t) -> uint64_t:
-        entry: Entry = entry_of(site, 0, self._sites, self._origins)
-        entry.target = entry.source if site & 1 else entry.target
-        return 2 * self._edge_number(cython.address(entry)) | site & 1
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _stored_site(self, site: uint32_t, salt: uint64_t) -> uint64_t:
+        known: uint64_t = self._edge_numbering.count
+        number: uint32_t = self._edge_numbering.number_of(site ^ salt)
+        if number > known:
+            entry: Entry = entry_of(site, 0, self._sites, self._origins)
+            entry.target = entry.source if site & 1 else entry.target
+            self._list_edge(cython.address(entry))
+        return 2 * number | site & 1
 
     @cython.cfunc
     @cython.inline
-    @cython.exceptval(0)
+    @cython.exceptval(check=False)
     def _edge_number(self, entry: cython.pointer[Entry]) -> uint32_t:
-        known: uint64_t = self._edge_numbering.count
-        number: uint32_t = self._edge_numbering.number_of(entry)
-        if unlikely(number > known):
-            self._edges.put_signed(entry[0].source - self._newest_target)
-            self._edges.put_signed(entry[0].target - entry[0].source)
-            self._edges.put(entry[0].flags)
-            self._newest_target = entry[0].target
-        return number
+        """An entry's word is a hash of it, and the next one up if another entry has that."""
+        edges = cython.cast(cython.pointer[Entry], bytearray_start(self._edge_storage))
+        word: uint64_t = scrambled(scrambled(entry[0].source) ^ entry[0].flags) + entry[0].target
+        while True:
+            known: uint64_t = self._edge_numbering.count
+            number: uint32_t = self._edge_numbering.number_of(word | _IS_HASH)
+            if unlikely(number > known):
+                edges[number] = entry[0]
+                self._list_edge(entry)
+            if not memcmp(edges + number, entry, cython.sizeof(Entry)):
+                return number
+            word += 1
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _list_edge(self, entry: cython.pointer[Entry]) -> cython.void:
+        self._edges.put_signed(entry[0].source - self._newest_target)
+        self._edges.put_signed(entry[0].target - entry[0].source)
+        self._edges.put(entry[0].flags)
+        self._newest_target = entry[0].target
 
     @cython.cfunc
     def _add_piece(self, run: cython.pointer[Header], size: uint64_t) -> cython.bint:
@@ -443,14 +466,3 @@ class ChunkEncoder:
         self._pid, self._tid = pid, tid
         self._is_running = tid in self._positions
         self._position = self._positions.pop(tid, 0)
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _differs(slot: cython.pointer[Slot], entry: cython.pointer[Entry]) -> uint64_t:
-    return (
-        slot[0].source ^ entry[0].source
-        | slot[0].target ^ entry[0].target
-        | slot[0].flags ^ entry[0].flags
-    )

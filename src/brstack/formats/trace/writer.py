@@ -4,11 +4,12 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Iterator
+from functools import partial
 
 import zstandard
 
 from brstack import __version__
+from brstack.formats.background import Background
 from brstack.formats.output_file import OutputFile, send
 from brstack.formats.trace import layout
 from brstack.formats.trace.encoder import LARGEST_CHUNK, ChunkEncoder
@@ -22,7 +23,7 @@ _MOST_EVENT_BYTES = 1 << 20
 # A recorder that is killed loses no more than this.
 _SECONDS_A_CHUNK = 1.0
 _CHUNKS_IN_LAST = 8
-_BYTES_A_STEP = 24 << 10
+_MOST_WAITING_BYTES = 16 << 20
 
 
 class TraceWriter:
@@ -45,7 +46,7 @@ class TraceWriter:
         capacity = min(LARGEST_CHUNK, last // _CHUNKS_IN_LAST + 1) if last else LARGEST_CHUNK
         self._encoder = ChunkEncoder(capacity)
         self._compact, self._quick = _compressor(1), _compressor(-40)
-        self._storing: Iterator[None] = iter(())
+        self._background = Background(_MOST_WAITING_BYTES)
         self._events: list[str] = []
         self._event_bytes = 0
         self._chunk_began = time.monotonic()
@@ -76,13 +77,11 @@ class TraceWriter:
             raise self.failure
         done = 0
         while (done := self._encoder.add_logged(runs, done)) < len(runs.headers) // HEADER.size:
-            self._begin_storing()
-        next(self._storing, None)
+            self._end_chunk()
 
     def end_round(self) -> None:
         if self.failure:
             raise self.failure
-        self._finish_storing()
         if time.monotonic() - self._chunk_began >= _SECONDS_A_CHUNK:
             self._end_chunk()
 
@@ -91,6 +90,7 @@ class TraceWriter:
         if not self._closed and not self.failure:
             with contextlib.suppress(OSError):
                 self._end_chunk()
+                self._background.finish()
                 for events in self._dropped:
                     self._put(ChunkHeader(events_size=len(events)), events)
                 for chunk in self._held:
@@ -101,18 +101,11 @@ class TraceWriter:
     def abandon(self) -> None:
         """Stops without finishing. Before the first chunk ends, this leaves the disk as it was."""
         self._closed = True
+        with contextlib.suppress(OSError):
+            self._background.finish()
         self.output.close()
 
     def _end_chunk(self) -> None:
-        self._begin_storing()
-        self._finish_storing()
-
-    def _finish_storing(self) -> None:
-        for _ in self._storing:
-            pass
-
-    def _begin_storing(self) -> None:
-        self._finish_storing()
         encoder = self._encoder
         self._chunk_began = time.monotonic()
         if not encoder.runs and not self._events:
@@ -120,23 +113,14 @@ class TraceWriter:
         counts = encoder.runs, encoder.branches, encoder.earliest, encoder.latest
         events = f"[{','.join(self._events)}]".encode() if self._events else b""
         self._events, self._event_bytes = [], 0
-        self._storing = self._store(counts, events, encoder.take() if encoder.runs else b"")
+        runs = encoder.take() if encoder.runs else b""
+        self._background.add(partial(self._store, counts, events, runs), len(events) + len(runs))
 
-    def _store(
-        self, counts: tuple[int, int, int, int], events: bytes, runs: bytes
-    ) -> Iterator[None]:
-        """Works in short steps, so that a thread whose log is full seldom waits long."""
+    def _store(self, counts: tuple[int, int, int, int], events: bytes, runs: bytes) -> None:
         events = events and self._compact.compress(events)
-        if runs:
-            # A program that fills whole chunks is waiting for us: hurry, while the size allows.
-            is_urgent = self._last is None and LARGEST_CHUNK <= len(runs) < 0.8 * counts[1]
-            frame = (self._quick if is_urgent else self._compact).compressobj(len(runs))
-            blocks = []
-            for at in range(0, len(runs), _BYTES_A_STEP):
-                blocks.append(frame.compress(runs[at : at + _BYTES_A_STEP]))
-                blocks.append(frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK))
-                yield
-            runs = b"".join([*blocks, frame.flush()])
+        # A program that fills chunks this fast is short of processors: hurry, if the size allows.
+        is_urgent = self._last is None and LARGEST_CHUNK // 2 <= len(runs) < 0.8 * counts[1]
+        runs = runs and (self._quick if is_urgent else self._compact).compress(runs)
         header = ChunkHeader(layout.CHUNK, len(events), len(runs), *counts)
         if self._last is None:
             self._put(header, events, runs)
@@ -162,7 +146,6 @@ class TraceWriter:
 
 
 def _compressor(level: int) -> zstandard.ZstdCompressor:
-    """With a window that holds a whole chunk, compressing in steps is as fast as all at once."""
     settings = zstandard.ZstdCompressionParameters.from_level(
         level, window_log=22, write_checksum=1
     )

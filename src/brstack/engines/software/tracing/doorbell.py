@@ -62,42 +62,48 @@ class Doorbell:
     def wait(self, spin: int64_t, timeout: int64_t) -> list[int]:
         """Returns the addresses of the slots that hold a request. Times are in nanoseconds."""
         start: int64_t = kernel.now()
-        while not self._has_work():
-            if kernel.now() - start >= min(spin, timeout):
-                self._sleep(timeout - (kernel.now() - start))
-                break
         slots = cython.cast(cython.p_ulong, cython.cast(cython.p_char, self._mailboxes))
+        count: cython.Py_ssize_t = len(self._mailboxes) // 8
+        with cython.nogil:  # the output's thread may have work
+            while not _has_work(slots, count):
+                if kernel.now() - start >= min(spin, timeout):
+                    _sleep(slots, count, timeout - (kernel.now() - start))
+                    break
         found = []
         index: cython.Py_ssize_t
-        for index in range(len(self._mailboxes) // 8):
+        for index in range(count):
             if _asks(slots[index]):
                 found.append(slots[index])
         return found
 
-    @cython.cfunc
-    @cython.exceptval(check=False)
-    def _sleep(self, timeout: int64_t) -> cython.void:
-        if timeout > 0:
-            limit = cython.declare(kernel.timespec)
-            limit.tv_sec, limit.tv_nsec = timeout // 1_000_000_000, timeout % 1_000_000_000
-            _asleep[0] = 1
-            if not self._has_work():
-                kernel.syscall(kernel.SYS_futex, _asleep, _FUTEX_WAIT, 1, cython.address(limit))
-            _asleep[0] = 0
 
-    @cython.cfunc
-    @cython.exceptval(check=False)
-    def _has_work(self) -> cython.bint:
-        kernel.synchronize()
-        slots = cython.cast(cython.p_ulong, cython.cast(cython.p_char, self._mailboxes))
-        index: cython.Py_ssize_t
-        for index in range(len(self._mailboxes) // 8):
-            if _asks(slots[index]):
-                return True
-        return _child_changed
+@cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _sleep(slots: cython.p_ulong, count: cython.Py_ssize_t, timeout: int64_t) -> cython.void:
+    if timeout > 0:
+        limit = cython.declare(kernel.timespec)
+        limit.tv_sec, limit.tv_nsec = timeout // 1_000_000_000, timeout % 1_000_000_000
+        _asleep[0] = 1
+        if not _has_work(slots, count):
+            kernel.syscall(kernel.SYS_futex, _asleep, _FUTEX_WAIT, 1, cython.address(limit))
+        _asleep[0] = 0
 
 
 @cython.cfunc
+@cython.nogil
+@cython.exceptval(check=False)
+def _has_work(slots: cython.p_ulong, count: cython.Py_ssize_t) -> cython.bint:
+    kernel.synchronize()
+    index: cython.Py_ssize_t
+    for index in range(count):
+        if _asks(slots[index]):
+            return True
+    return _child_changed
+
+
+@cython.cfunc
+@cython.nogil
 @cython.inline
 @cython.exceptval(check=False)
 def _asks(mailbox: cython.size_t) -> cython.bint:

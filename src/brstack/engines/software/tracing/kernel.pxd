@@ -1,7 +1,7 @@
 cdef extern from *:
     void synchronize "__sync_synchronize" () nogil
 
-cdef extern from "<time.h>":
+cdef extern from "<time.h>" nogil:
     cdef struct timespec:
         long tv_sec
         long tv_nsec
@@ -16,7 +16,7 @@ cdef extern from "<signal.h>":
     int SIGCHLD
     int sigaction(int number, signal_action *action, signal_action *previous)
 
-cdef extern from "<sys/syscall.h>":
+cdef extern from "<sys/syscall.h>" nogil:
     long SYS_futex
     long SYS_ptrace
 
@@ -29,12 +29,12 @@ cdef extern from "<sys/wait.h>":
     int CLD_TRAPPED
     int waitid(int kind, int id, siginfo_t *info, int options)
 
-cdef extern from "<unistd.h>":
+cdef extern from "<unistd.h>" nogil:
     long syscall(long number, ...)
     long pread(int descriptor, void *buffer, size_t size, long offset)
 
 
-cdef inline long now() noexcept:
+cdef inline long now() noexcept nogil:
     cdef timespec time
     clock_gettime(CLOCK_MONOTONIC, &time)
     return time.tv_sec * 1_000_000_000 + time.tv_nsec
