@@ -24,6 +24,17 @@ def test_no_package_imports_a_later_one():
     assert upward == []
 
 
+def test_only_the_back_end_names_a_register_or_an_instruction():
+    engine = Path(brstack.__file__).parent / "engines" / "software"
+    names = re.compile(
+        r"\b(?:[re][a-d]x|[re][sd]i|[re][sb]p|rip|r\d+|orig_rax|eflags|[fg]s_base|GS|TSC|rdtsc"
+        r"|popf|int3|ud2|iced_x86)\b|x86_64[. ]"
+    )
+    sources = [path for path in engine.rglob("*.py") if path.parent.name != "x86_64"]
+    naming = {path.name for path in sources if names.search(path.read_text())}
+    assert naming == {"__init__.py", "backend.py"}  # which choose the back end
+
+
 def test_nothing_needs_the_calls_that_condas_python_lacks():
     lacking = re.compile(r"\b(?:os|signal)\.(?:memfd_create|pidfd_\w+)")
     sources = Path(brstack.__file__).parent.rglob("*.py")

@@ -87,7 +87,9 @@ def test_the_program_for_that_has_every_type_of_user_branch():
     assert truth.branches.count(GAP) == 6
 
 
-@pytest.mark.parametrize(("period", "depth"), [(1, 4), (7, 32), (70, 32), (101, 8), (1009, 200)])
+@pytest.mark.parametrize(
+    ("period", "depth"), [(1, 4), (7, 32), (70, 32), (101, 8), (1009, 200), (2503, 32)]
+)
 def test_a_sample_follows_every_nth_branch(period, depth):
     program, truth = stepped("static and stripped")
     found = stacks(program, "-c", period, "--depth", depth)
@@ -137,6 +139,17 @@ def test_random_programs_take_the_branches_that_stepping_finds(seed, tmp_path):
     program = assemble(text, *LAYOUTS[seed % 3])
     truth = single_step(program, tmp_path)
     assert [b for stack in stacks(program, "-c", 32) for b in stack] == truth.branches
+
+
+@pytest.mark.parametrize("seed", range(20, 23))
+def test_sparse_samples_of_a_long_run_are_those_of_its_trace(seed):
+    program = assemble(random_x86.program(seed, rounds=20_000), *LAYOUTS[seed % 3])
+    run(*same_addresses(), BRSTACK, "trace", "--engine=software", "-o", "t", "--", program)
+    with brstack.open("t") as trace:
+        branches = [(b.source, b.target, b.type) for each in trace for b in each.branches]
+    wanted = [branches[end - 32 : end] for end in range(5003, len(branches), 5003)]
+    assert len(wanted) > 3
+    assert stacks(program, "-c", 5003)[: len(wanted)] == wanted
 
 
 @pytest.mark.parametrize("seed", range(10, 16))

@@ -15,6 +15,7 @@ from brstack.engines.software import HIGHEST_FREQUENCY
 
 MODES = {"exact": ("-c", 100_003), "bursts": (), "most bursts": ("-F", HIGHEST_FREQUENCY)}
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+RUNTIME_PROGRAMS = Path(__file__).parents[2] / "benchmarks" / "programs"
 ENVIRONMENT = {"PATH": os.environ["PATH"]}
 
 PYTHON = """
@@ -87,6 +88,22 @@ def test_real_programs(name, mode):
     assert_harmless(REAL[name], mode, native)
 
 
+@every_mode
+@pytest.mark.parametrize("name", ["java", "go", "escript"])
+def test_language_runtimes(name, mode, tmp_path_factory):
+    command = [tool(name), RUNTIME_PROGRAMS / "mix.erl", "0.02"]
+    if name == "go":
+        cache = {"GOCACHE": str(tmp_path_factory.getbasetemp() / "go")}
+        run("go", "build", "-o", "mix", RUNTIME_PROGRAMS / "mix.go", env=ENVIRONMENT | cache)
+        command = ["./mix", "0.02"]
+    elif name == "java":
+        run(tool("javac"), "-d", ".", RUNTIME_PROGRAMS / "Mix.java")
+        command = ["java", "Mix", "0.02"]
+    native = outcome(run(*command, text=False, env=ENVIRONMENT))
+    assert native[0]
+    assert_harmless(command, mode, native)
+
+
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
@@ -145,20 +162,24 @@ def test_death_by_signal_is_reported_as_a_shell_reports_it():
     assert record("sh", "-c", "kill -TERM $$", check=False).returncode == shell_status(15) == 143
 
 
-def test_threads_run_on_while_a_full_cache_is_emptied():
+@pytest.mark.parametrize("most_code", [2 << 20, 128 << 20], ids=["full", "grown"])
+def test_threads_run_on_while_their_cache_is_replaced(most_code):
     small_cache = (
         "import sys; from brstack.cli.main import main\n"
-        "from brstack.engines.software import housing\n"
-        "from brstack.engines.software.cache.cache import Cache\n"
-        "housing._CODE_FOR_ALL = housing._CODE_FOR_EACH = 0\n"
-        "flush = Cache.flush\n"
-        "Cache.flush = lambda cache: print('flush', file=sys.stderr) or flush(cache)\n"
+        "from brstack.engines.software.cache import layout, segment\n"
+        f"layout.FIRST_CODE, layout.MOST_CODE = 1 << 20, {most_code}\n"
+        "make = segment.Segment.__init__\n"
+        "def noting(self, size, **options):\n"
+        "    print('code' * (size % (1 << 20) == 0), file=sys.stderr)\n"
+        "    make(self, size, **options)\n"
+        "segment.Segment.__init__ = noting\n"
         "sys.exit(main())"
     )
     command = REAL["python3"]
     done = run(sys.executable, "-c", small_cache, "record", "--engine=software", "-c9973", *command)
     assert done.stdout == run(*command).stdout
-    assert done.stderr.count("flush") > 3
+    assert "unrecorded" not in done.stderr
+    assert done.stderr.count("code") >= 3
 
 
 def test_a_request_left_over_from_one_burst_is_not_answered_in_the_next():

@@ -7,6 +7,7 @@ import signal
 import socket
 import struct
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -155,6 +156,19 @@ def test_a_command_outlives_a_killed_recorder_and_what_was_written_opens(mode):
         assert recorder.communicate(timeout=12)[0].endswith("wrong 0\n")
     with pytest.warns(match="unfinished"), brstack.open("perf.data") as recording:
         assert sum(map(len, recording.batches())) > 10
+
+
+@both_modes
+def test_a_command_outlives_a_recorder_that_fails(mode):
+    failing = (
+        "import sys; from brstack.cli.main import main\n"
+        "from brstack.engines.software.output import Output\n"
+        "Output.end_round = lambda self, now, rounds=[*range(4)]: rounds.pop()\n"
+        "sys.exit(main())"
+    )
+    with started(sys.executable, "-c", failing, *RECORD[1:], *mode, build("steady.c")) as recorder:
+        assert recorder.wait(12) == 1
+        assert recorder.communicate(timeout=12)[0].endswith("wrong 0\n")
 
 
 @both_modes

@@ -11,7 +11,7 @@ _FRAME = """
     .intel_syntax noprefix
     .section .note.GNU-stack, "", @progbits
     .data
-state: .fill 16, 8, 0x0123456789abcdef
+state: .fill 17, 8, 0x0123456789abcdef
 left: .quad {rounds}
 action: .quad handler, 0x14000000, restorer, 0
 timer: .quad 0, {interval}, 0, {interval}
@@ -75,6 +75,12 @@ def _instruction(rng):
             f"inc {a}",
             f"cmov{rng.choice(_CONDITIONS)} {a}, {memory}; not {a}",
             f"add ah, {memory}",
+            f"xchg {memory}, dh; adc esi, {memory}; sbb {memory}, edi",
+            f"movq xmm6, {a}; pinsrw xmm6, {memory}, 1; movq {b}, xmm6",
+            f"vmovq xmm7, {a}; vpaddq xmm6, xmm7, {memory}; vmovq {b}, xmm6",
+            f"mov {a}, {memory}; sbb byte ptr {memory}, 3",
+            f"push {a}; lea {a}, {memory}; mov {a}, [{a}]; adc [rsp], {a}; pop {a}",
+            f"mov r10w, {memory}; movzx r11d, r10b; adc {a}, r11",
             f"mov [rsp-64], {a}; jmp 1f; 1: add {b}, [rsp-64]",
         ]
     )

@@ -9,7 +9,6 @@ from brstack.engines import software
 from brstack.engines.launch import Command, HeldSignals
 from brstack.engines.request import Request, Sink
 from brstack.engines.software.output import Output
-from brstack.engines.software.sampling.bursts import Bursts
 from brstack.engines.software.sampling.clock import Clock
 from brstack.engines.software.sampling.exact import Exact
 from brstack.engines.software.sampling.thread_log import Sampling
@@ -71,6 +70,8 @@ def _prepare(
     if request.period or request.complete:
         mode = Exact(None if request.complete else sampling, clock, output)
     else:
+        from brstack.engines.software.sampling.bursts import Bursts
+
         frequency = request.frequency or software.DEFAULT_FREQUENCY
         mode = Bursts(sampling, frequency, clock, output, control)
     tracees = Tracees(mode, CacheManager(control, mode), output)

@@ -253,7 +253,7 @@ class ChunkEncoder:
     _pairs: _Stream
     _targets: _Stream
     _edge_storage: bytearray
-    # A salt for each table of sites and its origins. The table is held, so that its id stays its own.
+    # A salt for each table of sites and its origins. Holding the table keeps its id its own.
     _salts: dict[tuple[int, bytes], tuple[int, bytearray]]
     # What the sites of the log in hand stand for.
     _sites: bytearray

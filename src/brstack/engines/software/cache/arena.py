@@ -106,7 +106,8 @@ class Arena:
         def done(result: int) -> None:
             if result == address:
                 self.start, self.end = min(self.start, offset), max(self.end, end)
-                attached(what)
+                if what not in self.data:  # a call can be made twice
+                    attached(what)
             else:
                 self.failure = OSError(-result, os.strerror(-result))
                 self.calls.clear()

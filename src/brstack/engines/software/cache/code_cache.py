@@ -10,6 +10,7 @@ from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.segment import Segment
 
 _GROWTH = 4
+_MOST_MODULES = layout.MOST_MODULES - layout.MOST_RANGES
 _MOST_SPARES = 16
 _PROCESS_SIZE = layout.CONTROL - layout.thread_area(0)
 
@@ -32,8 +33,7 @@ class CodeCache:
     @property
     def has_room(self) -> bool:
         """For one more translation, and for all the modules that a process could bring."""
-        has_numbers = self._module_count + layout.MOST_RANGES < layout.MOST_MODULES
-        return has_numbers and self.translator.has_room
+        return self._module_count < _MOST_MODULES and self.translator.has_room
 
     def make_room(self) -> bool:
         """Returns False if it is full for good."""

@@ -25,7 +25,7 @@ class Segment:
     """It is gone once nobody has it mapped. Only the recorder's user can map it, unless lent."""
 
     def __init__(self, size: int, is_public: bool = False) -> None:
-        """Anyone may read a public one."""
+        """Anyone may read a public one. It outlasts the interpreter, for the kernel to mark."""
         self.size, self.address, self.is_public = size, 0, is_public
         # Who it was last lent to, and how many loans are out.
         self.borrower, self._loans = (0, 0), 0
@@ -39,7 +39,7 @@ class Segment:
             raise NoSharedMemory(error.errno, error.strerror) from None
 
     def __del__(self) -> None:
-        if self.address:
+        if self.address and not self.is_public:
             libc.munmap(self.address, self.size)
 
     @property

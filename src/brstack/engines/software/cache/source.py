@@ -28,12 +28,14 @@ class Module(NamedTuple):
     number: int
     bias: int
     placement: Placement
-    is_private: bool = False
+    is_private: bool
+    # What to add to a place to get its address.
+    origin: int
 
-    @property
-    def origin(self) -> int:
-        """What to add to a place to get its address."""
-        return (self.bias - layout.HEADROOM - (self.number << layout.MODULE_SHIFT)) % 2**64
+    @classmethod
+    def at(cls, number: int, bias: int, placement: Placement, is_private: bool = False) -> "Module":
+        origin = bias - layout.HEADROOM - (number << layout.MODULE_SHIFT)
+        return cls(number, bias, placement, is_private, origin % 2**64)
 
 
 class Witness(NamedTuple):

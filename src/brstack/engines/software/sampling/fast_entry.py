@@ -1,8 +1,8 @@
 # cython: boundscheck=False
 """Starts a burst in the plain case: the thread is running its own code.
 
-The dispatcher can do the same for any stop, but the thread stands still meanwhile, and Python that has
-slept since the last burst takes three times as long.
+The dispatcher can do the same for any stop, but the thread stands still meanwhile, and Python
+that has slept since the last burst takes three times as long.
 """
 
 import signal
@@ -49,7 +49,7 @@ _SELF = cython.declare(uint64_t, Slot.SELF)
 class Snapshot(NamedTuple):
     """All that is inspected before a burst."""
 
-    # The lines of the thread's status that say whose it is, how much code it has, and what it may not do.
+    # From the thread's status: whose it is, how much code it has, and what it may not do.
     status: bytes
     # Changes whenever any thread of the process takes a page fault.
     faults: list[bytes]

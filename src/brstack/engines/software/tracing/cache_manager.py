@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from brstack.engines import procfs
-from brstack.engines.software.backend import Registers, state_translation, syscalls
+from brstack.engines.software.backend import Registers, machine_code, state_translation, syscalls
 from brstack.engines.software.cache import arena as arenas
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.arena import Arena
@@ -12,9 +12,10 @@ from brstack.engines.software.cache.code_cache import CodeCache
 from brstack.engines.software.cache.layout import MOST_THREADS, Slot
 from brstack.engines.software.cache.view import CacheView
 from brstack.engines.software.tracing import inject, syscall_restart, unsupported
+from brstack.engines.software.tracing.boot import Boot
 from brstack.engines.software.tracing.control import Control
 from brstack.engines.software.tracing.file_writers import FileId
-from brstack.engines.software.tracing.identity import Identity, identity_of
+from brstack.engines.software.tracing.identity import Identity, identity_of, shares_ipc_namespace
 from brstack.engines.software.tracing.inject import Injection
 from brstack.engines.software.tracing.task import Mode, Release, Space, Task
 from brstack.engines.software.tracing.unsupported import Unrecordable
@@ -29,11 +30,7 @@ class CacheManager:
         self, task: Task, space: Space, registers: Registers
     ) -> tuple[CacheView, ThreadArea] | None:
         """None means not yet: the thread has been parked or set to work, and will stop again."""
-        if space.arena is None:
-            areas = procfs.areas(task.tid)
-            space.padding = inject.find_padding(areas, space.code.memory)
-            space.arena = Arena(arenas.choose_base(areas), self._mode.is_continuous)
-        arena = space.arena
+        arena = self._arena_of(task, space)
         if arena.failure:
             raise Unrecordable(f"it cannot map the code cache ({arena.failure.strerror})")
         if not arena.calls:
@@ -49,6 +46,33 @@ class CacheManager:
                 return space.view, area
         self._inject(task, space, arena, registers)
         return None
+
+    def boot(self, task: Task, space: Space) -> tuple[CacheView, ThreadArea] | None:
+        """As `prepare`, if a newborn process is so plain that its calls can hardly fail."""
+        arena, identity = self._arena_of(task, space), self._identity(task, space)
+        if identity.must_borrow or identity.has_own_filter or identity.has_address_limit:
+            return None
+        if arena.calls or arena.data or len(space.padding) < machine_code.LARGEST_STUB:
+            return None
+        cache = self._cache_for(task, space)
+        if arena.end > cache.segment.size or not shares_ipc_namespace(task.tid):
+            return None
+        self._map(task, arena, cache)
+        task.boot, arena.calls = Boot(arena.calls, space.code.memory, space.padding), []
+        area = self._area_of(task, space, arena, cache)
+        assert space.view and area
+        space.is_newborn = False
+        return space.view, area
+
+    def end_boot(self, task: Task, space: Space, registers: Registers) -> tuple[Registers, bool]:
+        """Returns the registers to go on with, and whether the thread has run outside the cache."""
+        assert task.boot and task.area and space.arena and space.view
+        boot, task.boot = task.boot, None
+        entering = boot.end(registers)
+        has_entered = boot.has_begun and (task.area[Slot.STAMP] or space.view.holds(registers.pc))
+        if not has_entered:
+            space.arena.calls = boot.calls_again
+        return entering or registers, boot.has_begun and not (has_entered or entering)
 
     def retire(self, file: FileId) -> None:
         for cache in self._caches.values():
@@ -147,6 +171,13 @@ class CacheManager:
             if not task.stop_wanted and _harm_of_stop(task) < 3:
                 task.interrupt()
 
+    def _arena_of(self, task: Task, space: Space) -> Arena:
+        if space.arena is None:
+            areas = procfs.areas(task.tid)
+            space.padding = inject.find_padding(areas, space.code.memory)
+            space.arena = Arena(arenas.choose_base(areas), self._mode.is_continuous)
+        return space.arena
+
     def _identity(self, task: Task, space: Space) -> Identity:
         if space.identity is None or not self._mode.is_continuous:
             space.identity = identity_of(task.tid)
@@ -209,7 +240,7 @@ class CacheManager:
             registers,
             arena.calls[0],
             space.code.memory,
-            space.padding,
+            space.padding.start,
             identity if identity and not identity.must_borrow else identity_of(task.tid),
         )
         space.injector = task

@@ -6,8 +6,7 @@ and never from a process. All other code belongs to the process's private module
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from brstack.engines import procfs
 from brstack.engines.procfs import Area
@@ -38,8 +37,7 @@ _ARMING_DISTANCE = 256
 _Files = dict[Area, CodeFile | OwnVdso | None]
 
 
-@dataclass(eq=False)
-class Region:
+class Region(NamedTuple):
     """Executable areas that adjoin, so that an instruction may lie across them."""
 
     areas: tuple[Area, ...]
@@ -120,7 +118,7 @@ class CodeMap:
         return self._view
 
     def translate(self, tid: int, address: int, indirect: bool) -> int:
-        """The offset of the entry for an address that a thread has reached, or 0 if there is none."""
+        """The offset of the entry for an address that a thread has reached, or else 0."""
         while self._new_sections:
             self.add_section(self._new_sections.pop())
         region = self._region(address) or self._learn(tid, address)
@@ -205,8 +203,11 @@ class CodeMap:
             self._sections.add(section)
 
     def _region(self, address: int) -> Region | None:
-        for region in self._regions:
+        regions = self._regions
+        for index, region in enumerate(regions):
             if region.start <= address < region.end:
+                if index:  # the next is likely to be in the same
+                    regions.insert(0, regions.pop(index))
                 return region
         return None
 
@@ -241,7 +242,7 @@ class CodeMap:
         witness = None
         for area, file in zip(areas, files, strict=True):
             self._writers.note_code(area)
-            witness = file and self._read_image(area, file)
+            witness = self._read_image(area, file) if file else None
         volatile = not is_steady or self._is_written or not all(map(self._is_fixed, areas, files))
         file = files[0]
         is_shared = bool(file and len(areas) == 1 and not volatile and self._can_share(first, file))
@@ -293,7 +294,7 @@ class CodeMap:
         if any(area.start <= each.start < area.end for each in self._sections):
             return False
         if area.path == VDSO and not self.is_pristine:
-            size = area.end - area.start - machine_code.STUB_SIZE
+            size = area.end - area.start - machine_code.LARGEST_STUB
             return self.memory.read(area.start, size) == file.read(0, size)
         return self.is_pristine or not self._is_patched(area)
 
@@ -306,7 +307,7 @@ class CodeMap:
         variant = file.modified, area.offset, area.end - area.start, placement, address
         # A process can have one file at several addresses.
         numbers = (view.cache.shared_module(file.id, (variant, n)) for n in itertools.count())
-        module = Module(
+        module = Module.at(
             next(each for each in numbers if not view.is_bound(each)), area.start, placement
         )
         if self._private_range.start < area.end and area.start < self._private_range.stop:
@@ -318,7 +319,7 @@ class CodeMap:
     def _cover(self, start: int, end: int) -> Module:
         """Widens the private module."""
         if self._private is None:
-            self._private = Module(
+            self._private = Module.at(
                 self.view.cache.new_module(), layout.HEADROOM, Placement.ADDRESS, True
             )
         else:

@@ -52,16 +52,14 @@ class Control:
         self.has_spare = len(os.sched_getaffinity(0)) > 1 and runnable <= (os.cpu_count() or 1)
         self._words[layout.SPINS // 4] = _THREAD_SPINS if self.has_spare else 0
 
-    def expect_more(self, nanoseconds: int = 0) -> None:
+    def expect_more(self, nanoseconds: int) -> None:
         """Keeps us awake for at least that long."""
-        if self.has_spare:
-            until = time.monotonic_ns() + max(nanoseconds, _SUPERVISOR_SPIN_NS)
-            self._spin_until = max(self._spin_until, until)
+        self._spin_until = max(self._spin_until, time.monotonic_ns() + nanoseconds)
 
-    def wait(self, now: int, until: int) -> list[Task]:
+    def wait(self, now: int, until: int, is_expecting: bool) -> list[Task]:
         """Returns the threads that have asked for something, if any."""
-        mailboxes = self._doorbell.wait(self._spin_until - now, until - now)
-        return [self._askers[mailbox] for mailbox in mailboxes]
+        spin = max(self._spin_until - now, _SUPERVISOR_SPIN_NS * is_expecting) * self.has_spare
+        return [self._askers[mailbox] for mailbox in self._doorbell.wait(spin, until - now)]
 
     def _hold_lock(self) -> None:
         """The kernel marks a robust futex when its owner dies, however that happens."""

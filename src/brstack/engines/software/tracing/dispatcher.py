@@ -8,6 +8,7 @@ goes back in, runs natively, makes a system call of ours, or is let go.
 import errno
 import signal
 import time
+from contextlib import suppress
 
 from brstack.engines import procfs
 from brstack.engines.software.backend import Registers, machine_code, state_translation, syscalls
@@ -27,6 +28,8 @@ STOP_SIGNALS = frozenset({signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal
 _DATA_FAULTS = {signal.SIGSEGV, signal.SIGBUS}
 _FAULTS = _DATA_FAULTS | {signal.SIGILL, signal.SIGFPE, signal.SIGTRAP, signal.SIGSYS}
 _TRAP_TRACE = 2
+# The cache must see these begin, so it cannot leave their restart to the kernel.
+_CLASSIFIED = syscalls.WATCHED | syscalls.OPENING
 _NATIVE_NS = 1_000_000
 # After so many signals with no progress between them, a thread runs natively for a while.
 _SIGNAL_STORM = 32
@@ -48,6 +51,7 @@ class Dispatcher:
             state_translation.leave_at_birth(registers, task.birth_pc)
             registers.give_to(task.tid)
             task.birth_pc = 0
+        registers = self._tracees.end_boot(task, space, registers)
         at_call = report.signal == ptrace.SYSCALL_TRAP
         if at_call and ptrace.is_entering_syscall(task.tid):
             self._on_call_entry(task, space, registers)
@@ -84,6 +88,17 @@ class Dispatcher:
             self._settle(task, space, registers, None)
         else:
             self._on_signal(task, space, registers, report.signal, departure)
+
+    def on_start(self, task: Task) -> None:
+        """Takes a thread that has stopped at the end of an exec, too soon for an injection."""
+        space, registers = task.space, Registers.of(task.tid)
+        assert space
+        registers.result, registers.call = 0, -1
+        with suppress(Unrecordable, OSError):  # these come up again at the next stop
+            if space.release is Release.NO and (home := self._caches.boot(task, space)):
+                self._enter(task, space, *home, registers, False)
+                return
+        task.stop_again()
 
     def tick(self, now: int) -> int:
         """Returns when to tick next."""
@@ -247,6 +262,8 @@ class Dispatcher:
             self._run_natively(
                 task, registers, "signals come faster than they can be followed", 20 * _NATIVE_NS
             )
+        elif space.is_newborn and (home := self._caches.boot(task, space)):
+            self._enter(task, space, *home, registers, False)
         elif home := self._caches.prepare(task, space, registers):
             self._enter(task, space, *home, registers, remainder is not None)
 
@@ -270,7 +287,7 @@ class Dispatcher:
         is_cut_short: bool,
     ) -> None:
         if registers.restarting and (
-            registers.call in syscalls.WATCHED | syscalls.OPENING
+            registers.call in _CLASSIFIED
             or space.code.memory.read(registers.next_pc, len(syscalls.INSTRUCTION))
             != syscalls.INSTRUCTION
         ):
@@ -282,11 +299,14 @@ class Dispatcher:
             return
         remainder = self._remainder(task, space, registers) if is_cut_short else None
         self._mode.begin(task, view, area, registers)
+        native = registers.copy() if task.boot else None
         if remainder:
             area.write(layout.VECTORS, remainder.vectors)
             state_translation.finish_transfer(view, area, registers, remainder.arguments)
         else:
             state_translation.enter(view, area, registers)
+        if task.boot and native:
+            task.boot.begin(native, registers)
         area[Slot.STOP] = space.release is not Release.NO
         registers.give_to(task.tid)
         task.inside = True

@@ -42,7 +42,7 @@ class FileWriters:
             if not stat.S_ISREG(file.st_mode):
                 return None
             if not file.st_size and (memory := _MEMORY_FILE.search(os.readlink(path))):
-                return int(memory[1])
+                return int(memory[1]) if file.st_dev == os.stat("/proc").st_dev else tid
             self._opened.add((file.st_dev, file.st_ino))
             return file.st_dev, file.st_ino
         return None

@@ -25,7 +25,7 @@ class Identity(NamedTuple):
 
     @property
     def cache_key(self) -> tuple[frozenset[int], bool]:
-        """A cache shows its code to all who share it, and takes its whole size from their limits."""
+        """A cache shows its code to all who share it, and counts whole against their limits."""
         return self.owners, self.has_address_limit
 
 

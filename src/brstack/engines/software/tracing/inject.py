@@ -17,12 +17,12 @@ FILTERED = "its seccomp filter may forbid the system calls that map the code cac
 _PADDING = bytes(machine_code.STUB_SIZE)
 
 
-def find_padding(areas: list[Area], memory: Memory) -> int:
+def find_padding(areas: list[Area], memory: Memory) -> range:
     """Unused bytes that the process may run: the end of the vDSO, or else of some other code."""
     for area in sorted(areas, key=lambda area: area.path != VDSO):
-        start = area.end - len(_PADDING)
-        if area.permissions == "r-xp" and memory.read(start, len(_PADDING)) == _PADDING:
-            return start
+        for size in (machine_code.LARGEST_STUB, len(_PADDING))[area.path != VDSO :]:
+            if area.permissions == "r-xp" and memory.read(area.end - size, size) == bytes(size):
+                return range(area.end - size, area.end)
     raise Unrecordable("its code has no padding to borrow")
 
 
@@ -66,7 +66,7 @@ class Injection:
             self._lent.lend(identity.uid, identity.gid, self._is_writable)
 
     def end(self, result: int | None) -> tuple[Registers, int | None]:
-        """Returns the thread to the state it was in. A result of None says to make the call again."""
+        """Puts the thread back as it was. A result of None says to make the call again."""
         lent = self._lent
         if lent and result == -errno.EACCES and lent.borrower[1] != self._identity.gid:
             result = None  # it was lent to another group meanwhile

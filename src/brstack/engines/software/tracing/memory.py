@@ -5,6 +5,7 @@ import mmap
 import os
 import resource
 import struct
+from contextlib import suppress
 
 # Descriptors that stay open must leave so many for those that are needed for a moment.
 _SPARE_DESCRIPTORS = 24
@@ -62,4 +63,6 @@ class Memory(ProcFile):
         os.pwrite(self.descriptor, data, address)
 
     def write_word(self, address: int, value: int) -> None:
-        self.write(address, value.to_bytes(8, "little"))
+        """Does nothing if the address is not mapped."""
+        with suppress(OSError, OverflowError):
+            self.write(address, value.to_bytes(8, "little"))

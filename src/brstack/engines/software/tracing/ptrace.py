@@ -1,4 +1,4 @@
-"""ptrace's requests and reports. A call on a thread that has just been killed raises ProcessLookupError."""
+"""ptrace's requests and reports. One for a thread that was killed raises ProcessLookupError."""
 
 import ctypes
 import os

@@ -50,19 +50,20 @@ class Supervisor:
 
     def run(self) -> None:
         tracees, control = self._tracees, self._control
-        next_tick = 0
+        next_tick, is_busy = 0, False
         while True:
             now = time.monotonic_ns()
             if now >= next_tick:
                 next_tick = self._tick(now)
                 if self._is_over(now):
                     break
-            for task in control.wait(now, 0 if self._has_more_reports else next_tick):
+            askers = control.wait(now, 0 if self._has_more_reports else next_tick, is_busy)
+            for task in askers:
                 requests.serve(task, tracees)
-                control.expect_more()
+            is_busy = bool(askers)
             if control.take_child_signal() or self._has_more_reports:
                 self._take_reports()
-                next_tick = 0
+                next_tick, is_busy = 0, is_busy or tracees.mode.is_continuous
         self._finish()
 
     def _tick(self, now: int) -> int:
@@ -150,8 +151,6 @@ class Supervisor:
             # A thread can be killed at any moment; its death is reported next.
             with suppress(ProcessLookupError, FileNotFoundError):
                 self._handle(report)
-            if self._tracees.mode.is_continuous:
-                self._control.expect_more()
         self._has_more_reports = True
 
     def _handle(self, report: Report) -> None:
@@ -168,7 +167,8 @@ class Supervisor:
         elif task is None:
             tracees.on_stranger(report)
         elif report.event == ptrace.EXEC:
-            tracees.on_exec(report.tid)
+            if task := tracees.on_exec(report.tid):
+                self._dispatcher.on_start(task)
         elif report.event == ptrace.EXIT:
             tracees.on_exit(task, is_stopped=True)
         elif task.space is None and not is_command:

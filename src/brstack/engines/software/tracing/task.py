@@ -3,7 +3,6 @@
 import mmap
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -16,6 +15,7 @@ from brstack.engines.software.cache.view import CacheView
 from brstack.engines.software.output import Output
 from brstack.engines.software.sampling.thread_log import ThreadLog
 from brstack.engines.software.tracing import ptrace, syscall_restart
+from brstack.engines.software.tracing.boot import Boot
 from brstack.engines.software.tracing.codemap import CodeMap
 from brstack.engines.software.tracing.doorbell import fence
 from brstack.engines.software.tracing.file_writers import FileWriters
@@ -49,7 +49,7 @@ class Space:
         self.view: CacheView | None = None
         # It has changed its user or its limits, and must leave its cache for another.
         self.is_moving = False
-        self.padding = 0
+        self.padding = range(0)
         self.injector: Task | None = None
         # Between bursts a call to ptrace would go unseen, so this many more calls are looked at.
         self.calls_to_watch = 0
@@ -154,12 +154,9 @@ class NativeRun(NamedTuple):
     reason: str
 
 
-@dataclass(eq=False)
 class Task:
-    tid: int
-    pid: int
-    parent_pid: int
-    name: str
+    """A thread."""
+
     # None until a command that we started has run exec.
     space: Space | None = None
     # Why it has no space, if it should have.
@@ -176,6 +173,7 @@ class Task:
     # Job control has stopped it.
     is_suspended: bool = False
     injection: Injection | None = None
+    boot: Boot | None = None
     # It has asked to make a watched system call, which it does natively.
     passing: bool = False
     # While it is in a system call that we saw begin, the addresses which that may remap.
@@ -186,6 +184,9 @@ class Task:
     # Its stack pointer when a signal was last passed on: a handler runs on another.
     signalled_stack: int | None = None
     signals_in_a_row: int = 0
+
+    def __init__(self, tid: int, pid: int, parent_pid: int, name: str) -> None:
+        self.tid, self.pid, self.parent_pid, self.name = tid, pid, parent_pid, name
 
     @property
     def ids(self) -> tuple[int, int]:

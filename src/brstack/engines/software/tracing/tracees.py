@@ -55,13 +55,15 @@ class Tracees:
         if report.event == ptrace.STOP:
             self._unclaimed[report.tid] = report, time.monotonic_ns()
         elif report.event == ptrace.EXEC:
-            self.on_exec(report.tid)
+            if task := self.on_exec(report.tid):
+                task.stop_again()
         else:
             ptrace.resume(report.tid, 0 if report.event else report.signal)
 
     def on_clone(self, parent: Task, space: Space) -> Report | None:
         """Returns the child's first stop, if that has come already."""
         tid, registers = ptrace.message(parent.tid), Registers.of(parent.tid)
+        registers = self.end_boot(parent, space, registers)
         flags = unsupported.clone_flags(registers.call, registers.arguments, space.code.memory)
         is_thread = flags & syscalls.CLONE_THREAD
         pid, parent_pid = (parent.pid, parent.parent_pid) if is_thread else (tid, parent.pid)
@@ -92,8 +94,8 @@ class Tracees:
         parent.resume()
         return self._unclaimed.pop(tid, (None,))[0]
 
-    def on_exec(self, pid: int) -> None:
-        """Whichever thread ran exec, it now has the id of the process."""
+    def on_exec(self, pid: int) -> Task | None:
+        """Whichever thread ran exec now has the process's id. Returns it, if it is to settle."""
         former = self.tasks.get(ptrace.message(pid))
         if pid in self.tasks and self.tasks[pid] is not former:
             self.remove(self.tasks[pid])
@@ -118,7 +120,7 @@ class Tracees:
                 self._report_unrecorded(task, reason)
                 self.detach(task)
             elif self.mode.is_continuous:
-                task.stop_again()
+                return task
             else:
                 task.resume()
         except (ProcessLookupError, FileNotFoundError):
@@ -126,6 +128,14 @@ class Tracees:
         except OSError as error:
             task.failure = error
             self.let_go_of_failed(task)
+        return None
+
+    def end_boot(self, task: Task, space: Space, registers: Registers) -> Registers:
+        if task.boot:
+            registers, has_strayed = self.caches.end_boot(task, space, registers)
+            if has_strayed:
+                self._report_unrecorded(task, "it could not map the code cache as it started")
+        return registers
 
     def let_go_of_failed(self, task: Task) -> None:
         """For a stopped thread that has never been in the cache."""
@@ -133,7 +143,7 @@ class Tracees:
         self.detach(task)
 
     def on_reported_call(self, task: Task, space: Space, result: int) -> bool:
-        """Takes a system call that has returned. Returns whether the thread can stay in its cache."""
+        """Takes a system call that has returned. Says whether the thread can stay in its cache."""
         assert task.area
         number, task.area[Slot.REPORTED_CALL] = task.area[Slot.REPORTED_CALL] - 1, 0
         if number in syscalls.OPENING:
@@ -176,7 +186,9 @@ class Tracees:
 
     def on_exit(self, task: Task, is_stopped: bool) -> None:
         if is_stopped and task.space and not task.injection:
-            self.caches.take_out(task, task.space, Registers.of(task.tid))
+            self.caches.take_out(
+                task, task.space, self.end_boot(task, task.space, Registers.of(task.tid))
+            )
         self.remove(task)
         parent = task.parent_pid
         self.output.write(Exit(time.monotonic_ns(), *task.ids, parent, parent))

@@ -124,7 +124,7 @@ class AddressWriter:
     def load_target(
         self, step: cython.pointer[Step], code: cython.p_const_uchar, address: uint64_t
     ) -> None:
-        """Puts an indirect branch's target in r10, which has the program's value if that is needed."""
+        """Puts an indirect branch's target in r10, which must have the program's value."""
         if step[0].uses_r11:
             branch = operands.decode(new_bytes(cython.cast(cython.p_char, code), step[0].size))
             load: bytes = operands.load_target_through_r11(branch)

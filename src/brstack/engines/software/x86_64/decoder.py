@@ -172,9 +172,10 @@ def decode(step: cython.pointer[Step], code: cython.p_const_uchar) -> cython.int
         return step[0].kind
     step[0].size = at + answer[0].values[0]
     step[0].kind, step[0].flags = answer[0].values[1], answer[0].values[2]
-    step[0].uses_r11, step[0].sets_flags = answer[0].values[3] & 1, answer[0].values[3] >> 1 & 1
-    step[0].may_store &= answer[0].values[3] >> 2
-    step[0].reads_r10, step[0].writes_r10 = answer[0].values[3] >> 3 & 1, answer[0].values[3] >> 4
+    facts: uint64_t = answer[0].values[3]
+    step[0].uses_r11, step[0].sets_flags = facts & 1 != 0, facts & 2 != 0
+    step[0].may_store &= facts & 4 != 0
+    step[0].reads_r10, step[0].writes_r10 = facts & 8 != 0, facts & 16 != 0
     step[0].is_lea = opcode_map == 0 and opcode == 0x8D and rex & 8 != 0
     if step[0].is_relative:
         memcpy(cython.address(step[0].distance), code + (step[0].detail + 1), 4)
@@ -272,9 +273,16 @@ def _kind(instruction: Instruction) -> int:
 
 
 def describe(code: bytes) -> tuple[int, int, bool, bool, bool, bool] | None:
-    """The first instruction's size and distance; whether it is RIP-relative; its use of r11 and r10."""
+    """For tests: the size, the distance, whether it is RIP-relative, and uses of r11 and r10."""
     step = cython.declare(Step)
     padded: bytes = code[:15].ljust(READS_AHEAD, b"\0")
     if decode(cython.address(step), cython.cast(cython.p_uchar, padded)) == steps.UNTRANSLATABLE:
         return None
-    return step.size, step.distance, step.is_relative != 0, step.uses_r11 != 0, step.reads_r10 != 0, step.writes_r10 != 0
+    return (
+        step.size,
+        step.distance,
+        step.is_relative != 0,
+        step.uses_r11 != 0,
+        step.reads_r10 != 0,
+        step.writes_r10 != 0,
+    )

@@ -15,7 +15,6 @@ cdef class FlowGraph:
 
     cdef list storage
     cdef BlockTable blocks
-    cdef object program
     cdef uint64_t first_place
     cdef bint is_private
     cdef bint volatile
@@ -26,8 +25,8 @@ cdef class FlowGraph:
 
     cdef int find(self, object program, object source, uint64_t first_place, uint64_t address) except -1
     cdef int index_at(self, int64_t offset) noexcept
-    cdef void follow(self, uint32_t offset)
-    cdef bint is_usable(self, Step *step, uint32_t offset)
+    cdef void follow(self, object program, uint32_t offset)
+    cdef bint is_usable(self, object program, Step *step, uint32_t offset)
     cdef bint leads_on(self, Step *step, int setter) noexcept
     cdef bint reach(self, int64_t offset) noexcept
     cdef bint is_translated(self, uint32_t offset) noexcept

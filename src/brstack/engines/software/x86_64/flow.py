@@ -53,7 +53,7 @@ class FlowGraph:
         for index in range(self.count):
             self.step_at[self.steps[index].offset] = 0
         code: bytes = source.code
-        self.program, self.first_place, self.start = program, first_place, source.start
+        self.first_place, self.start = first_place, source.start
         self.is_private, self.volatile = source.module.is_private, source.volatile
         self.size = min(len(code), _WINDOW)
         memcpy(self.code, bytes_start(code), self.size)
@@ -61,9 +61,9 @@ class FlowGraph:
         self.count = self.pending_count = 0
         self.checks_early = False
         self.root = min(address - self.start, self.size)
-        self.follow(self.root)
+        self.follow(program, self.root)
         while self.pending_count and self.count < steps.MOST_STEPS:
-            self.follow(self.take_pending())
+            self.follow(program, self.take_pending())
         for index in range(self.count):
             step: cython.pointer[Step] = self.steps + index
             step[0].next = self.index_at(step[0].offset + step[0].size)
@@ -72,13 +72,12 @@ class FlowGraph:
                 target: cython.int = self.index_at(offset)
                 if target != steps.OUTSIDE:
                     self.steps[target].is_label = True
-        self.program = None
         return self.count
 
     def index_at(self, offset: int64_t) -> cython.int:
         return self.step_at[offset] - 1 if 0 <= offset < self.size else steps.OUTSIDE
 
-    def follow(self, offset: uint32_t) -> None:
+    def follow(self, program: Program, offset: uint32_t) -> None:
         """Decodes straight on, until the flow ends or joins code that is known."""
         label_offset: uint32_t = offset
         is_label: cython.bint = True
@@ -88,7 +87,7 @@ class FlowGraph:
         while self.count < steps.MOST_STEPS and not self.step_at[offset]:
             step: cython.pointer[Step] = self.steps + self.count
             decode(step, self.code + offset)
-            if not self.is_usable(step, offset):
+            if not self.is_usable(program, step, offset):
                 return
             if is_label or (self.is_private and offset - label_offset >= _LAST_START):
                 step[0].is_label, label_offset, setter = True, offset, steps.OUTSIDE
@@ -114,7 +113,9 @@ class FlowGraph:
         if self.step_at[offset]:
             self.steps[self.step_at[offset] - 1].is_label = True
 
-    def is_usable(self, step: cython.pointer[Step], offset: uint32_t) -> cython.bint:
+    def is_usable(
+        self, program: Program, step: cython.pointer[Step], offset: uint32_t
+    ) -> cython.bint:
         end: uint64_t = self.start + offset + step[0].size
         if step[0].kind == steps.UNTRANSLATABLE or offset + step[0].size > self.size:
             return False
@@ -123,7 +124,7 @@ class FlowGraph:
         if step[0].is_lea and step[0].is_relative:
             operand: uint64_t = end + step[0].distance
             if operand % _DESCRIPTOR_ALIGNMENT == 0:
-                return not self.program.arms_critical_section(self.start + offset, operand)
+                return not program.arms_critical_section(self.start + offset, operand)
         return True
 
     def leads_on(self, step: cython.pointer[Step], setter: cython.int) -> cython.bint:

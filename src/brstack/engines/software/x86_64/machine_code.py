@@ -8,6 +8,7 @@ from brstack.engines.software.x86_64.registers import Registers
 from brstack.model.branch import BranchType
 
 STUB_SIZE = 80
+LARGEST_STUB = 3 * 42 + 2 * 74 + 15
 LONGEST_INSTRUCTION = 15
 BREAKPOINT = b"\xcc"
 # A system call that does not return if it succeeds.
@@ -18,6 +19,7 @@ STARTS_STEPPING = b"\x9d"
 FEATURES_FIELD = "x86_Thread_features"
 
 _MOVABS = {"rax": 0xB848, "rcx": 0xB948, "rdx": 0xBA48, "rsi": 0xBE48, "rdi": 0xBF48, "r11": 0xBB49}
+_CHECKED_CALL_SIZE = 42
 _JUMP_TO_NEXT_WORD = b"\xff\x25\0\0\0\0"
 
 
@@ -25,13 +27,31 @@ def call_stub(registers: Registers) -> bytes:
     """Makes one system call, and then goes on as a thread with these registers would have."""
     resumed = registers.copy()
     resumed.restart_by_hand()
+    return syscalls.INSTRUCTION + _resume(resumed)
+
+
+def mapping_stub(
+    calls: list[tuple[int, int, int]], native: Registers, entering: Registers
+) -> bytes:
+    """Attaches segments and goes on as `entering`; or, if one fails, as `native`."""
+    code = b""
+    for done, (segment, address, flags) in enumerate(calls, 1):
+        code += struct.pack(
+            "<BIBIHQBI", 0xB8, syscalls.SHMAT, 0xBF, segment, 0xBE48, address, 0xBA, flags
+        )
+        code += syscalls.INSTRUCTION
+        # Without flags: not rax; lea rcx, [rax+rsi+1]; jrcxz over; jmp failed
+        failed = (len(calls) - done) * _CHECKED_CALL_SIZE + len(_resume(entering))
+        code += b"\x48\xf7\xd0\x48\x8d\x4c\x30\x01\xe3\x05" + struct.pack("<Bi", 0xE9, failed)
+    own_base = struct.pack("<HQ", _MOVABS["rax"], native.gs_base) + b"\xf3\x48\x0f\xae\xd8"
+    return code + _resume(entering) + own_base + _resume(native)
+
+
+def _resume(registers: Registers) -> bytes:
     moves = (
-        struct.pack("<HQ", opcode, getattr(resumed, name) % 2**64)
-        for name, opcode in _MOVABS.items()
+        struct.pack("<HQ", op, getattr(registers, name) % 2**64) for name, op in _MOVABS.items()
     )
-    return (
-        syscalls.INSTRUCTION + b"".join(moves) + _JUMP_TO_NEXT_WORD + struct.pack("<Q", resumed.pc)
-    )
+    return b"".join(moves) + _JUMP_TO_NEXT_WORD + struct.pack("<Q", registers.pc)
 
 
 def has_shadow_stack(status: dict[str, str]) -> bool:

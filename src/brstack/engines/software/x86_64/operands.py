@@ -2,7 +2,18 @@
 
 from typing import Any
 
-from iced_x86 import Code, Decoder, Encoder, Instruction, InstructionInfoFactory, MemoryOperand, Mnemonic, OpAccess, OpKind, Register
+from iced_x86 import (
+    Code,
+    Decoder,
+    Encoder,
+    Instruction,
+    InstructionInfoFactory,
+    MemoryOperand,
+    Mnemonic,
+    OpAccess,
+    OpKind,
+    Register,
+)
 
 from brstack.engines.software.cache import layout
 from brstack.engines.software.x86_64 import templates
@@ -39,7 +50,9 @@ def use_of_r10(instruction: Instruction) -> tuple[bool, bool]:
     """Whether it needs the register's value, and whether it may change it."""
     if _R10.isdisjoint(_registers(instruction)):
         return False, False
-    uses = [each for each in _information.info(instruction).used_registers() if each.register in _R10]
+    uses = [
+        each for each in _information.info(instruction).used_registers() if each.register in _R10
+    ]
     # bsf and its like keep the old value where iced says that it is undefined.
     is_overwritten = instruction.mnemonic in (Mnemonic.MOV, Mnemonic.LEA, Mnemonic.POP) and all(
         each.access == OpAccess.WRITE and each.register in (Register.R10, Register.R10D)

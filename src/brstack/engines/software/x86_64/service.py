@@ -259,7 +259,8 @@ def _rewind(asm: Assembler) -> None:
         mov rax, rdx; xor edx, edx; div qword gs:[PERIOD]
     in_period:
         mov rax, gs:[SKIP]; sub rax, rdx; sub rax, {layout.LOG_SLACK}
-        lea rcx, [rax-{2 * layout.LOG_ENTRIES}]; cmp rcx, gs:[MOST_LAPPED]; cmovg rcx, gs:[MOST_LAPPED]
+        lea rcx, [rax-{2 * layout.LOG_ENTRIES}]
+        cmp rcx, gs:[MOST_LAPPED]; cmovg rcx, gs:[MOST_LAPPED]
         xor esi, esi; test rcx, rcx; cmovs rcx, rsi; add rcx, gs:[FIRST]; mov gs:[LAPS_END], rcx
         test rax, rax; jg limit
         mov rax, gs:[PERIOD]; sub rax, rdx

@@ -22,6 +22,7 @@ _ROUTINES = _TEMPLATES["routines"]
 ROUTINES = _ROUTINES.labels
 
 _NOT_ADDRESSES = range(1 << 56, 2**64 - (1 << 56))
+_USER_END = (1 << 47) - layout.PAGE
 _OVERFLOW_FLAG = 0x800
 _LAHF_FLAGS = 0xD5
 _TRANSFERS = (Fixup.TRANSFER_AHEAD, Fixup.TRANSFER_RETURNED, Fixup.TRANSFER_SUMMED)
@@ -122,7 +123,8 @@ def leave(view: "CacheView", area: ThreadArea, registers: Registers, memory: "Me
         registers.rcx = area.log_word(at + SPILL)
     registers.pc = pc
     registers.sp += state.stack
-    registers.gs_base = area[Slot.PROGRAM_BASE]
+    # ptrace refuses a base that is not a user's address.
+    registers.gs_base = area[Slot.PROGRAM_BASE] * (area[Slot.PROGRAM_BASE] < _USER_END)
     _fix_up(state.fixup, area, registers, result, memory)
     if pc in _NOT_ADDRESSES:
         # A branch to something that is no address faults at the branch, and not at its target.

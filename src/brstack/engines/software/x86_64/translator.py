@@ -325,7 +325,9 @@ class Translator:
         else:
             self.writer.copy(_COPY_SWAPPED if self.swapped else _COPY, place, code, step[0].size)
         if step[0].writes_r10:
-            self.writer.emit(_STORE_R10_SWAPPED if self.swapped else _STORE_R10, place + step[0].size)
+            self.writer.emit(
+                _STORE_R10_SWAPPED if self.swapped else _STORE_R10, place + step[0].size
+            )
             self.has_r10 = True
 
     @cython.cfunc

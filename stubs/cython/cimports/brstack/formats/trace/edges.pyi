@@ -1,11 +1,7 @@
 import cython
 
-class Slot:
-    source: int
-    target: int
-    flags: int
-    number: int
-
+SLOT_BITS: int
+SLOTS: int
 NUMBERS: int
 CONTEXTS: int
 LONGEST_RUN: int

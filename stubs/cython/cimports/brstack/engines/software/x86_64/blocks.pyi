@@ -2,13 +2,22 @@ import cython
 
 from brstack.engines.software.x86_64.blocks import BlockTable as BlockTable
 
+CHECKED: int
+UNCHECKED: int
+CALLED: int
+
 class Block:
-    address: int
+    place: int
     next_in_bucket: cython.pointer[Block]
-    entry: int
-    checks_early: bool
-    checking_entry: int
-    pad: int
+    ways_in: cython.pointer[int]
     stub: int
+    call_stub: int
     waiting: int
     forwarder: int
+    checks_early: bool
+    has_pad: bool
+
+class Waiting:
+    end: int
+    way: int
+    next: int

@@ -1,4 +1,5 @@
 MOST_STEPS: int
+OUTSIDE: int
 PLAIN: int
 RELATIVE: int
 USES_GS: int
@@ -14,11 +15,27 @@ SYSCALL: int
 UNTRANSLATABLE: int
 
 class Step:
-    address: int
-    operand: int
+    distance: int
     flags: int
     size: int
     kind: int
     detail: int
-    uses_r11: int
-    sets_flags: int
+    extension_at: int
+    has_rex: bool
+    has_vex: bool
+    has_fs: bool
+    is_relative: bool
+    is_lea: bool
+    names: int
+    uses_r11: bool
+    reads_r10: bool
+    writes_r10: bool
+    sets_flags: bool
+    may_store: bool
+    is_label: bool
+    wants_check: bool
+    defers_note: bool
+    unchecked: int
+    offset: int
+    deferred: int
+    next: int

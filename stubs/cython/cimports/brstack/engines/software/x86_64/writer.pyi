@@ -1,13 +1,19 @@
 from brstack.engines.software.x86_64.writer import CodeWriter as CodeWriter
 from brstack.engines.software.x86_64.writer import Stamp as Stamp
 
+class Hole:
+    position: int
+    size: int
+    argument: int
+    relative_to: int
+
 class Piece:
-    pc: int
+    place: int
     offset: int
     stamp: int
     steps_before: int
 
 class PieceStep:
-    pc: int
+    place: int
     offset: int
     stamp: int

@@ -1,0 +1,88 @@
+"""Measures what processes cost the recorder: stops, memory for many workers, and runtimes.
+
+python benchmarks/processes.py FOLDER [events] [workers] [runtimes] [--rounds 3] [--busy]
+"""
+
+import argparse
+import statistics
+import subprocess
+from pathlib import Path
+
+from pairs import BRSTACK, busy_cores, compare
+
+HERE = Path(__file__).parent.absolute()
+DEFAULT = [BRSTACK, "record", "--engine=software", "-q", "-o", "out.data"]
+MODES = {"exact": [*DEFAULT, "-c", "10007", "--"], "default": [*DEFAULT, "--"]}
+EVENTS = {"signal": 20_000, "fork": 3000, "thread": 6000, "exec": 1000}
+POOL = """
+import json, os, sys
+done, release = os.pipe(), os.pipe()
+for _ in range(int(sys.argv[1])):
+    if not os.fork():
+        os.close(release[1])
+        for n in range(2000):
+            json.loads(json.dumps({str(n): sorted(range(n % 50), key=str)}))
+        os.close(done[1])
+        os._exit(len(os.read(release[0], 1)))
+os.close(done[1])
+os.read(done[0], 1)
+"""
+
+
+def events(folder, rounds):
+    source, program = HERE / "programs/events.c", folder / "events"
+    subprocess.run(["cc", "-O2", "-pthread", source, "-o", program], check=True)
+    prefixes = {"alone": [], "C tracer": [program, "trace"], **MODES}
+    print("| Microseconds each |", " | ".join(prefixes), "|\n" + "|---" * 5 + "|")
+    for name, count in EVENTS.items():
+        commands = [[*prefix, program, name, str(count)] for prefix in prefixes.values()]
+        runs = [
+            [subprocess.check_output(each, cwd=folder) for each in commands] for _ in range(rounds)
+        ]
+        medians = (statistics.median(map(float, column)) for column in zip(*runs, strict=True))
+        print(f"| {name} |", " | ".join(f"{each:.0f}" for each in medians), "|", flush=True)
+
+
+def workers(folder, rounds):
+    print("| Python workers | Seconds alone | Mode | Times native | Peak MB |\n" + "|---" * 5 + "|")
+    for count in 30, 300:
+        command = ["/usr/bin/python3", "-c", POOL, str(count)]
+        commands = {"alone": command} | {mode: each + command for mode, each in MODES.items()}
+        result = compare(commands, rounds, folder)
+        for mode in MODES:
+            row = count, f"{result.seconds('alone').median:.2g}", mode, result.ratio(mode, "alone")
+            print("|", " | ".join(map(str, row)), f"| {result.peak_mb(mode):.0f} |", flush=True)
+
+
+def runtimes(folder, rounds):
+    programs = HERE / "programs"
+    subprocess.run(["javac", "-d", folder, programs / "Mix.java"], check=True)
+    subprocess.run(["go", "build", "-o", folder / "mix", programs / "mix.go"], check=True)
+    commands = {
+        "JVM": ["java", "Mix", "1"],
+        "Go": ["./mix", "1"],
+        "Erlang": ["escript", programs / "mix.erl", "1.0"],
+        "Node.js": ["node", programs / "mix.js", "1"],
+    }
+    print("| Runtime | Seconds alone | Exact mode |\n|---|---|---|")
+    for name, command in commands.items():
+        pair = {"alone": command, "exact": MODES["exact"] + command}
+        outputs = {subprocess.check_output(each, cwd=folder) for each in pair.values()}
+        if len(outputs) > 1:
+            raise SystemExit(f"{name} gave other output when it was recorded")
+        result = compare(pair, rounds, folder)
+        seconds = result.seconds("alone").median
+        print(f"| {name} | {seconds:.2g} | {result.ratio('exact', 'alone')} |", flush=True)
+
+
+JOBS = {job.__name__: job for job in (events, workers, runtimes)}
+parser = argparse.ArgumentParser()
+parser.add_argument("folder", type=Path)
+parser.add_argument("jobs", nargs="*", default=list(JOBS))
+parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--busy", action="store_true", help="keep every core busy with a loop")
+arguments = parser.parse_intermixed_args()
+arguments.folder.mkdir(exist_ok=True)
+with busy_cores(arguments.busy):
+    for job in arguments.jobs:
+        JOBS[job](arguments.folder.absolute(), arguments.rounds)

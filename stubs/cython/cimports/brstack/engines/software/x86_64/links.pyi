@@ -1,0 +1,8 @@
+INDIRECT_CALL: int
+PAD: int
+DEFERRED: int
+
+class Link:
+    address: int
+    end: int
+    way: int
