@@ -7,10 +7,13 @@ from typing import NamedTuple, Protocol, cast
 
 from brstack.engines.choose import Emulator, Engine, choose
 from brstack.engines.request import Notify, Request
+from brstack.formats.background import Background
 from brstack.formats.perf_data.rotation import RotatingWriter, SwitchRule
 from brstack.formats.perf_data.writer import Writer
 from brstack.model.description import Description
 from brstack.model.errors import BrstackError, UsageError, warn
+
+_MOST_WAITING_BYTES = 64 << 20
 
 
 class Job(NamedTuple):
@@ -96,8 +99,9 @@ def validate(request: Request) -> None:
 
 
 def _open_writer(job: Job, description: Description, notify: Notify) -> Writer | RotatingWriter:
+    background = Background(_MOST_WAITING_BYTES)
     if not job.switch_output:
-        return Writer(job.output, description, build_ids=job.build_ids)
+        return Writer(job.output, description, build_ids=job.build_ids, background=background)
     rule = SwitchRule.parse(job.switch_output)
     writer = RotatingWriter(
         job.output,
@@ -105,6 +109,7 @@ def _open_writer(job: Job, description: Description, notify: Notify) -> Writer |
         rule,
         max_files=job.switch_max_files,
         build_ids=job.build_ids,
+        background=background,
         on_finished=lambda path: notify(f"finished {path}"),
     )
     if rule.signal:

@@ -47,7 +47,7 @@ class _Inside:
         options = SymbolOptions(demangle=not function.startswith("_Z"), parameters="(" in function)
         spaces = AddressSpaces({}, options, description.os_release)
         self.filter = InsideFunction(function, CodeBook(spaces, description.arch))
-        self._sink = sink
+        self._sink, self.background = sink, sink.background
 
     def write(self, event: Event) -> None:
         for kept in self.filter.apply(event):

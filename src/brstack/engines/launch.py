@@ -9,7 +9,12 @@ from typing import NoReturn, Self
 
 from brstack.model.errors import CommandError
 
-ENDING_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})
+# All that would end the recorder, and that only another process would send it.
+ENDING_SIGNALS: frozenset[int] = frozenset(
+    {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+    | {signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGIO, signal.SIGPWR}
+    | {signal.SIGSTKFLT, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)}
+)
 _SENT_BY_KERNEL = 0x80
 
 
@@ -26,11 +31,11 @@ def sent_by_terminal(info: signal.struct_siginfo) -> bool:
 class HeldSignals:
     """Keeps signals from ending the recorder; its loop collects them with `take`."""
 
-    def __init__(self, numbers: frozenset[signal.Signals] = ENDING_SIGNALS) -> None:
-        # One that we inherited as ignored, as under nohup, stays ignored. But a script's `&`
-        # ignores SIGINT, and scripts end a recording with it all the same.
-        ignored = {n for n in numbers if signal.getsignal(n) == signal.SIG_IGN} - {signal.SIGINT}
-        self._numbers = numbers - ignored
+    def __init__(self, numbers: frozenset[int] = ENDING_SIGNALS) -> None:
+        # One that has a handler, or is ignored as under nohup, stays so. But a script's `&` ignores
+        # SIGINT, and scripts end a recording with it all the same.
+        spoken_for = {n for n in numbers if signal.getsignal(n) != signal.SIG_DFL}
+        self._numbers = numbers - (spoken_for - {signal.SIGINT})
 
     def __enter__(self) -> Self:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)

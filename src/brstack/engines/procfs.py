@@ -8,6 +8,7 @@ from typing import NamedTuple
 from brstack.model.events import Mapping
 
 ANONYMOUS = "//anon"
+_KERNEL_WORKER = 0x4010  # PF_USER_WORKER and PF_IO_WORKER
 _EXECUTABLE_LINE = re.compile(r"^[^ ]+ ..x.*", re.MULTILINE)
 
 
@@ -95,6 +96,11 @@ def name(tid: int) -> str:
 
 def threads(pid: int) -> list[int]:
     return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
+
+
+def is_kernel_worker(tid: int) -> bool:
+    """io_uring and vhost give a process threads that never run its code, and never stop."""
+    return bool(int(read(tid, "stat").rpartition(")")[2].split()[6]) & _KERNEL_WORKER)
 
 
 def program_inode(tid: int) -> int:

@@ -8,6 +8,7 @@ from brstack.model.events import Event
 from brstack.model.filters import BranchFilter
 
 if TYPE_CHECKING:
+    from brstack.formats.background import Background
     from brstack.stream.logged import LoggedRuns
 
 _Path = str | os.PathLike[str]
@@ -49,6 +50,10 @@ class Request(NamedTuple):
 
 class Sink(Protocol):
     """Takes an engine's events. A sink that can take no more raises OSError."""
+
+    @property
+    def background(self) -> "Background | None":
+        """What does its slow work, if anything does."""
 
     def write(self, event: Event) -> None: ...
 

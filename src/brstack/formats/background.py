@@ -17,6 +17,15 @@ class Background:
         self._changed = threading.Condition()
         self._is_running = False
 
+    @property
+    def is_busy(self) -> bool:
+        return self._is_running
+
+    @property
+    def is_behind(self) -> bool:
+        """Half full: whoever can do without some jobs should."""
+        return 2 * self._bytes > self._most_bytes
+
     def add(self, job: Callable[[], None], size: int) -> None:
         """Waits while the earlier jobs hold too many bytes. This one holds `size`."""
         with self._changed:

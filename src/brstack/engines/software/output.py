@@ -21,6 +21,14 @@ class Output:
         self._warnings: set[str] = set()
         self._round_began = 0
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._sink.background and self._sink.background.is_busy)
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._sink.background and self._sink.background.is_behind)
+
     def write(self, event: Event) -> None:
         self._try(lambda: self._sink.write(event))
 

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from brstack.formats.background import Background
 from brstack.formats.perf_data.writer import Writer
 from brstack.model.description import Description
 from brstack.model.errors import BrstackError, UsageError
@@ -52,11 +53,12 @@ class RotatingWriter:
         *,
         max_files: int | None = None,
         build_ids: bool = True,
+        background: Background | None = None,
         on_finished: Callable[[str], None] = lambda path: None,
     ) -> None:
         if max_files is not None and max_files < 1:
             raise UsageError("the number of files to keep must be at least 1")
-        self._writer = Writer(path, description, build_ids=build_ids)
+        self._writer = Writer(path, description, build_ids=build_ids, background=background)
         if self._writer.output.is_stream:
             self._writer.abandon()
             raise UsageError("only a regular file can be switched, not a pipe or a device")
@@ -65,7 +67,7 @@ class RotatingWriter:
         self._description = description
         self._rule = rule
         self._max_files = max_files
-        self._build_ids = build_ids
+        self._build_ids, self.background = build_ids, background
         self._on_finished = on_finished
         self._live = _LiveTasks()
         self._earlier_samples = self._earlier_size = self._repeated_size = self._hundredths = 0
@@ -135,7 +137,9 @@ class RotatingWriter:
         if self.failure:
             raise self.failure
         try:
-            writer = Writer(self._path, self._description, build_ids=self._build_ids)
+            writer = Writer(
+                self._path, self._description, build_ids=self._build_ids, background=self.background
+            )
         except BrstackError as error:
             self._writer.failure = OSError(str(error))
             raise self._writer.failure from None

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import sys
+from functools import partial
 
+from brstack.formats.background import Background
 from brstack.formats.output_file import OutputFile, send
 from brstack.formats.perf_data import encode
 from brstack.formats.perf_data.abi import Feature, Record
@@ -23,10 +25,16 @@ class Writer:
 
     The header counts the data after every flush, so the file opens even if this process is
     killed. Once a write has failed, later ones raise the same error, and `close` does not.
+    With a `background`, that does the writing, and a failure shows a little later.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], description: Description, *, build_ids: bool = True
+        self,
+        path: str | os.PathLike[str],
+        description: Description,
+        *,
+        build_ids: bool = True,
+        background: Background | None = None,
     ) -> None:
         if sys.byteorder != "little":
             raise UnsupportedError("recordings can be written only on little-endian machines")
@@ -41,7 +49,8 @@ class Writer:
         self._build_ids: dict[str, bytes] = {}
         self._contents = ContentsWriter()
         self._pending = bytearray()
-        self._written = 0
+        self.background = background
+        self._taken = self._written = 0
         self._round_is_empty = True
         self._closed = False
         self._data_offset = 0
@@ -53,7 +62,7 @@ class Writer:
     @property
     def size(self) -> int:
         """The bytes of data taken so far."""
-        return self._written + len(self._pending)
+        return (self._written if self.failure else self._taken) + len(self._pending)
 
     def write(self, event: Event) -> None:
         if self.failure:
@@ -90,6 +99,7 @@ class Writer:
             return
         with contextlib.suppress(OSError):
             self._flush()
+        self._catch_up()
         try:
             if not self.output.is_stream:
                 self._finish_file()
@@ -101,6 +111,7 @@ class Writer:
     def abandon(self) -> None:
         """Stops without finishing. Before the first round ends, this leaves the disk as it was."""
         self._closed = True
+        self._catch_up()
         self.output.close()
 
     def _list_build_id(self, mapping: Mapping) -> bool:
@@ -123,7 +134,19 @@ class Writer:
         if pending:
             self._put(pending)
 
+    def _catch_up(self) -> None:
+        if self.background:
+            with contextlib.suppress(OSError):  # `failure` has it
+                self.background.finish()
+
     def _put(self, records: Buffer) -> None:
+        self._taken += len(records)
+        if self.background:
+            self.background.add(partial(self._store, bytes(records)), len(records))
+        else:
+            self._store(records)
+
+    def _store(self, records: Buffer) -> None:
         try:
             descriptor = self.output.open()
             if self.output.is_stream:

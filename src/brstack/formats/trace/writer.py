@@ -46,7 +46,7 @@ class TraceWriter:
         capacity = min(LARGEST_CHUNK, last // _CHUNKS_IN_LAST + 1) if last else LARGEST_CHUNK
         self._encoder = ChunkEncoder(capacity)
         self._compact, self._quick = _compressor(1), _compressor(-40)
-        self._background = Background(_MOST_WAITING_BYTES)
+        self.background = Background(_MOST_WAITING_BYTES)
         self._events: list[str] = []
         self._event_bytes = 0
         self._chunk_began = time.monotonic()
@@ -90,7 +90,7 @@ class TraceWriter:
         if not self._closed and not self.failure:
             with contextlib.suppress(OSError):
                 self._end_chunk()
-                self._background.finish()
+                self.background.finish()
                 for events in self._dropped:
                     self._put(ChunkHeader(events_size=len(events)), events)
                 for chunk in self._held:
@@ -102,7 +102,7 @@ class TraceWriter:
         """Stops without finishing. Before the first chunk ends, this leaves the disk as it was."""
         self._closed = True
         with contextlib.suppress(OSError):
-            self._background.finish()
+            self.background.finish()
         self.output.close()
 
     def _end_chunk(self) -> None:
@@ -114,7 +114,7 @@ class TraceWriter:
         events = f"[{','.join(self._events)}]".encode() if self._events else b""
         self._events, self._event_bytes = [], 0
         runs = encoder.take() if encoder.runs else b""
-        self._background.add(partial(self._store, counts, events, runs), len(events) + len(runs))
+        self.background.add(partial(self._store, counts, events, runs), len(events) + len(runs))
 
     def _store(self, counts: tuple[int, int, int, int], events: bytes, runs: bytes) -> None:
         events = events and self._compact.compress(events)

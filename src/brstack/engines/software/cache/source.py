@@ -37,6 +37,9 @@ class Module(NamedTuple):
         origin = bias - layout.HEADROOM - (number << layout.MODULE_SHIFT)
         return cls(number, bias, placement, is_private, origin % 2**64)
 
+    def place_of(self, address: int) -> int:
+        return (address - self.origin) % 2**64
+
 
 class Witness(NamedTuple):
     """Four bytes that are there only while the same library is: the start of its build id."""

@@ -1,20 +1,25 @@
 """A shared cache as one process has it: where its modules are, and its threads' areas."""
 
+import itertools
 from array import array
+from collections.abc import Hashable
 
+from brstack.engines.procfs import Area
 from brstack.engines.software import libc
 from brstack.engines.software.backend import state_translation
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
-from brstack.engines.software.cache.arena import Arena
+from brstack.engines.software.cache.arena import Arena, is_beside_program
 from brstack.engines.software.cache.code_cache import CodeCache
-from brstack.engines.software.cache.source import Module
+from brstack.engines.software.cache.source import Module, Placement
 from brstack.stream.logged import SITE
 
 # A thread searches from the last range to the first, so a shared module comes before the private.
 _OURS, _PRIVATE, _FIRST_SHARED = 1, 2, 3
 _BIASES = (layout.BIASES - layout.RANGES) // 8
 _WORDS = layout.RANGE_SIZE // 8
+# A file down here is a program that has this address in every process.
+_LOW_ADDRESSES = 1 << 31
 _EMPTY = bytes(_FIRST_SHARED * layout.RANGE_SIZE)
 
 
@@ -78,8 +83,19 @@ class CacheView:
         place, _, flags = SITE.unpack_from(sites, site % 2**32 // 2 * SITE.size % len(sites))
         return self.address_of(place), flags
 
-    def is_bound(self, number: int) -> bool:
-        return number in self._ranges
+    def bind_file(self, file: Hashable, version: Hashable, area: Area) -> Module:
+        """Finds the shared module for a mapping of the file, and binds it."""
+        placement = Placement.DISTANCE if is_beside_program(self.base, area) else Placement.NOTHING
+        if area.end <= _LOW_ADDRESSES:
+            placement = Placement.ADDRESS
+        address = area.start * (placement is Placement.ADDRESS)
+        variant = version, area.offset, area.end - area.start, placement, address
+        # A process can have one file at several addresses.
+        numbers = (self.cache.shared_module(file, (variant, n)) for n in itertools.count())
+        number = next(each for each in numbers if each not in self._ranges)
+        module = Module.at(number, area.start, placement)
+        self.bind(module, area.start, area.end)
+        return module
 
     def bind(self, module: Module, start: int, end: int) -> None:
         """Lets threads find the module's code at these addresses. A private one may grow."""

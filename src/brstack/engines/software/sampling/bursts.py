@@ -27,6 +27,7 @@ from brstack.engines.software.tracing.control import Control
 from brstack.engines.software.tracing.identity import has_own_filter, identity_of
 from brstack.engines.software.tracing.task import Release, Space, Task
 from brstack.engines.software.tracing.unsupported import Unrecordable
+from brstack.model.events import Lost
 
 _CLUMP_ENTRIES = 256
 # A young recording starts bursts more often, so that a short program has some.
@@ -153,6 +154,9 @@ class Bursts:
             self._last_active = now
             is_free = task not in self._bursts and task.space and task.space.release is Release.NO
             if is_free and (weight := meter.take_time(interval)):
+                if self._output.is_behind:
+                    self._skip(task, now)
+                    continue
                 due.append(task)
                 self._prepare(task, Burst(weight))
         for task in due:
@@ -160,6 +164,11 @@ class Bursts:
             self._control.expect_more(self._bursts[task].length if self._has_missed else 0)
         self._has_missed = self._has_missed and not due
         return self._next_tick
+
+    def _skip(self, task: Task, now: int) -> None:
+        """To wait for the output would hold the program up."""
+        self._output.write(Lost(now, *task.ids, 1))
+        self._output.warn("some bursts were left out, because the output is not keeping up")
 
     def _prepare(self, task: Task, burst: Burst) -> None:
         """Does what can be done before the thread is stopped, which also warms our own caches."""

@@ -56,7 +56,7 @@ def _seize_threads(tracees: Tracees, pid: int) -> None:
         seen.update(new)
         for tid in new:
             with suppress(ProcessLookupError, FileNotFoundError):
-                if _seize(pid, tid):
+                if not procfs.is_kernel_worker(tid) and _seize(pid, tid):
                     if space is None:
                         _check_recordable(pid, tid, tracees.mode.is_continuous)
                         space = tracees.new_space(tid, pid)

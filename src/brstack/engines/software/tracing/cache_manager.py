@@ -2,9 +2,10 @@
 
 from collections.abc import Hashable
 from contextlib import suppress
+from enum import IntEnum
 
 from brstack.engines import procfs
-from brstack.engines.software.backend import Registers, machine_code, state_translation, syscalls
+from brstack.engines.software.backend import Registers, machine_code, state_translation
 from brstack.engines.software.cache import arena as arenas
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.arena import Arena
@@ -19,6 +20,15 @@ from brstack.engines.software.tracing.identity import Identity, identity_of, sha
 from brstack.engines.software.tracing.inject import Injection
 from brstack.engines.software.tracing.task import Mode, Release, Space, Task
 from brstack.engines.software.tracing.unsupported import Unrecordable
+
+
+class _Harm(IntEnum):
+    """What a stop would do to the system call that a thread sleeps in."""
+
+    NONE = 0
+    WAKES = 1
+    LATE = 2  # its timeout starts again
+    CUT_SHORT = 3
 
 
 class CacheManager:
@@ -151,8 +161,8 @@ class CacheManager:
         self._drop_view(space)
         space.arena = None
 
-    def request_exit(self, space: Space) -> None:
-        """Stops the threads that a release still needs, except those that a stop could harm."""
+    def request_exit(self, space: Space) -> bool:
+        """Stops the threads that a release still needs. Returns False if that would harm them."""
         for task in space.tasks.values():
             if task.inside and task.area and space.view:
                 task.area[Slot.STOP] = True
@@ -164,12 +174,19 @@ class CacheManager:
         if space.is_occupied:
             tasks = [task for task in tasks if task.inside]
         elif space.is_mapped:
-            tasks = [] if space.injector else sorted(tasks, key=_harm_of_stop)[:1]
+            tasks = [space.injector] if space.injector else sorted(tasks, key=_harm_of_stop)[:1]
         elif space.release is Release.ON_EXIT:
-            return
+            return True
+        # A late timeout is better than to leave a thread in the cache, or traced for good.
+        is_needed = space.is_occupied or space.release is Release.DETACH
+        is_under_way = False
         for task in tasks:
-            if not task.stop_wanted and _harm_of_stop(task) < 3:
+            if task.stop_wanted or task.injection:
+                is_under_way = True
+            elif _harm_of_stop(task) <= (_Harm.LATE if is_needed else _Harm.WAKES):
+                is_under_way = True
                 task.interrupt()
+        return is_under_way
 
     def _arena_of(self, task: Task, space: Space) -> Arena:
         if space.arena is None:
@@ -273,11 +290,14 @@ class CacheManager:
         space.arena = space.view = None
 
 
-def _harm_of_stop(task: Task) -> int:
-    """0: none. 2: a timeout may start again. 3: a read or a write may be cut short."""
+def _harm_of_stop(task: Task) -> _Harm:
     with suppress(OSError):
-        call = syscall_restart.blocked_call(task.tid)
-        if call and call[0] not in syscalls.RESTARTED_EXACTLY:
-            return 3 if syscall_restart.is_transferring(task.tid) else 2
-        return 1 if call else 0
-    return 0
+        if task.space and (call := syscall_restart.blocked_call(task.tid)):
+            number, arguments, _ = call
+            if syscall_restart.runs_to_the_end(task.tid, number, arguments):
+                return _Harm.CUT_SHORT
+            timeout = syscall_restart.timeout_of(
+                task.pid, number, arguments, task.space.code.memory
+            )
+            return _Harm.LATE if timeout else _Harm.WAKES
+    return _Harm.NONE

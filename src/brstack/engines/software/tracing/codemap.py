@@ -10,31 +10,20 @@ from typing import NamedTuple, Protocol
 
 from brstack.engines import procfs
 from brstack.engines.procfs import Area
-from brstack.engines.software.backend import machine_code
 from brstack.engines.software.cache import layout
-from brstack.engines.software.cache.arena import is_beside_program
-from brstack.engines.software.cache.source import (
-    BYTES_AFTER,
-    BYTES_BEFORE,
-    Module,
-    Placement,
-    Source,
-    Witness,
-)
+from brstack.engines.software.cache.private_module import PrivateModule
+from brstack.engines.software.cache.source import BYTES_AFTER, BYTES_BEFORE, Module, Source, Witness
 from brstack.engines.software.cache.view import CacheView
-from brstack.engines.software.tracing import rseq
 from brstack.engines.software.tracing.file_writers import FileId, FileWriters
-from brstack.engines.software.tracing.images import VDSO, CodeFile, OwnVdso, file_of
+from brstack.engines.software.tracing.images import MappedFile, file_of
 from brstack.engines.software.tracing.memory import Memory
-from brstack.symbols.elf import load_bias
+from brstack.engines.software.tracing.rseq import CriticalSections
+from brstack.engines.software.tracing.trust import CodeTrust, Trust, bias_of, is_replaceable
 
 # Generated code is seldom whole functions, and may be stale before it runs.
 _VOLATILE_BYTES = 1 << 10
-_SPAN = 1 << 20
-# How far before a critical section its descriptor's address may be taken.
-_ARMING_DISTANCE = 256
 
-_Files = dict[Area, CodeFile | OwnVdso | None]
+_Files = dict[Area, MappedFile | None]
 
 
 class Region(NamedTuple):
@@ -43,8 +32,9 @@ class Region(NamedTuple):
     areas: tuple[Area, ...]
     start: int
     end: int
-    file: CodeFile | OwnVdso | None
     module: Module
+    # Only a shared module is read from a file.
+    file: MappedFile | None = None
     volatile: bool = False
     witness: Witness | None = None
 
@@ -72,68 +62,58 @@ class CodeMap:
         self, tid: int, watched: bool, is_trace: bool, writers: FileWriters, listener: Listener
     ) -> None:
         self.memory = Memory(tid)
+        self.trust = CodeTrust(self.memory, writers)
+        self.sections = CriticalSections(self.memory)
         self.is_watched, self._is_trace = watched, is_trace
-        self.keep_code = listener.keep_code
-        # It has made nothing executable after mapping it, so no file's page can have been patched.
-        self.is_pristine = False
-        self._tid, self._writers, self._listener = tid, writers, listener
+        self.keep_code, self.arms_critical_section = listener.keep_code, self.sections.is_armed_at
+        self._tid, self._listener = tid, listener
         self._view: CacheView | None = None
         self._announced: set[Area] = set()
         self._regions: list[Region] = []
         # The cache whose module numbers the regions have.
         self._cache: object = None
-        self._private: Module | None = None
-        self._private_range = range(0)
-        self._private_spans: set[int] = set()
-        self._private_files: set[int] = set()
-        # Files that were opened for writing while it had them mapped; or all of its code.
-        self._distrusted: set[int] = set()
-        self._is_written = False
-        self._sections: set[range] = set()
-        self._new_sections: set[range] = set()
+        self._private: PrivateModule | None = None
         self._status = b""
         self._faults: list[bytes] = []
-
-    def inherit(self, parent: "CodeMap") -> None:
-        """A forked child has its parent's shared modules, where its parent has them."""
-        self._announced = parent._announced
-        self.is_pristine = parent.is_pristine
-        self._distrusted, self._sections = set(parent._distrusted), set(parent._sections)
-        if self.is_watched:
-            self._regions = [each for each in parent._regions if not each.module.is_private]
-            self._cache = parent._cache
-
-    def use(self, view: CacheView | None) -> None:
-        """Takes a view that has no modules yet, or none when the cache is taken away."""
-        if view is None or view.cache is not self._cache:
-            self._regions = []
-        self._view, self._cache = view, view and view.cache
-        self._private, self._private_range, self._private_spans = None, range(0), set()
-        for region in self._regions if view else ():
-            self.view.bind(region.module, region.start, region.end)
 
     @property
     def view(self) -> CacheView:
         assert self._view
         return self._view
 
+    def inherit(self, parent: "CodeMap") -> None:
+        """A forked child has its parent's shared modules, where its parent has them."""
+        self._announced, self.sections.known = parent._announced, set(parent.sections.known)
+        self.trust.inherit(parent.trust)
+        if self.is_watched:
+            self._regions = [each for each in parent._regions if each.file]
+            self._cache = parent._cache
+
+    def use(self, view: CacheView | None) -> None:
+        """Takes a view that has no modules yet, or none when the cache is taken away."""
+        if view is None or view.cache is not self._cache:
+            self._regions = []
+        self._view, self._cache, self._private = view, view and view.cache, None
+        for region in self._regions:
+            self.view.bind(region.module, region.start, region.end)
+
     def translate(self, tid: int, address: int, indirect: bool) -> int:
         """The offset of the entry for an address that a thread has reached, or else 0."""
-        while self._new_sections:
-            self.add_section(self._new_sections.pop())
-        region = self._region(address) or self._learn(tid, address)
+        while self.sections.found:
+            self.add_section(self.sections.found.pop())
+        self._tid = tid
+        region = self._region(address) or self._learn(address)
         if region is None:
             return 0
         view = self.view
         translator = view.cache.translator
-        return translator.entry_of((address - region.module.origin) % 2**64, indirect) or (
+        return translator.entry_of(region.module.place_of(address), indirect) or (
             translator.translate(self, self._source(region, address), view.base, address, indirect)
         )
 
     def forget(self, start: int, end: int) -> bool:
         """Returns whether we knew of any code in the range."""
-        if self._sections:
-            self._sections = {each for each in self._sections if not start <= each.start < end}
+        self.sections.forget(start, end)
         found = self._drop(lambda region: region.start < end and start < region.end)
         return self._forget_private(start, end) or found
 
@@ -145,8 +125,7 @@ class CodeMap:
         """A thread has found that the code here is not what was translated."""
         region = self._region(address)
         if self._private and (region is None or region.volatile):
-            place = (address - self._private.origin) % 2**64
-            self.view.cache.translator.blocks.forget_at(place)
+            self._private.forget_at(address)
         else:
             self.forget_around(address)
 
@@ -156,17 +135,16 @@ class CodeMap:
 
     def distrust_file(self, file: FileId) -> None:
         """Some process can now write to the file."""
-        is_private = file[1] in self._private_files
-        if self._drop(lambda region: _is_fixed_by(region, file)) or is_private:
-            self._distrusted.add(file[1])
+        is_private = self._private is not None and file[1] in self._private.inodes
+        if self._drop(lambda each: each.file is not None and each.file.id == file) or is_private:
+            self.trust.written_inodes.add(file[1])
         if is_private:
-            self._private_files.remove(file[1])
             self._retire_private()
 
     def distrust_all(self) -> None:
         """Some process can now write to any of this one's memory."""
-        if not self._is_written:
-            self._is_written, self.is_pristine = True, False
+        if not self.trust.is_exposed:
+            self.trust.is_exposed, self.trust.is_pristine = True, False
             self.forget_all()
 
     def check(self, tid: int, status: bytes, faults: list[bytes]) -> None:
@@ -182,25 +160,21 @@ class CodeMap:
             current = set(self._read_areas())
             self._drop(lambda region: not current.issuperset(region.areas))
         self._status, self._faults = status, faults
-        if has_faulted:
-            self._drop(lambda region: not region.volatile and self._is_patched(region.areas[0]))
-
-    def arms_critical_section(self, address: int, operand: int) -> bool:
-        section = rseq.section_at(self.memory, operand)
-        if section is None or not 0 < section.start - address < _ARMING_DISTANCE:
-            return False
-        if section not in self._sections:
-            self._new_sections.add(section)
-        return True
-
-    def leads_to_critical_section(self, address: int) -> bool:
-        sections = self._sections | self._new_sections
-        return any(each.start - _ARMING_DISTANCE < address < each.stop for each in sections)
+        self._drop(lambda region: self._has_changed(region, has_faulted))
 
     def add_section(self, section: range) -> None:
-        if section not in self._sections:
+        if section not in self.sections.known:
             self.forget(section.start, section.stop)
-            self._sections.add(section)
+            self.sections.known.add(section)
+
+    def _has_changed(self, region: Region, has_faulted: bool) -> bool:
+        file = region.file
+        if file and file.has_changed:
+            self.trust.written_inodes.add(region.areas[0].inode)
+            return True
+        return bool(
+            file and has_faulted and self.trust.is_patched(self._tid, region.areas[0], file)
+        )
 
     def _region(self, address: int) -> Region | None:
         regions = self._regions
@@ -211,21 +185,20 @@ class CodeMap:
                 return region
         return None
 
-    def _learn(self, tid: int, address: int) -> Region | None:
+    def _learn(self, address: int) -> Region | None:
         """Finds the region for an address, and while at it all that can be shared."""
-        self._tid = tid
         view = self.view
         # Nothing may be remapped unseen between the reading of the mappings and their binding.
         view.hear_of_all_remapping(True)
         try:
-            remapped = self._listener.remappings(tid)
+            remapped = self._listener.remappings(self._tid)
             known = {region.areas for region in self._regions}
             files = self._read_areas()
             for areas in _adjoining(list(files)):
                 start, end = areas[0].start, areas[-1].end
-                is_wanted = start <= address < end and end <= 1 << layout.MODULE_SHIFT
-                is_eager = self.is_watched and areas[0].inode and areas not in known
-                if is_wanted or is_eager:
+                is_wanted = start <= address < end <= 1 << layout.MODULE_SHIFT
+                is_eager = self.is_watched and len(areas) == 1 and areas not in known
+                if (is_wanted or is_eager) and all("r" in area.permissions for area in areas):
                     is_steady = not any(each.start < end and start < each.stop for each in remapped)
                     self._add_region(areas, files, is_wanted, is_steady)
         finally:
@@ -233,133 +206,68 @@ class CodeMap:
         return self._region(address)
 
     def _add_region(
-        self, areas: tuple[Area, ...], opened: _Files, is_wanted: bool, is_steady: bool
+        self, areas: tuple[Area, ...], files: _Files, is_wanted: bool, is_steady: bool
     ) -> None:
-        first, start, end = areas[0], areas[0].start, areas[-1].end
-        if any("r" not in area.permissions for area in areas):
-            return
-        files = [opened[area] or file_of(self._tid, area) for area in areas]
+        start, end = areas[0].start, areas[-1].end
+        trusts = set() if is_steady else {Trust.VOLATILE}
+        for area in areas:
+            file = files[area] or file_of(self._tid, area)
+            trusts.add(self.trust.of(self._tid, area, file))
+            if file and file.image.descriptors and (bias := bias_of(area, file)) is not None:
+                self.sections.read(bias + each for each in file.image.descriptors)
+        is_shared = len(areas) == 1 and trusts == {Trust.AS_FILED} and self._can_share(area)
         witness = None
-        for area, file in zip(areas, files, strict=True):
-            self._writers.note_code(area)
-            witness = self._read_image(area, file) if file else None
-        volatile = not is_steady or self._is_written or not all(map(self._is_fixed, areas, files))
-        file = files[0]
-        is_shared = bool(file and len(areas) == 1 and not volatile and self._can_share(first, file))
-        if not self.is_watched:
-            # A library can be replaced at any time. Only one with a build id can be told apart.
-            if first.path == VDSO or first.inode == procfs.program_inode(self._tid):
-                witness = None
-            elif (
-                witness is None or self.memory.words(witness.address, 1)[0] % 2**32 != witness.value
-            ):
-                is_shared = False
-            volatile = not is_shared
+        if file and is_shared and not self.is_watched and is_replaceable(self._tid, area):
+            witness = self.trust.witness_of(area, file)
+            is_shared = witness is not None
         if not (is_shared or is_wanted):
             return
         self._drop(lambda region: region.start < end and start < region.end)
         if file and is_shared:
-            module = self._bind_shared(first, file)
-            witness = None if self.is_watched else witness
-            self._regions.append(Region(areas, start, end, file, module, False, witness))
-        else:
-            self._regions.append(Region(areas, start, end, file, self._cover(start, end), volatile))
-            self._private_files.update(area.inode for area in areas if not volatile)
+            if self._private and self._private.copied_parts(start, end):
+                self._forget_private(start, end)
+                self.view.forget_targets()
+            module = self.view.bind_file(file.id, file.modified, area)
+            self._regions.append(Region(areas, start, end, module, file, False, witness))
+            return
+        volatile = Trust.VOLATILE in trusts or not self.is_watched
+        private = self._private = self._private or PrivateModule(self.view)
+        private.cover(start, end)
+        private.inodes.update(area.inode for area in areas if not volatile)
+        self._regions.append(Region(areas, start, end, private.module, None, volatile))
 
-    def _read_image(self, area: Area, file: CodeFile | OwnVdso) -> Witness | None:
-        """Notes the file's critical sections, and returns its witness."""
-        image = file.image
-        if self.is_watched and not image.descriptors:
-            return None
-        bias = load_bias(image.segments, area.start, area.end - area.start, area.offset)
-        if bias is None:
-            return None
-        sections = (rseq.section_at(self.memory, bias + each) for each in image.descriptors)
-        self._sections.update(filter(None, sections))
-        if not image.build_id_address or len(image.build_id) < 4:
-            return None
-        return Witness(bias + image.build_id_address, int.from_bytes(image.build_id[:4], "little"))
-
-    def _is_fixed(self, area: Area, file: CodeFile | OwnVdso | None) -> bool:
-        """Whether the area's bytes cannot change without a system call that we would see."""
-        if area.permissions != "r-xp" or area.path.startswith("/memfd:"):
-            return False
-        return area.inode not in self._distrusted and not (
-            file and self._writers.may_write(file.id, area)
-        )
-
-    def _can_share(self, area: Area, file: CodeFile | OwnVdso) -> bool:
-        if not self.view.can_bind or (self._is_trace and area.path.endswith(" (deleted)")):
-            return False
-        if any(area.start <= each.start < area.end for each in self._sections):
-            return False
-        if area.path == VDSO and not self.is_pristine:
-            size = area.end - area.start - machine_code.LARGEST_STUB
-            return self.memory.read(area.start, size) == file.read(0, size)
-        return self.is_pristine or not self._is_patched(area)
-
-    def _bind_shared(self, area: Area, file: CodeFile | OwnVdso) -> Module:
-        view = self.view
-        placement = Placement.DISTANCE if is_beside_program(view.base, area) else Placement.NOTHING
-        if area.end <= 1 << 31:
-            placement = Placement.ADDRESS
-        address = area.start * (placement is Placement.ADDRESS)
-        variant = file.modified, area.offset, area.end - area.start, placement, address
-        # A process can have one file at several addresses.
-        numbers = (view.cache.shared_module(file.id, (variant, n)) for n in itertools.count())
-        module = Module.at(
-            next(each for each in numbers if not view.is_bound(each)), area.start, placement
-        )
-        if self._private_range.start < area.end and area.start < self._private_range.stop:
-            self._forget_private(area.start, area.end)
-            view.forget_targets()
-        view.bind(module, area.start, area.end)
-        return module
-
-    def _cover(self, start: int, end: int) -> Module:
-        """Widens the private module."""
-        if self._private is None:
-            self._private = Module.at(
-                self.view.cache.new_module(), layout.HEADROOM, Placement.ADDRESS, True
-            )
-        else:
-            start, end = min(start, self._private_range.start), max(end, self._private_range.stop)
-        self._private_range = range(start, end)
-        self.view.bind(self._private, start, end)
-        return self._private
+    def _can_share(self, area: Area) -> bool:
+        # A trace must carry the code of a file that is gone, and a copy hides critical sections.
+        is_gone = self._is_trace and area.path.endswith(" (deleted)")
+        has_sections = self.sections.any_starts_in(area.start, area.end)
+        return self.view.can_bind and not (is_gone or has_sections)
 
     def _drop(self, is_gone: Callable[[Region], bool]) -> bool:
         dropped = list(filter(is_gone, self._regions))
         for region in dropped:
             self._regions.remove(region)
         for region in dropped:
-            if region.module.is_private:
-                if not self.is_watched:
-                    self._forget_private(region.start, region.end)
-            elif self._view:
+            if region.file and self._view:
                 self._view.unbind(region.module)
                 self._listener.evict()
+            elif not self.is_watched:
+                self._forget_private(region.start, region.end)
         return bool(dropped)
 
     def _forget_private(self, start: int, end: int) -> bool:
-        # The search for blocks takes time by the byte, and most large mappings are data.
-        spans = ((max(start, each), min(end, each + _SPAN)) for each in self._private_spans)
-        overlaps = [(first, last) for first, last in spans if first < last]
-        if not overlaps or not self._private:
+        private = self._private
+        if not private or not (parts := private.copied_parts(start, end)):
             return False
         if self.view.is_outdated:  # its threads would not see their blocks change
             self._retire_private()
             return True
-        blocks, origin = self.view.cache.translator.blocks, self._private.origin
-        found = [blocks.forget((a - origin) % 2**64, (b - origin) % 2**64) for a, b in overlaps]
-        return any(found)
+        return sum(map(private.forget, parts)) > 0
 
     def _retire_private(self) -> None:
         if self._private:
-            self.view.unbind(self._private)
+            self.view.unbind(self._private.module)
             self._listener.evict()
-        self._regions = [each for each in self._regions if not each.module.is_private]
-        self._private, self._private_range, self._private_spans = None, range(0), set()
+        self._regions, self._private = [each for each in self._regions if each.file], None
 
     def _read_areas(self) -> _Files:
         """The executable areas, with the files of those that are new."""
@@ -367,41 +275,27 @@ class CodeMap:
         files: _Files = {area: None for area in areas if not self.view.holds(area.start)}
         new = {area: file_of(self._tid, area) for area in files if area not in self._announced}
         if new:
-            self._listener.announce(
-                [(area, file.image.build_id if file else b"") for area, file in new.items()]
-            )
+            ids = [(area, file.image.build_id if file else b"") for area, file in new.items()]
+            self._listener.announce(ids)
         self._announced = set(files)
         return files | new
-
-    def _is_patched(self, area: Area) -> bool:
-        return area.path != VDSO and self.memory.has_own_pages(self._tid, area.start, area.end)
 
     def _source(self, region: Region, address: int) -> Source:
         before, after = (0, _VOLATILE_BYTES) if region.volatile else (BYTES_BEFORE, BYTES_AFTER)
         start, end = max(address - before, region.start), min(address + after, region.end)
-        module = region.module
-        if region.file and not module.is_private:
+        bounds = region.module, region.start, region.end
+        if region.file:
             code = region.file.read(start - region.start + region.areas[0].offset, end - start)
-            return Source(start, code, module, region.start, region.end, False, region.witness)
-        code = self.memory.read(start, end - start)
-        for section in self._sections:
-            # Nothing translates a breakpoint, so a block ends where the section begins.
-            first, last = max(section.start - start, 0), min(section.stop - start, len(code))
-            if first < last:
-                code = code[:first] + machine_code.BREAKPOINT * (last - first) + code[last:]
-        self._private_spans |= {start & -_SPAN, end & -_SPAN}
+            return Source(start, code, *bounds, False, region.witness)
+        assert self._private
+        self._private.note_copy(start, end)
         is_unfiled = self._is_trace and (
             region.volatile
             or any(area.path.endswith(" (deleted)") for area in region.areas)
             or self.memory.has_own_pages(self._tid, start, end)
         )
-        return Source(
-            start, code, module, region.start, region.end, region.volatile, None, is_unfiled
-        )
-
-
-def _is_fixed_by(region: Region, file: FileId) -> bool:
-    return region.file is not None and region.file.id == file and not region.volatile
+        code = self.sections.hidden(self.memory.read(start, end - start), start)
+        return Source(start, code, *bounds, region.volatile, None, is_unfiled)
 
 
 def _adjoining(areas: list[Area]) -> list[tuple[Area, ...]]:

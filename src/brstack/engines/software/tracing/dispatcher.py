@@ -212,7 +212,9 @@ class Dispatcher:
         if not syscall_restart.was_interrupted(registers) or not registers.is_64_bit:
             return
         if task.wait is None and (
-            timeout := syscall_restart.timeout_of(task.pid, registers, space.code.memory)
+            timeout := syscall_restart.timeout_of(
+                task.pid, registers.call, registers.arguments, space.code.memory
+            )
         ):
             deadline = self._mode.waiting_since(task) + timeout.nanoseconds
             task.wait = Wait(registers.call, deadline, timeout.result)
@@ -326,7 +328,7 @@ class Dispatcher:
         if found and found in _STEPPABLE and self._mode.is_continuous and _can_trap(task):
             task.stepping = Branch(registers.pc, 0, found.flags)
             ptrace.step(task.tid)
-        elif space.code.leads_to_critical_section(registers.pc):
+        elif space.code.sections.any_follows(registers.pc):
             self._run_natively(task, registers, unsupported.RSEQ)
         else:
             self._run_natively(task, registers, f"the code cache cannot run `{instruction}`")

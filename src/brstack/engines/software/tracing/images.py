@@ -71,11 +71,13 @@ class OwnVdso:
         return self._code[offset : offset + size]
 
 
+MappedFile = CodeFile | OwnVdso
+
 _own_vdso = cache(OwnVdso)
 _open_files: WeakValueDictionary[tuple[int, ...], CodeFile] = WeakValueDictionary()
 
 
-def file_of(tid: int, area: Area) -> CodeFile | OwnVdso | None:
+def file_of(tid: int, area: Area) -> MappedFile | None:
     """None if the area maps no file that we can find."""
     if area.path == VDSO:
         return _own_vdso()

@@ -65,6 +65,10 @@ class Supervisor:
                 self._take_reports()
                 next_tick, is_busy = 0, is_busy or tracees.mode.is_continuous
         self._finish()
+        # Threads that we still trace would stand still at their next stop until we exit.
+        while tracees.output.is_busy:
+            control.wait(now, now + _RELEASE_TICK_NS, False)
+            self._take_reports()
 
     def _tick(self, now: int) -> int:
         tracees = self._tracees

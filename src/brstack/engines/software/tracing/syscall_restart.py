@@ -9,24 +9,51 @@ import os
 import stat
 import struct
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from brstack.engines import procfs
 from brstack.engines.software import libc
 from brstack.engines.software.backend import Registers, syscalls
 from brstack.engines.software.tracing.memory import Memory
 
+if TYPE_CHECKING:
+    import socket
+
 _MEMORY_DEVICES = 1  # the major number of /dev/zero and /dev/urandom
-_MSG_PEEK, _MSG_WAITALL = 0x2, 0x100
+_MSG_PEEK, _MSG_DONTWAIT, _MSG_WAITALL = 0x2, 0x40, 0x100
+_CURRENT_POSITION = 2**64 - 1
 _MOST_VECTORS = 1024
 _MOST_BYTES = 0x7FFF_F000
 _MESSAGE_SIZE = 64
-_RECEIVING = {syscalls.READ, syscalls.RECVFROM, syscalls.RECVMSG, syscalls.ACCEPT, syscalls.ACCEPT4}
-_SENDING = {syscalls.WRITE, syscalls.WRITEV, syscalls.SENDTO, syscalls.SENDMSG}
+_FILLING = {syscalls.READ, syscalls.PREAD, syscalls.READV, syscalls.PREADV, syscalls.PREADV2}
+_WRITING = {syscalls.WRITE, syscalls.PWRITE, syscalls.WRITEV, syscalls.PWRITEV, syscalls.PWRITEV2}
+_SENDING = _WRITING | {syscalls.SENDTO, syscalls.SENDMSG, syscalls.SENDMMSG, syscalls.SENDFILE}
+_RECEIVING = _FILLING | {syscalls.RECVFROM, syscalls.RECVMSG, syscalls.RECVMMSG}
+_ACCEPTING = {syscalls.ACCEPT, syscalls.ACCEPT4}
+# These take a descriptor, and then a buffer or vectors; some then take a position in the file.
+_WITH_BUFFER = {syscalls.READ, syscalls.WRITE, syscalls.PREAD, syscalls.PWRITE}
+_WITH_BUFFER |= {syscalls.SENDTO, syscalls.RECVFROM}
+_WITH_VECTORS = (_FILLING | _WRITING) - _WITH_BUFFER
+_WITH_POSITION = (_FILLING | _WRITING) - {
+    syscalls.READ,
+    syscalls.WRITE,
+    syscalls.READV,
+    syscalls.WRITEV,
+}
+# Which argument has a call's MSG_ flags.
+_FLAGS_AT = {
+    syscalls.SENDTO: 3,
+    syscalls.RECVFROM: 3,
+    syscalls.SENDMSG: 2,
+    syscalls.RECVMSG: 2,
+    syscalls.SENDMMSG: 3,
+    syscalls.RECVMMSG: 3,
+}
 # Which argument points at a call's timeout, and what the call returns when that runs out.
 _TIMESPECS = {
     syscalls.EPOLL_PWAIT2: (3, 0),
     syscalls.IO_GETEVENTS: (4, 0),
+    syscalls.IO_PGETEVENTS: (4, 0),
     syscalls.RT_SIGTIMEDWAIT: (2, -errno.EAGAIN),
     syscalls.SEMTIMEDOP: (3, -errno.EAGAIN),
 }
@@ -49,9 +76,8 @@ def was_interrupted(registers: Registers) -> bool:
     return registers.result == -errno.EINTR and 0 <= registers.call != syscalls.CLOSE
 
 
-def timeout_of(pid: int, registers: Registers, memory: Memory) -> Timeout | None:
+def timeout_of(pid: int, number: int, arguments: tuple[int, ...], memory: Memory) -> Timeout | None:
     """A restarted call would wait for all of this again."""
-    number, arguments = registers.call, registers.arguments
     if number in (syscalls.EPOLL_WAIT, syscalls.EPOLL_PWAIT):
         milliseconds = arguments[3] % 2**32
         return Timeout(milliseconds * 10**6, 0) if milliseconds < 2**31 else None
@@ -59,10 +85,12 @@ def timeout_of(pid: int, registers: Registers, memory: Memory) -> Timeout | None
         index, result = _TIMESPECS[number]
         seconds, nanoseconds = memory.words(arguments[index], 2)
         return Timeout(seconds * 10**9 + nanoseconds, result) if arguments[index] else None
-    if number in _RECEIVING | _SENDING:
+    is_receiving = number in _RECEIVING or number in _ACCEPTING
+    if is_receiving or number in _SENDING or number == syscalls.CONNECT:
         with suppress(OSError):
-            if nanoseconds := _socket_timeout(pid, arguments[0], number in _RECEIVING):
-                return Timeout(nanoseconds, -errno.EAGAIN)
+            if nanoseconds := _socket_timeout(pid, arguments[0], is_receiving):
+                failure = errno.EINPROGRESS if number == syscalls.CONNECT else errno.EAGAIN
+                return Timeout(nanoseconds, -failure)
     return None
 
 
@@ -72,24 +100,26 @@ def remainder_of(tid: int, registers: Registers, memory: Memory, scratch: int) -
     first, second, third, fourth, _ = registers.arguments
     if number < 0 or not 0 < done < _MOST_BYTES:
         return None
+    if number in _WITH_POSITION and fourth != _CURRENT_POSITION:
+        fourth += done
     rest = None
     if number == syscalls.GETRANDOM and done < second:
         rest = Remainder((first + done, second - done, third, fourth))
     elif number == syscalls.SENDFILE and done < fourth:
         rest = Remainder((first, second, third, fourth - done))
-    elif number in (syscalls.READ, syscalls.WRITE, syscalls.SENDTO, syscalls.RECVFROM):
-        if done < third:
-            rest = Remainder((first, second + done, third - done, fourth))
-    elif number == syscalls.WRITEV:
+    elif number in _WITH_BUFFER and done < third:
+        rest = Remainder((first, second + done, third - done, fourth))
+    elif number in _WITH_VECTORS:
         if vectors := _vectors_after(memory, second, third, done):
             rest = Remainder((first, scratch, len(vectors) // 16, fourth), vectors)
-    elif number == syscalls.SENDMSG:
-        words = memory.words(second + 16, 1)[0], memory.words(second + 24, 1)[0]
-        # Control data went with the first part.
-        if vectors := _vectors_after(memory, *words, done):
+    elif number in (syscalls.SENDMSG, syscalls.RECVMSG):
+        address, count, control = memory.words(second + 16, 3)
+        # Control data was sent with the first part. A second receipt would have no room for it.
+        is_possible = number == syscalls.SENDMSG or not control
+        if is_possible and (vectors := _vectors_after(memory, address, count, done)):
             message = struct.pack("16xQQ32x", scratch + _MESSAGE_SIZE, len(vectors) // 16)
             rest = Remainder((first, scratch, third, fourth), message + vectors)
-    return rest if rest and _runs_to_the_end(tid, number, registers.arguments) else None
+    return rest if rest and runs_to_the_end(tid, number, registers.arguments) else None
 
 
 def blocked_call(tid: int) -> tuple[int, tuple[int, ...], int] | None:
@@ -101,28 +131,26 @@ def blocked_call(tid: int) -> tuple[int, tuple[int, ...], int] | None:
     return int(number), tuple(arguments), pc
 
 
-def is_transferring(tid: int) -> bool:
-    """Whether a stop now could cut a read or a write short."""
-    call = blocked_call(tid)
-    return call is not None and _runs_to_the_end(tid, call[0], call[1])
-
-
-def _runs_to_the_end(tid: int, number: int, arguments: tuple[int, ...]) -> bool:
-    if number == syscalls.RECVFROM:
-        return arguments[3] & (_MSG_WAITALL | _MSG_PEEK) == _MSG_WAITALL
+def runs_to_the_end(tid: int, number: int, arguments: tuple[int, ...]) -> bool:
+    """Whether the call would transfer all that it was asked to, but that a stop cuts it short."""
     if number == syscalls.GETRANDOM:
         return True
-    if number not in _SENDING | {syscalls.READ, syscalls.SENDFILE}:
+    flags = arguments[_FLAGS_AT[number]] if number in _FLAGS_AT else 0
+    if flags & _MSG_DONTWAIT or not (number in _SENDING or number in _RECEIVING):
+        return False
+    if number in _RECEIVING - _FILLING and flags & (_MSG_WAITALL | _MSG_PEEK) != _MSG_WAITALL:
         return False
     try:
         file = os.stat(f"/proc/{tid}/fd/{arguments[0] % 2**32}")
-        flags = int(procfs.read(tid, f"fdinfo/{arguments[0] % 2**32}").split()[3], 8)
+        mode = int(procfs.read(tid, f"fdinfo/{arguments[0] % 2**32}").split()[3], 8)
     except OSError:
         return False
-    if number == syscalls.READ:
+    if number in _FILLING:
         return stat.S_ISCHR(file.st_mode) and os.major(file.st_rdev) == _MEMORY_DEVICES
+    if number in _RECEIVING and not _is_stream(tid, arguments[0]):
+        return False  # the rest would be another message
     interruptible = number == syscalls.SENDFILE or not stat.S_ISREG(file.st_mode)
-    return interruptible and not flags & os.O_NONBLOCK
+    return interruptible and not mode & os.O_NONBLOCK
 
 
 def _vectors_after(memory: Memory, address: int, count: int, done: int) -> bytes:
@@ -135,19 +163,32 @@ def _vectors_after(memory: Memory, address: int, count: int, done: int) -> bytes
     return rest
 
 
+def _is_stream(tid: int, descriptor: int) -> bool:
+    import socket
+
+    with suppress(OSError), _borrowed(int(procfs.status(tid)["Tgid"]), descriptor) as borrowed:
+        return borrowed.type == socket.SOCK_STREAM
+    return False
+
+
 def _socket_timeout(pid: int, descriptor: int, receiving: bool) -> int:
     import socket
 
-    with open(libc.pidfd_open(pid), "rb", buffering=0) as process:
-        copy = libc.syscall(syscalls.PIDFD_GETFD, process.fileno(), descriptor, 0)
-    try:
-        borrowed = socket.socket(fileno=copy)
-    except OSError:
-        os.close(copy)
-        raise
-    with borrowed:
+    with _borrowed(pid, descriptor) as borrowed:
         option = socket.SO_RCVTIMEO if receiving else socket.SO_SNDTIMEO
         seconds, microseconds = struct.unpack(
             "qq", borrowed.getsockopt(socket.SOL_SOCKET, option, 16)
         )
     return int(seconds * 10**9 + microseconds * 10**3)
+
+
+def _borrowed(pid: int, descriptor: int) -> "socket.socket":
+    import socket
+
+    with open(libc.pidfd_open(pid), "rb", buffering=0) as process:
+        copy = libc.syscall(syscalls.PIDFD_GETFD, process.fileno(), descriptor, 0)
+    try:
+        return socket.socket(fileno=copy)
+    except OSError:
+        os.close(copy)
+        raise

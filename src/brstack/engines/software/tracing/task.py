@@ -56,6 +56,8 @@ class Space:
         # It may call ptrace at any time, so it must be let go when those run out.
         self.may_trace = False
         self.release = Release.NO
+        # When its release could last stop a thread.
+        self.left_alone_since = 0
         # The status that the last inspection before a burst saw, and whether it had a filter.
         self.status = b""
         self.is_filtered = False
@@ -89,7 +91,7 @@ class Space:
 
     def note_call(self, number: int, arguments: tuple[int, ...]) -> None:
         if number in (syscalls.MPROTECT, syscalls.PKEY_MPROTECT) and arguments[2] & mmap.PROT_EXEC:
-            self.code.is_pristine = False
+            self.code.trust.is_pristine = False
 
     def evict(self) -> None:
         for task in self.tasks.values():

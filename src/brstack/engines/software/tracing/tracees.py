@@ -21,6 +21,8 @@ from brstack.model.events import Comm, Exit, Fork, Lost
 _CALLS_AFTER_FORK = 12
 # Watching slows each call down, so it cannot go on for ever.
 _CALLS_OF_A_TRACER = 5000
+# At the end, how long to wait for threads that cannot be woken without harm.
+_LONGEST_SLEEP_NS = 300_000_000
 
 
 class Tracees:
@@ -109,7 +111,7 @@ class Tracees:
         self.output.write(Comm(time.monotonic_ns(), pid, pid, task.name, is_exec=True))
         try:
             space = self.new_space(pid, pid)
-            space.code.is_pristine = self.mode.is_continuous
+            space.code.trust.is_pristine = self.mode.is_continuous
             self._join_newborn(task, space, True)
             if not self._has_command:
                 self._has_command = True
@@ -186,9 +188,8 @@ class Tracees:
 
     def on_exit(self, task: Task, is_stopped: bool) -> None:
         if is_stopped and task.space and not task.injection:
-            self.caches.take_out(
-                task, task.space, self.end_boot(task, task.space, Registers.of(task.tid))
-            )
+            registers = self.end_boot(task, task.space, Registers.of(task.tid))
+            self.caches.take_out(task, task.space, registers)
         self.remove(task)
         parent = task.parent_pid
         self.output.write(Exit(time.monotonic_ns(), *task.ids, parent, parent))
@@ -251,8 +252,10 @@ class Tracees:
 
     def tick(self, now: int) -> None:
         for space in list(self.releasing):
-            self.caches.request_exit(space)
-            is_done = space.release is Release.ON_EXIT and not space.is_mapped
+            if self.caches.request_exit(space) or not space.left_alone_since:
+                space.left_alone_since = now
+            is_asleep = now - space.left_alone_since > _LONGEST_SLEEP_NS
+            is_done = space.release is Release.ON_EXIT and (is_asleep or not space.is_mapped)
             if not space.tasks or is_done:
                 self.releasing.remove(space)
         for tid, (_, since) in list(self._unclaimed.items()):
@@ -298,9 +301,8 @@ class Tracees:
     def _exec_untraced(self, task: Task, space: Space) -> None:
         """The kernel has just withheld the program's privileges. A second exec grants them."""
         self._report_unrecorded(task, unsupported.PRIVILEGED)
-        ptrace.resume(
-            task.tid, until_syscall=True
-        )  # to the end of this exec, which sets its result
+        # On to the end of this exec, which sets its result.
+        ptrace.resume(task.tid, until_syscall=True)
         os.waitid(os.P_PID, task.tid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         registers = Registers.of(task.tid)
         unsupported.exec_again(task.tid, registers, space.code.memory)
