@@ -15,7 +15,7 @@ import workloads
 from pairs import BRSTACK, busy_cores, compare
 
 HERE = Path(__file__).parent.absolute()
-SMALL_FILES = sorted((HERE.parent / "tests/programs").glob("*.c"))
+SMALL_FILES = sorted(workloads.SMALL_FILES.glob("*.c"))
 PREFIXES = {
     "exact": [BRSTACK, "record", "--engine=software", "-c", "10007", "-o", "out.data", "--"],
     "trace": [BRSTACK, "trace", "--engine=software", "-o", "out.trace", "--"],

@@ -1,6 +1,8 @@
-"""Compares a default recording's edges with exact mode's, on runs of ten seconds or more.
+"""Compares a default recording's edges with exact mode's.
 
 python benchmarks/burst_accuracy.py FOLDER [--scale 4] [--rounds 3] [NAME...]
+
+`clang` and `build` take a few seconds at any scale. At 4, the others take ten or more.
 """
 
 import argparse
@@ -49,7 +51,7 @@ for name in arguments.names:
     command = workloads.command(name, folder, arguments.scale)
     exact = folder / f"{name}-{arguments.scale:g}.exact"
     if not exact.exists():
-        record(command, period=30011)
+        record(command, period=round(7500 * arguments.scale) | 1)
         subprocess.run([BRSTACK, "merge", "-o", exact, scratch], check=True, capture_output=True)
     rounds = [measure(command, exact) for _ in range(arguments.rounds)]
     seconds, overlaps, branches, sizes = zip(*rounds, strict=True)

@@ -9,24 +9,12 @@ import subprocess
 from pathlib import Path
 
 from pairs import BRSTACK, busy_cores, compare
+from workloads import POOL
 
 HERE = Path(__file__).parent.absolute()
 DEFAULT = [BRSTACK, "record", "--engine=software", "-q", "-o", "out.data"]
 MODES = {"exact": [*DEFAULT, "-c", "10007", "--"], "default": [*DEFAULT, "--"]}
 EVENTS = {"signal": 20_000, "fork": 3000, "thread": 6000, "exec": 1000}
-POOL = """
-import json, os, sys
-done, release = os.pipe(), os.pipe()
-for _ in range(int(sys.argv[1])):
-    if not os.fork():
-        os.close(release[1])
-        for n in range(2000):
-            json.loads(json.dumps({str(n): sorted(range(n % 50), key=str)}))
-        os.close(done[1])
-        os._exit(len(os.read(release[0], 1)))
-os.close(done[1])
-os.read(done[0], 1)
-"""
 
 
 def events(folder, rounds):
@@ -46,7 +34,7 @@ def events(folder, rounds):
 def workers(folder, rounds):
     print("| Python workers | Seconds alone | Mode | Times native | Peak MB |\n" + "|---" * 5 + "|")
     for count in 30, 300:
-        command = ["/usr/bin/python3", "-c", POOL, str(count)]
+        command = ["/usr/bin/python3", "-c", POOL, str(count), "2000"]
         commands = {"alone": command} | {mode: each + command for mode, each in MODES.items()}
         result = compare(commands, rounds, folder)
         for mode in MODES:

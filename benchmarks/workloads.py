@@ -6,6 +6,24 @@ import sysconfig
 from pathlib import Path
 
 PROGRAMS = Path(__file__).with_name("programs")
+SMALL_FILES = Path(__file__).parents[1] / "tests" / "programs"
+# Forked workers, all alive until the last has done its rounds.
+POOL = """
+import json, os, sys
+done, release = os.pipe(), os.pipe()
+for _ in range(int(sys.argv[1])):
+    if not os.fork():
+        os.close(release[1])
+        for n in range(int(sys.argv[2])):
+            json.loads(json.dumps({str(n): sorted(range(n % 50), key=str)}))
+        os.close(done[1])
+        os._exit(len(os.read(release[0], 1)))
+os.close(done[1])
+os.read(done[0], 1)
+os.close(release[1])
+for _ in range(int(sys.argv[1])):
+    os.wait()
+"""
 NAMES = ("gzip", "xz", "bzip2", "sqlite3", "lua", "python3", "perl")
 
 
@@ -45,6 +63,21 @@ def command(name, folder, scale=1.0):
         "python3": lambda: ["/usr/bin/python3", str(PROGRAMS / "mix.py"), f"{scale:g}"],
         "perl": lambda: ["perl", str(PROGRAMS / "mix.pl"), f"{scale:g}", text(folder, 7)],
         "node": lambda: ["node", str(PROGRAMS / "mix.js"), f"{scale:g}"],
+        "clang": lambda: [
+            "clang++-19",
+            "-O2",
+            "-DLEVEL=2",
+            "-c",
+            PROGRAMS / "mix.cpp",
+            "-o",
+            "/dev/null",
+        ],
+        "build": lambda: [
+            "sh",
+            "-c",
+            f"ls {SMALL_FILES}/*.c | xargs -P2 -n1 gcc -w -O2 -S -o /dev/null",
+        ],
+        "pool": lambda: ["/usr/bin/python3", "-c", POOL, "20", str(int(40_000 * scale))],
         "cc1": lambda: compiler_run(folder, scale),
     }
     program, *arguments = make[name]()

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from support.lifetime import RECORD, has_samples, started, wait_until
 from support.programs import REPEATS, build
 from support.tools import BRSTACK, record
 
@@ -21,28 +22,6 @@ import brstack
 
 MODES = {"exact": ("-c", "100003"), "bursts": ("-F", "500")}
 both_modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
-RECORD = BRSTACK, "record", "--engine=software"
-
-
-@contextlib.contextmanager
-def started(*command, **options):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(list(map(str, command)), text=True, **pipes, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 12
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def has_samples():
-    return os.path.exists("perf.data") and os.path.getsize("perf.data") > 50_000
 
 
 def sample_count(path="perf.data"):
@@ -65,6 +44,11 @@ def state_of(pid):
         line for s in statuses for line in s.read_text().split("\n") if line.startswith(wanted)
     ]
     return lines, code, fields, sorted(os.listdir(f"/proc/{pid}/fd"))
+
+
+def is_traced(pid, tracer):
+    statuses = Path(f"/proc/{pid}/task").glob("*/status")
+    return any(f"TracerPid:\t{tracer}\n" in status.read_text() for status in statuses)
 
 
 @contextlib.contextmanager
@@ -142,8 +126,7 @@ def test_the_process_outlives_a_killed_recorder(mode):
     with steady_program() as program:
         for attempt in range(4 * REPEATS):
             with started(*RECORD, *mode, "-p", program.pid) as recorder:
-                status = Path(f"/proc/{program.pid}/status")
-                wait_until(lambda: f"TracerPid:\t{recorder.pid}" in status.read_text())  # noqa: B023
+                wait_until(lambda: is_traced(program.pid, recorder.pid))
                 time.sleep(0.002 * 4 ** (attempt % 4))
             time.sleep(0.1)
 

@@ -161,7 +161,7 @@ def test_yama_is_named_with_the_setting_that_would_do(scope, is_child, fix, monk
 
 def test_attaching_to_a_traced_or_exited_process_is_refused():
     inner = f"{BRSTACK} record --engine=software -o inner -p $$"
-    assert "already traced" in record("sh", "-c", f"{inner}; true").stderr
+    assert "already traced" in record("-c", 100_003, "sh", "-c", f"{inner}; true").stderr
     with subprocess.Popen(["true"]) as zombie:
         os.waitid(os.P_PID, zombie.pid, os.WEXITED | os.WNOWAIT)
         assert "exited" in record("-p", zombie.pid, check=False).stderr

@@ -17,6 +17,7 @@ def record(
     frequency: int | None = None,
     depth: int | None = None,
     pids: Iterable[int] = (),
+    inherit: bool = True,
     all_cpus: bool = False,
     event: str | None = None,
     duration: float | None = None,
@@ -43,7 +44,7 @@ def record(
     words = branch_filter if isinstance(branch_filter, str) else branch_filter.words
     arguments = arguments_of(command)
     settings = period, frequency, depth, tuple(pids), all_cpus, event, duration
-    request = Request(arguments, BranchFilter.parse(words), *settings)
+    request = Request(arguments, BranchFilter.parse(words), *settings, inherit=inherit)
     request = request.emulated(sysroot, kernel, copy, append)
     path = absolute(output)
     job = Job(request, path, engine, build_ids, switch_output, switch_max_files, arguments)

@@ -30,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("-c", "--count", type=int, metavar="N", help="sample after every N-th taken branch")
     add("--depth", type=int, metavar="N", help="the most branches in a sample (32)")
     add("-p", "--pid", type=numbers, default=(), metavar="PID,...", help="running processes")
+    add("--no-inherit", action="store_true", help="leave out their descendants, or the command's")
     add("-a", "--all-cpus", action="store_true", help="everything that runs (hardware only)")
     add("-e", "--event", help="what triggers a sample (hardware only)")
     add("--duration", type=float, metavar="SECONDS", help="stop recording after this long")
@@ -56,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         frequency=arguments.freq,
         depth=arguments.depth,
         pids=arguments.pid,
+        inherit=not arguments.no_inherit,
         all_cpus=arguments.all_cpus,
         event=arguments.event,
         duration=arguments.duration,

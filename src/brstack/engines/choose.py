@@ -68,6 +68,8 @@ def choose(request: Request, name: str, notify: Notify) -> Engine:
 def checked_engine(name: str, request: Request) -> Engine:
     if name != "emulator" and (reason := _needs_emulator(request)):
         raise UnsupportedError(f"only the emulator engine can record this, because of {reason}")
+    if name != "software" and not request.inherit:
+        raise UnsupportedError("only the software engine can leave out a process's descendants")
     module = "intel_pt" if name == "hardware" and request.complete else name
     engine = cast(Engine, importlib.import_module(f"brstack.engines.{module}"))
     engine.check(request)

@@ -3,12 +3,14 @@
 import mmap
 import os
 import re
+from contextlib import suppress
 from typing import NamedTuple
 
 from brstack.model.events import Mapping
 
 ANONYMOUS = "//anon"
 _KERNEL_WORKER = 0x4010  # PF_USER_WORKER and PF_IO_WORKER
+_FORKED_WITHOUT_EXEC = 0x40
 _EXECUTABLE_LINE = re.compile(r"^[^ ]+ ..x.*", re.MULTILINE)
 
 
@@ -98,9 +100,56 @@ def threads(pid: int) -> list[int]:
     return sorted(map(int, os.listdir(f"/proc/{pid}/task")))
 
 
-def is_kernel_worker(tid: int) -> bool:
-    """io_uring and vhost give a process threads that never run its code, and never stop."""
-    return bool(int(read(tid, "stat").rpartition(")")[2].split()[6]) & _KERNEL_WORKER)
+class Stat(NamedTuple):
+    """Some of /proc/PID/stat."""
+
+    state: str
+    parent: int
+    flags: int
+    faults: int
+    threads: int
+    caught_signals: int
+
+    @property
+    def is_kernel_worker(self) -> bool:
+        """io_uring and vhost give a process threads that never run its code, and never stop."""
+        return bool(self.flags & _KERNEL_WORKER)
+
+    @property
+    def is_fresh_fork(self) -> bool:
+        return bool(self.flags & _FORKED_WITHOUT_EXEC)
+
+    def catches(self, number: int) -> bool:
+        return bool(self.caught_signals >> number - 1 & 1)
+
+
+def stat(pid: int, tid: int = 0) -> Stat:
+    """Of one thread, or else summed over the process."""
+    words = read(pid, f"task/{tid}/stat" if tid else "stat").rpartition(")")[2].split()
+    faults = int(words[7]) + int(words[9])
+    return Stat(words[0], int(words[1]), int(words[6]), faults, int(words[17]), int(words[31]))
+
+
+def schedule(tid: int) -> tuple[int, int]:
+    """A thread's nanoseconds on a processor and waiting for one; 0 if the kernel keeps none."""
+    with suppress(OSError):
+        ran, waited, _ = read(tid, "schedstat").split()
+        return int(ran), int(waited)
+    return 0, 0
+
+
+def children(pid: int, tid: int = 0) -> list[int]:
+    """Of one thread, or else of them all."""
+    found: list[int] = []
+    for each in [tid] if tid else threads(pid):
+        with suppress(OSError):
+            found += map(int, read(pid, f"task/{each}/children").split())
+    return found
+
+
+def newest_pid() -> str:
+    """It changes whenever the machine starts a process or a thread."""
+    return read(os.getpid(), "../loadavg").split()[4]
 
 
 def program_inode(tid: int) -> int:

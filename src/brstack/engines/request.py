@@ -18,8 +18,8 @@ class Request(NamedTuple):
     """With `pids` or `all_cpus`, the command is not recorded: it only sets the duration.
 
     With neither `period` nor `frequency`, the engine samples at its default frequency.
-    `complete` asks for a trace of every branch instead of samples. The fields after it are the
-    emulator engine's.
+    `complete` asks for a trace of every branch instead of samples. The fields from `sysroot` on
+    are the emulator engine's.
     """
 
     command: tuple[str, ...] = ()
@@ -32,6 +32,8 @@ class Request(NamedTuple):
     event: str | None = None
     duration: float | None = None
     complete: bool = False
+    # Whether the descendants of the command, or of `pids`, are recorded too.
+    inherit: bool = True
     sysroot: str | None = None
     kernel: str | None = None
     copies: tuple[str, ...] = ()

@@ -9,12 +9,17 @@ from brstack.engines import software
 from brstack.engines.launch import Command, HeldSignals
 from brstack.engines.request import Request, Sink
 from brstack.engines.software.output import Output
+from brstack.engines.software.sampling.burst_controller import BurstController
+from brstack.engines.software.sampling.bursts import Bursts
+from brstack.engines.software.sampling.census import Census
 from brstack.engines.software.sampling.clock import Clock
 from brstack.engines.software.sampling.exact import Exact
+from brstack.engines.software.sampling.scheduler import Scheduler
 from brstack.engines.software.sampling.thread_log import Sampling
 from brstack.engines.software.tracing import attach, unsupported
 from brstack.engines.software.tracing.cache_manager import CacheManager
 from brstack.engines.software.tracing.control import Control
+from brstack.engines.software.tracing.dispatcher import Dispatcher
 from brstack.engines.software.tracing.supervisor import HELD_SIGNALS, Supervisor
 from brstack.engines.software.tracing.task import Mode
 from brstack.engines.software.tracing.tracees import Tracees
@@ -49,7 +54,7 @@ def record(request: Request, sink: Sink) -> int:
 def _prepare(
     request: Request, pids: list[int], command: Command | None, signals: HeldSignals, output: Output
 ) -> Supervisor:
-    # Each recorded thread takes a few descriptors. The command has kept the limit that it had.
+    # Each recorded process takes a descriptor or two. The command has kept the limit that it had.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     gc.freeze()
@@ -66,17 +71,26 @@ def _prepare(
     sampling = Sampling(
         request.branch_filter, request.depth or software.DEFAULT_DEPTH, request.period or 0
     )
-    mode: Mode
+    is_launched = not pids
     if request.period or request.complete:
-        mode = Exact(None if request.complete else sampling, clock, output)
+        mode: Mode = Exact(None if request.complete else sampling, clock, output)
     else:
-        from brstack.engines.software.sampling.bursts import Bursts
-
         frequency = request.frequency or software.DEFAULT_FREQUENCY
-        mode = Bursts(sampling, frequency, clock, output, control)
+        controller = BurstController(frequency, sampling.depth, is_launched)
+        mode = Bursts(sampling, controller, clock, output)
     tracees = Tracees(mode, CacheManager(control, mode), output)
+    tracees.only = () if request.inherit else tuple(pids) or (command.pid if command else 0,)
     for pid in pids:
-        attach.seize_process(tracees, pid)
-    if command and not pids:
-        attach.seize_command(tracees, command)
-    return Supervisor(tracees, control, signals, command, request.duration)
+        attach.take_process(tracees, pid)
+    for pid in pids if request.inherit and mode.is_continuous else ():
+        attach.take_descendants(tracees, pid)
+    first = attach.seize_command(tracees, command) if command and is_launched else None
+    scheduler = None
+    if isinstance(mode, Bursts):
+        if first:
+            attach.adopt_orphans()
+            mode.start_with_program(first)
+        census = Census([first.pid] if first else pids, request.inherit, is_launched)
+        scheduler = Scheduler(tracees, mode, controller, census)
+    dispatcher = Dispatcher(tracees, clock)
+    return Supervisor(tracees, dispatcher, scheduler, control, signals, command, request.duration)

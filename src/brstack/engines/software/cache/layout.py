@@ -96,27 +96,24 @@ class Slot(IntEnum):
     STUB = 0x3C0
     RESUME = 0x3C8
     STAMP = 0x3D0  # the clock at the last service
-    BUDGET = 0x3D8  # the thread leaves when it has spent these ticks
-    LONGEST = 0x3E0  # a system call that takes more ticks than this has slept
-    CALLS = 0x3E8
+    BUDGET = 0x3D8  # a burst ends when the thread has spent these ticks
+    LONGEST = 0x3E0  # a step between services is charged no more ticks than this
+    SPUN = 0x3E8  # the ticks for which it has waited for answers without sleeping
     NEXT_PC = 0x3F0
     BLOCK = 0x3F8
     PROGRAM_BASE = 0x400  # the program's own value of the register that holds the thread's base
     SELF = 0x408
     EXIT = 0x410
-    PATIENT = 0x418  # whether the thread may wait for an answer
+    MAY_CALL = 0x418  # whether the thread may make system calls of ours, to sleep and to wake
     SECONDS = 0x420
     NANOSECONDS = 0x428
     TRANSFERRED = 0x430
     TRANSFER_CALL = 0x438
     TAIL = 0x440
     STOP = 0x448
-    LATE_BUDGET = 0x450  # a burst's early part ends once the budget has fallen to this
-    EARLY_COUNT = 0x458  # FIRST, as that part ends
+    LATE_BUDGET = 0x450  # nothing is published until the budget has fallen to this
     MISSED_SITE = 0x460  # the indirect branch whose target was last not found
     CHUNK = 0x468  # the chunk being written
-    EARLY_BUDGET = 0x470  # BUDGET, as the early part ends
-    NUDGE_AT = 0x478  # a ring with more wants draining; if never, a full one ends the stay
     # The addresses that a system call in progress may remap; the end is 0 if there is none.
     REMAP_START = 0x480
     REMAP_END = 0x488
@@ -139,9 +136,10 @@ class Reason(IntEnum):
     DRAIN = 2
     SIGRETURN = 3
     REPORT = 4
-    MISS = 5
-    INDIRECT_MISS = 6
-    STALE = 7
-    SYSCALL = 8
+    EXPIRED = 5
+    MISS = 6
+    INDIRECT_MISS = 7
+    STALE = 8
+    SYSCALL = 9
     # The supervisor has seen the request, and will answer by stopping the thread.
     HELD = 255

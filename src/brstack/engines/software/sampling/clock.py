@@ -8,11 +8,14 @@ from brstack.engines.software.backend import entry
 class Clock:
     def __init__(self) -> None:
         self._first = self._pair()
+        # In nanoseconds, as of the last reading.
+        self.tick_length = 0.0
 
     def reading(self) -> tuple[int, int, float]:
         """The ticks, the time, and nanoseconds per tick."""
         ticks, now = self._pair()
-        return ticks, now, (now - self._first[1]) / (ticks - self._first[0])
+        self.tick_length = (now - self._first[1]) / (ticks - self._first[0])
+        return ticks, now, self.tick_length
 
     def time_of(self, ticks: int) -> int:
         ticks_now, now, scale = self.reading()

@@ -1,7 +1,5 @@
 """Exact mode: threads stay in the cache, and every N-th taken branch ends a sample."""
 
-import time
-
 from brstack.engines.software.backend import Registers
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
@@ -28,7 +26,13 @@ class Exact:
         """Without `sampling`, it keeps a complete trace."""
         self._sampling, self._clock, self._output = sampling, clock, output
 
-    def add(self, task: Task) -> None:
+    def follow(self, parent: Task, child: Task) -> None:
+        pass
+
+    def note_event(self, task: Task) -> None:
+        pass
+
+    def cut_short(self, task: Task) -> None:
         pass
 
     def remove(self, task: Task) -> None:
@@ -44,17 +48,10 @@ class Exact:
         task.log.resume_at(registers.next_pc)
         area[Slot.BUDGET] = area[Slot.LATE_BUDGET] = NEVER
         area[Slot.LONGEST] = area[Slot.STAMP] = 0
-        area[Slot.PATIENT], area[Slot.MOST_LAPPED] = True, _MOST_LAPPED
+        area[Slot.MAY_CALL], area[Slot.MOST_LAPPED] = True, _MOST_LAPPED
 
     def end(self, task: Task) -> None:
         pass
-
-    def has_waited(self, task: Task, nanoseconds: int) -> None:
-        pass
-
-    def waiting_since(self, task: Task) -> int:
-        stamp = task.area[Slot.STAMP] if task.area and not task.native_run else 0
-        return self._clock.time_of(stamp) if stamp else time.monotonic_ns()
 
     def tick(self, now: int) -> int:
         return NEVER

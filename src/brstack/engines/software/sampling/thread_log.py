@@ -1,5 +1,6 @@
 """Carries one thread's log to the output: through a sampler, or whole."""
 
+import random
 import struct
 import time
 from abc import ABC, abstractmethod
@@ -29,8 +30,6 @@ class Sampling(NamedTuple):
     depth: int
     period: int
     phase: int = 0
-    # So many samples may be taken back to back, with as many periods between: that costs less.
-    clump: int = 1
 
 
 class LogSource(NamedTuple):
@@ -49,7 +48,6 @@ class ThreadLog(ABC):
         # The next instruction that the thread will run, while that is known.
         self.pc: int | None = None
         self._area[Slot.PERIOD], self._area[Slot.SKIP], self._area[Slot.FIRST] = NEVER, 0, first
-        self._area[Slot.NUDGE_AT] = layout.RING_SIZE // 2
         self._area.forget_calls()
 
     @property
@@ -111,16 +109,11 @@ class ThreadLog(ABC):
 class SampledLog(ThreadLog):
     def __init__(self, source: LogSource, sampling: Sampling) -> None:
         super().__init__(source, MODE_USER, sampling.phase)
-        branch_filter, depth, period, phase, clump = sampling
-        if needs_every_branch(branch_filter) or period - depth < _WORTH_SKIPPING / clump:
-            self._sampler = Sampler(branch_filter, depth, period, phase % period)
-            return
-        stride = period
-        if clump > 1:
-            stride, period = period * clump // depth * depth, depth
-        self._sampler = Sampler(branch_filter, depth, period, phase % period)
-        self._area[Slot.PERIOD] = self.reader.period = stride
-        self._area[Slot.SKIP] = self.reader.skip = stride - depth * clump
+        branch_filter, depth, period, phase = sampling
+        self._sampler = Sampler(branch_filter, depth, period, phase)
+        if not needs_every_branch(branch_filter) and period - depth >= _WORTH_SKIPPING:
+            self._area[Slot.PERIOD] = self.reader.period = period
+            self._area[Slot.SKIP] = self.reader.skip = period - depth
 
     def return_from_handler(self) -> None:
         super().return_from_handler()
@@ -142,26 +135,29 @@ class SampledLog(ThreadLog):
 
 
 class BurstLog(SampledLog):
-    """Holds its samples until the burst ends, when it is known how many it may keep."""
+    """Holds its samples until the burst ends, when it is known how many of them to keep."""
 
-    def __init__(self, source: LogSource, sampling: Sampling, share: float, weight: int) -> None:
-        """Of those that must go sooner it keeps `share`, each standing for `weight` branches."""
+    def __init__(self, source: LogSource, sampling: Sampling, weight: int) -> None:
+        """Each sample will stand for `weight` branches."""
         super().__init__(source, sampling)
-        self._share, self._weight, self._kept = share, weight, 0
-        if not needs_every_branch(sampling.branch_filter):
-            self._area[Slot.NUDGE_AT] = NEVER  # a full ring buffer is more than a burst needs
+        self._weight, self._written = weight, 0
+
+    @property
+    def samples(self) -> int:
+        return self._written + self._sampler.count
+
+    def collect(self, log_end: int) -> None:
+        is_warm = self._area.signed(Slot.BUDGET) <= self._area.signed(Slot.LATE_BUDGET)
+        super().collect(log_end if is_warm else -layout.THREAD_BASE)
 
     def flush(self) -> bool:
-        return self._keep(round(self._sampler.count * self._share), self._weight)
+        """For samples that cannot wait."""
+        return self.keep(1)
 
-    def finish(self, samples: int, weight: int) -> int:
-        """Returns how many it has kept."""
-        self._keep(max(samples - self._kept, 0), weight)
-        return self._kept
-
-    def _keep(self, samples: int, weight: int) -> bool:
-        self._sampler.thin_out(samples, weight, self._output.earliest)
-        self._kept += self._sampler.count
+    def keep(self, share: float) -> bool:
+        wanted = max(int(share * self.samples + random.random()) - self._written, 0)
+        self._sampler.thin_out(wanted, self._weight, self._output.earliest)
+        self._written += self._sampler.count
         return super().flush()
 
 

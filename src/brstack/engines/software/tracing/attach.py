@@ -9,17 +9,20 @@ from brstack.engines.software import libc
 from brstack.engines.software.backend import syscalls
 from brstack.engines.software.tracing import inject, permission, ptrace, unsupported
 from brstack.engines.software.tracing.identity import has_own_filter
+from brstack.engines.software.tracing.task import Space, Task
 from brstack.engines.software.tracing.tracees import Tracees
 from brstack.model.errors import BrstackError, UnsupportedError
 
+_PR_SET_CHILD_SUBREAPER = 36
 
-def seize_command(tracees: Tracees, command: Command) -> None:
+
+def seize_command(tracees: Tracees, command: Command) -> Task:
     try:
         ptrace.seize(command.pid)
     except OSError:
         reason = permission.explain_refusal(command.pid, is_child=True)
         raise UnsupportedError(f"cannot trace {command.name}: {reason}") from None
-    tracees.adopt(command.pid, command.pid, None)
+    return tracees.adopt(command.pid, command.pid, None)
 
 
 def process_of(pid: int) -> int:
@@ -39,51 +42,71 @@ def join_ipc_namespace(pid: int) -> None:
                 libc.syscall(syscalls.SETNS, file.fileno(), 0, 0)
 
 
-def seize_process(tracees: Tracees, pid: int) -> None:
-    """Seizing stops no thread. If this fails, exiting lets go of those that were seized."""
+def take_process(tracees: Tracees, pid: int) -> None:
+    """For one that the user has named. If this fails, exiting lets go of what was seized."""
+    tracees.is_attached = True
     try:
-        _seize_threads(tracees, pid)
-    except (ProcessLookupError, FileNotFoundError):
+        tid = next(each for each in procfs.threads(pid) if procfs.stat(pid, each).state not in "ZX")
+        status = procfs.status(tid)
+        if status["TracerPid"] != "0" or status.get("Kthread") == "1":
+            raise PermissionError
+        space = tracees.meet(tid, pid)
+        if has_own_filter(status) and not permission.may_suspend_seccomp():
+            space.refusal = f"{inject.FILTERED}; run as root"
+        if space.refusal:
+            raise UnsupportedError(f"cannot record process {pid}: {space.refusal}")
+        if tracees.mode.is_continuous:
+            for task in seize_threads(tracees, pid, space):
+                task.interrupt()
+    except PermissionError:
+        reason = permission.explain_refusal(pid, is_child=False)
+        raise UnsupportedError(f"cannot attach to process {pid}: {reason}") from None
+    except (ProcessLookupError, FileNotFoundError, StopIteration):
         raise BrstackError(f"process {pid} exited while brstack was attaching to it") from None
 
 
-def _seize_threads(tracees: Tracees, pid: int) -> None:
-    tracees.is_attached = True
-    space = None
-    seen: set[int] = set()
+def take_descendants(tracees: Tracees, pid: int) -> None:
+    """For exact mode. Those that it starts from now on come by themselves."""
+    with suppress(OSError):
+        for child in procfs.children(pid):
+            if child not in tracees.spaces and child != os.getpid():
+                try:
+                    if not unsupported.borrows_memory(child):
+                        take_process(tracees, child)
+                except UnsupportedError as error:
+                    tracees.output.warn(str(error))
+                except (BrstackError, OSError):
+                    continue
+                take_descendants(tracees, child)
+
+
+def seize_threads(tracees: Tracees, pid: int, space: Space) -> list[Task]:
+    """Seizing stops no thread."""
+    tasks, seen = [], set(tracees.tasks)
     # A thread that is not seized yet may start another.
     while new := [tid for tid in procfs.threads(pid) if tid not in seen]:
         seen.update(new)
         for tid in new:
             with suppress(ProcessLookupError, FileNotFoundError):
-                if not procfs.is_kernel_worker(tid) and _seize(pid, tid):
-                    if space is None:
-                        _check_recordable(pid, tid, tracees.mode.is_continuous)
-                        space = tracees.new_space(tid, pid)
-                    task = tracees.adopt(tid, pid, space)
-                    if len(space.tasks) == 1:
-                        tracees.look_for_writers(task, space)
-                    if tracees.mode.is_continuous:
-                        task.interrupt()
-    if space is None:
-        raise ProcessLookupError
+                if not procfs.stat(pid, tid).is_kernel_worker and seize(tid):
+                    tasks.append(tracees.adopt(tid, pid, space))
+    return tasks
 
 
-def _seize(pid: int, tid: int) -> bool:
+def seize(tid: int) -> bool:
+    """Returns False for a thread that has exited or is about to, or is ours already."""
     try:
         ptrace.seize(tid)
+    except TimeoutError:
+        return int(procfs.status(tid)["TracerPid"]) == os.getpid()
     except PermissionError:
         status = procfs.status(tid)
         if status["State"][0] in "ZX" or int(status["TracerPid"]) == os.getpid():
             return False
-        reason = permission.explain_refusal(tid, is_child=False)
-        raise UnsupportedError(f"cannot attach to process {pid}: {reason}") from None
+        raise
     return True
 
 
-def _check_recordable(pid: int, tid: int, is_continuous: bool) -> None:
-    reason = unsupported.of_program(tid, is_continuous)
-    if not reason and has_own_filter(procfs.status(tid)):
-        reason = None if permission.may_suspend_seccomp() else f"{inject.FILTERED}; run as root"
-    if reason:
-        raise UnsupportedError(f"cannot record process {pid}: {reason}")
+def adopt_orphans() -> None:
+    """A daemon leaves its parent, and could not be found again. This makes us its next."""
+    libc.syscall(syscalls.PRCTL, _PR_SET_CHILD_SUBREAPER, 1, 0)

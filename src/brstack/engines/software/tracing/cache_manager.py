@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from contextlib import suppress
-from enum import IntEnum
 
 from brstack.engines import procfs
 from brstack.engines.software.backend import Registers, machine_code, state_translation
@@ -18,17 +17,9 @@ from brstack.engines.software.tracing.control import Control
 from brstack.engines.software.tracing.file_writers import FileId
 from brstack.engines.software.tracing.identity import Identity, identity_of, shares_ipc_namespace
 from brstack.engines.software.tracing.inject import Injection
+from brstack.engines.software.tracing.syscall_restart import Harm
 from brstack.engines.software.tracing.task import Mode, Release, Space, Task
 from brstack.engines.software.tracing.unsupported import Unrecordable
-
-
-class _Harm(IntEnum):
-    """What a stop would do to the system call that a thread sleeps in."""
-
-    NONE = 0
-    WAKES = 1
-    LATE = 2  # its timeout starts again
-    CUT_SHORT = 3
 
 
 class CacheManager:
@@ -59,6 +50,8 @@ class CacheManager:
 
     def boot(self, task: Task, space: Space) -> tuple[CacheView, ThreadArea] | None:
         """As `prepare`, if a newborn process is so plain that its calls can hardly fail."""
+        if not space.is_newborn:
+            return None
         arena, identity = self._arena_of(task, space), self._identity(task, space)
         if identity.must_borrow or identity.has_own_filter or identity.has_address_limit:
             return None
@@ -119,7 +112,6 @@ class CacheManager:
             task.log.mark_gap()
         task.inside = False
         area[Slot.REMAP_END] = 0
-        self._mode.end(task)
         if task.is_evicted:
             task.is_evicted = False
             area.forget_targets()
@@ -136,9 +128,12 @@ class CacheManager:
             task.injection.abandon()
             space.injector = task.injection = None
         self._wake_parked(space)
-        if not space.tasks:
-            self._forget_arena(space)
-            space.close()
+
+    def close(self, space: Space) -> None:
+        """The process is gone, or has no more of our memory."""
+        if space.arena and space.view:
+            space.view.cache.keep_spare(space.arena.data[0])
+        space.arena = space.view = None
 
     def unmap(self, task: Task, space: Space, registers: Registers) -> bool:
         """Has the last thread out unmap the cache. Returns whether this one is doing so."""
@@ -174,7 +169,7 @@ class CacheManager:
         if space.is_occupied:
             tasks = [task for task in tasks if task.inside]
         elif space.is_mapped:
-            tasks = [space.injector] if space.injector else sorted(tasks, key=_harm_of_stop)[:1]
+            tasks = [space.injector] if space.injector else sorted(tasks, key=Task.harm_of_stop)[:1]
         elif space.release is Release.ON_EXIT:
             return True
         # A late timeout is better than to leave a thread in the cache, or traced for good.
@@ -183,7 +178,7 @@ class CacheManager:
         for task in tasks:
             if task.stop_wanted or task.injection:
                 is_under_way = True
-            elif _harm_of_stop(task) <= (_Harm.LATE if is_needed else _Harm.WAKES):
+            elif task.harm_of_stop() <= (Harm.LATE if is_needed else Harm.WAKES):
                 is_under_way = True
                 task.interrupt()
         return is_under_way
@@ -196,12 +191,14 @@ class CacheManager:
         return space.arena
 
     def _identity(self, task: Task, space: Space) -> Identity:
-        if space.identity is None or not self._mode.is_continuous:
+        if space.identity is None:
             space.identity = identity_of(task.tid)
         return space.identity
 
     def _cache_for(self, task: Task, space: Space) -> CodeCache:
         """A full one is left to the processes that have it, until they next need more."""
+        if not self._mode.is_continuous and space.view and not space.view.is_ready:
+            space.identity = None  # it may have taken a limit unseen
         key = self._identity(task, space).cache_key
         cache = self._caches.get(key)
         if cache is None or not cache.make_room():
@@ -270,6 +267,7 @@ class CacheManager:
     def _drop_log(self, task: Task, space: Space) -> None:
         if task.log:
             task.log.mark_gap()
+            self._mode.end(task)
             task.log.flush()
         if task.area and space.view:
             task.area[Slot.REQUEST] = task.area[Slot.NUDGED] = task.area[Slot.REPORTED_CALL] = 0
@@ -283,21 +281,3 @@ class CacheManager:
             self._drop_log(task, space)
         space.view = None
         space.code.use(None)
-
-    def _forget_arena(self, space: Space) -> None:
-        if space.arena and space.view:
-            space.view.cache.keep_spare(space.arena.data[0])
-        space.arena = space.view = None
-
-
-def _harm_of_stop(task: Task) -> _Harm:
-    with suppress(OSError):
-        if task.space and (call := syscall_restart.blocked_call(task.tid)):
-            number, arguments, _ = call
-            if syscall_restart.runs_to_the_end(task.tid, number, arguments):
-                return _Harm.CUT_SHORT
-            timeout = syscall_restart.timeout_of(
-                task.pid, number, arguments, task.space.code.memory
-            )
-            return _Harm.LATE if timeout else _Harm.WAKES
-    return _Harm.NONE

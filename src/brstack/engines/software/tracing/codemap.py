@@ -73,8 +73,7 @@ class CodeMap:
         # The cache whose module numbers the regions have.
         self._cache: object = None
         self._private: PrivateModule | None = None
-        self._status = b""
-        self._faults: list[bytes] = []
+        self._faults = 0
 
     @property
     def view(self) -> CacheView:
@@ -147,19 +146,19 @@ class CodeMap:
             self.trust.is_exposed, self.trust.is_pristine = True, False
             self.forget_all()
 
-    def check(self, tid: int, status: bytes, faults: list[bytes]) -> None:
+    def check(self, tid: int, has_resized: bool, faults: int) -> None:
         """Forgets code that was remapped, made writable or written to since the last check.
 
-        `status` changes with the size of the process's code, and `faults` with each page fault.
+        `has_resized` is about the size of the process's code. `faults` counts its page faults.
         """
         self._tid = tid
         has_faulted = faults != self._faults
         # A library of the same size, and with the same build id, may have taken another's place.
         may_differ = has_faulted and any(region.witness for region in self._regions)
-        if self._regions and (may_differ or status != self._status):
+        if self._regions and (may_differ or has_resized):
             current = set(self._read_areas())
             self._drop(lambda region: not current.issuperset(region.areas))
-        self._status, self._faults = status, faults
+        self._faults = faults
         self._drop(lambda region: self._has_changed(region, has_faulted))
 
     def add_section(self, section: range) -> None:

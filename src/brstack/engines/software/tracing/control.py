@@ -1,11 +1,11 @@
 """The supervisor's waiting, and the page in which all recorded processes can read its state."""
 
 import ctypes
+import math
 import mmap
 import os
 import struct
 import threading
-import time
 from array import array
 from contextlib import suppress
 
@@ -31,8 +31,8 @@ class Control:
         self._doorbell = Doorbell(self.segment.address)
         self._askers: dict[int, Task] = {}
         self._load = ProcFile(os.getpid(), "../loadavg")
-        self._spin_until = 0
-        self.has_spare = False
+        self._processors = min(len(os.sched_getaffinity(0)), _processor_quota())
+        self._has_spare = False
         self.take_child_signal = self._doorbell.take_child_signal
         self._hold_lock()
         _ask_for_short_turns()
@@ -49,16 +49,12 @@ class Control:
     def judge_load(self) -> None:
         """Spinning spares both sides a wake-up, but only if each has a processor to itself."""
         runnable = int(self._load.read().split()[3].partition(b"/")[0])
-        self.has_spare = len(os.sched_getaffinity(0)) > 1 and runnable <= (os.cpu_count() or 1)
-        self._words[layout.SPINS // 4] = _THREAD_SPINS if self.has_spare else 0
-
-    def expect_more(self, nanoseconds: int) -> None:
-        """Keeps us awake for at least that long."""
-        self._spin_until = max(self._spin_until, time.monotonic_ns() + nanoseconds)
+        self._has_spare = self._processors > 1 and runnable <= (os.cpu_count() or 1)
+        self._words[layout.SPINS // 4] = _THREAD_SPINS if self._has_spare else 0
 
     def wait(self, now: int, until: int, is_expecting: bool) -> list[Task]:
         """Returns the threads that have asked for something, if any."""
-        spin = max(self._spin_until - now, _SUPERVISOR_SPIN_NS * is_expecting) * self.has_spare
+        spin = _SUPERVISOR_SPIN_NS * (is_expecting and self._has_spare)
         return [self._askers[mailbox] for mailbox in self._doorbell.wait(spin, until - now)]
 
     def _hold_lock(self) -> None:
@@ -70,6 +66,14 @@ class Control:
         entry, lock = head + 24, self.segment.address + layout.SUPERVISOR_LOCK
         libc.view(head, 32)[:] = struct.pack("QqQQ", entry, lock - entry, 0, head)
         libc.syscall(syscalls.SET_ROBUST_LIST, head, 24, 0)
+
+
+def _processor_quota() -> float:
+    """How many processors' time a container allows. To spin would use up the program's share."""
+    with suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max") as file:
+        quota, period = file.read().split()
+        return int(quota) // int(period)
+    return math.inf
 
 
 def _ask_for_short_turns() -> None:

@@ -1,8 +1,8 @@
 """Decides what each stopped thread does next.
 
-Every stop but a fast entry follows one path. The thread is first taken out of the cache, so that
-signal handlers, the kernel and core dumps see only the program's own state. It then *settles*: it
-goes back in, runs natively, makes a system call of ours, or is let go.
+Every stop follows one path. The thread is first taken out of the cache, so that signal handlers,
+the kernel and core dumps see only the program's own state. It then *settles*: it goes back in, runs
+natively, makes a system call of ours, or is let go.
 """
 
 import errno
@@ -16,6 +16,7 @@ from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.view import CacheView
+from brstack.engines.software.sampling.clock import Clock
 from brstack.engines.software.tracing import ptrace, rseq, syscall_restart, unsupported
 from brstack.engines.software.tracing.ptrace import Report
 from brstack.engines.software.tracing.task import NativeRun, Release, Space, Task, Wait
@@ -39,8 +40,8 @@ Departure = state_translation.Departure
 
 
 class Dispatcher:
-    def __init__(self, tracees: Tracees) -> None:
-        self._tracees = tracees
+    def __init__(self, tracees: Tracees, clock: Clock) -> None:
+        self._tracees, self._clock = tracees, clock
         self._mode, self._caches, self._output = tracees.mode, tracees.caches, tracees.output
         # The threads that may have to be stopped at a set time.
         self._timed: set[Task] = set()
@@ -55,9 +56,6 @@ class Dispatcher:
         at_call = report.signal == ptrace.SYSCALL_TRAP
         if at_call and ptrace.is_entering_syscall(task.tid):
             self._on_call_entry(task, space, registers)
-            return
-        if at_call and space.calls_to_watch and self._is_in_cache(task, space, registers):
-            task.resume()  # the burst goes on
             return
         if task.injection:
             registers = self._caches.end_injection(
@@ -78,7 +76,7 @@ class Dispatcher:
         elif at_call or report.event == ptrace.STOP:
             if task.is_suspended and space.release is Release.NO:
                 task.passing = task.stop_wanted = False
-                self._mode.end(task)
+                self._mode.cut_short(task)
                 ptrace.listen(task.tid)
             else:
                 self._settle(task, space, registers, departure)
@@ -124,15 +122,12 @@ class Dispatcher:
             task.resume()
             return
         task.passing = False
-        space.calls_to_watch = max(space.calls_to_watch - 1, 0)
         number, arguments = registers.call, registers.arguments
         task.changing = unsupported.changed_by_call(task.tid, number, arguments)
         reason = unsupported.of_call(number, arguments, space.code.memory)
         space.note_call(number, arguments)
         if number == syscalls.MLOCKALL and space.arena and space.arena.end > layout.FIRST_CODE:
             reason = unsupported.LOCKS_MEMORY
-        if space.may_trace and not space.calls_to_watch:
-            reason = reason or unsupported.MAY_USE_PTRACE
         for changed in task.changing:
             space.code.forget(changed.start, changed.stop)
             reason = unsupported.TOOK_OUR_MEMORY if space.touches_cache(changed) else reason
@@ -141,6 +136,8 @@ class Dispatcher:
             self._tracees.let_go_before_call(task, task, reason)
         elif traced and traced.space is not space:
             self._tracees.let_go_before_call(traced, task, "another process traces it")
+        elif not self._mode.is_continuous and _forks_among_threads(task, space, registers):
+            self._tracees.detach(task)
         else:
             task.resume()
 
@@ -183,8 +180,8 @@ class Dispatcher:
             task.signals_in_a_row = task.signals_in_a_row + 1 if departure.resuming else 0
         self._restart_interrupted_call(task, space, registers)
         # Look again once the kernel has acted on the signal.
-        wants_to_return = self._mode.is_continuous and not task.native_run
-        if wants_to_return or task.wait or self._remainder(task, space, registers):
+        self._mode.note_event(task)
+        if not task.native_run or task.wait or self._remainder(task, space, registers):
             task.stop_wanted, task.signalled_stack = True, registers.sp
         task.resume(number)
 
@@ -216,7 +213,7 @@ class Dispatcher:
                 task.pid, registers.call, registers.arguments, space.code.memory
             )
         ):
-            deadline = self._mode.waiting_since(task) + timeout.nanoseconds
+            deadline = self._waiting_since(task) + timeout.nanoseconds
             task.wait = Wait(registers.call, deadline, timeout.result)
             self._timed.add(task)
         if task.wait and time.monotonic_ns() >= task.wait.deadline:
@@ -224,6 +221,11 @@ class Dispatcher:
         else:
             registers.result = syscalls.RESTART_WITHOUT_HANDLER
         registers.give_to(task.tid)
+
+    def _waiting_since(self, task: Task) -> int:
+        """A time by which the thread had begun the system call that it was just stopped in."""
+        stamp = task.area[Slot.STAMP] if task.area and task.log and not task.native_run else 0
+        return self._clock.time_of(stamp) if stamp else time.monotonic_ns()
 
     def _remainder(
         self, task: Task, space: Space, registers: Registers
@@ -254,9 +256,10 @@ class Dispatcher:
 
     def _go_on(self, task: Task, space: Space, registers: Registers) -> None:
         remainder = self._remainder(task, space, registers)
-        if task.passing or not (remainder or self._mode.wants(task, space, registers)):
-            self._mode.end(task)
+        if task.passing:
             task.resume()
+        elif not (self._mode.wants(task, space, registers) or remainder):
+            self._let_run_free(task)
         elif not registers.is_64_bit or registers.steps_itself:
             self._run_natively(task, registers, "it runs 32-bit code, or single-steps itself")
         elif task.signals_in_a_row > _SIGNAL_STORM:
@@ -264,7 +267,7 @@ class Dispatcher:
             self._run_natively(
                 task, registers, "signals come faster than they can be followed", 20 * _NATIVE_NS
             )
-        elif space.is_newborn and (home := self._caches.boot(task, space)):
+        elif home := self._caches.boot(task, space):
             self._enter(task, space, *home, registers, False)
         elif home := self._caches.prepare(task, space, registers):
             self._enter(task, space, *home, registers, remainder is not None)
@@ -337,19 +340,36 @@ class Dispatcher:
         self, task: Task, registers: Registers, reason: str, duration: int = _NATIVE_NS
     ) -> None:
         """Lets the thread run natively until its next system call, or for a short while."""
-        self._mode.end(task)
-        if self._mode.is_continuous:
-            if task.log:
-                task.log.mark_gap()
-            task.native_run = NativeRun(registers.pc, time.monotonic_ns() + duration, reason)
-            self._timed.add(task)
+        if not self._mode.is_continuous:
+            self._mode.cut_short(task)
+            self._let_run_free(task)
+            return
+        if task.log:
+            task.log.mark_gap()
+        task.native_run = NativeRun(registers.pc, time.monotonic_ns() + duration, reason)
+        self._timed.add(task)
         task.resume()
+
+    def _let_run_free(self, task: Task) -> None:
+        """Ends a burst, unless the thread is in a call whose timeout we have to keep."""
+        if task.wait or task.changing is not None:
+            task.resume()
+        else:
+            self._tracees.detach(task)
 
     def _end_native_run(self, task: Task, registers: Registers) -> None:
         native_run, task.native_run = task.native_run, None
         if native_run and native_run.pc != registers.pc:
             self._output.write(Lost(time.monotonic_ns(), *task.ids, 1))
             self._output.warn(f"parts of {task.name} ran unrecorded, because {native_run.reason}")
+
+
+def _forks_among_threads(task: Task, space: Space, registers: Registers) -> bool:
+    """The child's SIGCHLD would be queued for a traced parent, and could wake another thread."""
+    if registers.call not in syscalls.FORKING:
+        return False
+    flags = unsupported.clone_flags(registers.call, registers.arguments, space.code.memory)
+    return not flags & syscalls.CLONE_THREAD and procfs.stat(task.pid, task.tid).threads > 1
 
 
 def _is_single_step(task: Task, number: int) -> bool:

@@ -4,7 +4,6 @@
 import cython
 from cython.cimports.brstack.engines.software.tracing import kernel
 from cython.cimports.libc.stdint import int64_t, uint32_t
-from cython.cimports.libc.string import memset
 
 from brstack.engines.software.cache import layout
 
@@ -40,11 +39,7 @@ class Doorbell:
         asleep: cython.size_t = control_page + layout.SUPERVISOR_ASLEEP
         _asleep = cython.cast(cython.p_uint, asleep)
         self._mailboxes = bytearray()
-        action = cython.declare(kernel.signal_action)
-        memset(cython.address(action), 0, cython.sizeof(action))
-        action.sa_handler = _on_child_signal
-        action.sa_flags = kernel.SA_RESTART
-        kernel.sigaction(kernel.SIGCHLD, cython.address(action), cython.NULL)
+        kernel.handle(kernel.SIGCHLD, _on_child_signal)
 
     def watch(self, mailboxes: bytes) -> None:
         """Takes the addresses of all the REQUEST slots that may ring."""

@@ -46,6 +46,14 @@ class Memory(ProcFile):
         except (OSError, OverflowError):
             return b""
 
+    @property
+    def is_alive(self) -> bool:
+        """Reading an address that is not mapped fails, unless nothing at all is left."""
+        try:
+            return bool(os.pread(self.descriptor, 1, 0))
+        except OSError:
+            return True
+
     def words(self, address: int, count: int) -> tuple[int, ...]:
         """Those that are not mapped read as 0."""
         return struct.unpack(f"{count}Q", self.read(address, 8 * count).ljust(8 * count, b"\0"))

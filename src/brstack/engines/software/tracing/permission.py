@@ -47,9 +47,9 @@ def explain_refusal(tid: int, is_child: bool) -> str:
         return "it has exited"
     if status.get("Kthread") == "1":
         return "it is a kernel thread"
-    owner = os.stat(f"/proc/{tid}/mem").st_uid
-    if owner != os.geteuid() and not may_trace_anything():
-        return f"it belongs to user {owner}, or is not dumpable; run as root"
+    owners = {os.stat(f"/proc/{tid}/mem").st_uid, *map(int, status["Uid"].split())}
+    if (others := owners - {os.geteuid()}) and not may_trace_anything():
+        return f"it belongs to user {max(others)}, or is not dumpable; run as root"
     if refusal := yama_refusal(is_child):
         return refusal
     if procfs.status(os.getpid()).get("Seccomp", "0") != "0":

@@ -7,19 +7,20 @@ import struct
 from typing import NamedTuple
 
 from brstack.engines.software import libc
+from brstack.engines.software.tracing import seizure
 
 FORK, VFORK, CLONE, EXEC, EXIT, STOP = 1, 2, 3, 4, 6, 128
 SYSCALL_TRAP = signal.SIGTRAP | 0x80
 
 TRACEME, ATTACH, SEIZE = 0, 16, 0x4206
-CONT, _SINGLESTEP, _DETACH, _SYSCALL = 7, 9, 17, 24
+_CONT, _SINGLESTEP, _DETACH, _SYSCALL = 7, 9, 17, 24
 _SETOPTIONS, _GETEVENTMSG, _GETSIGINFO, _SETSIGINFO = range(0x4200, 0x4204)
-INTERRUPT, _LISTEN, GET_RSEQ_CONFIGURATION = 0x4207, 0x4208, 0x420F
+_INTERRUPT, _LISTEN, _GET_RSEQ_CONFIGURATION = 0x4207, 0x4208, 0x420F
 _MARK_SYSCALLS = 1
 _OPTIONS = _MARK_SYSCALLS | sum(1 << event for event in (FORK, VFORK, CLONE, EXEC, EXIT))
 _SUSPEND_SECCOMP = 1 << 21
 _ALL_THREADS = 0x40000000
-PEEK_AT_STOP = os.WEXITED | os.WNOHANG | os.WNOWAIT | _ALL_THREADS
+_PEEK_AT_STOP = os.WEXITED | os.WNOHANG | os.WNOWAIT | _ALL_THREADS
 
 
 class SignalInfo(ctypes.Structure):
@@ -44,7 +45,7 @@ class Report(NamedTuple):
 def next_report() -> Report | None:
     """A signal's stop is only peeked at: were we to die now, the thread would still get it."""
     try:
-        seen = os.waitid(os.P_ALL, 0, PEEK_AT_STOP)
+        seen = os.waitid(os.P_ALL, 0, _PEEK_AT_STOP)
     except ChildProcessError:
         return None
     if seen is None:
@@ -60,7 +61,7 @@ def next_report() -> Report | None:
 
 
 def seize(tid: int) -> None:
-    libc.ptrace(SEIZE, tid, 0, _OPTIONS)
+    seizure.seize(tid, _OPTIONS)
 
 
 def suspend_seccomp(tid: int, suspended: bool) -> None:
@@ -69,11 +70,11 @@ def suspend_seccomp(tid: int, suspended: bool) -> None:
 
 def interrupt(tid: int) -> None:
     """A thread that is stopped already will stop again before it runs any code."""
-    libc.ptrace(INTERRUPT, tid, 0, 0)
+    libc.ptrace(_INTERRUPT, tid, 0, 0)
 
 
 def resume(tid: int, signal_number: int = 0, *, until_syscall: bool = False) -> None:
-    libc.ptrace(_SYSCALL if until_syscall else CONT, tid, 0, signal_number)
+    libc.ptrace(_SYSCALL if until_syscall else _CONT, tid, 0, signal_number)
 
 
 def step(tid: int) -> None:
@@ -111,5 +112,5 @@ def is_entering_syscall(tid: int) -> bool:
 def rseq_area(tid: int) -> int:
     """Where the thread's `struct rseq` lies, or 0."""
     result = ctypes.create_string_buffer(24)
-    libc.ptrace(GET_RSEQ_CONFIGURATION, tid, len(result), ctypes.addressof(result))
+    libc.ptrace(_GET_RSEQ_CONFIGURATION, tid, len(result), ctypes.addressof(result))
     return int(struct.unpack_from("Q", result)[0])

@@ -1,7 +1,5 @@
 """Answers a thread that has asked for something from inside the cache."""
 
-import time
-
 from brstack.engines.software.backend import state_translation, syscalls
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
@@ -9,7 +7,7 @@ from brstack.engines.software.cache.layout import Reason, Slot
 from brstack.engines.software.cache.view import CacheView
 from brstack.engines.software.tracing import unsupported
 from brstack.engines.software.tracing.doorbell import answer
-from brstack.engines.software.tracing.task import Mode, Release, Space, Task
+from brstack.engines.software.tracing.task import Release, Space, Task
 from brstack.engines.software.tracing.tracees import Tracees
 
 _HALF_RING = layout.RING_SIZE // 2
@@ -37,18 +35,18 @@ def serve(task: Task, tracees: Tracees) -> None:
 def _answer(
     task: Task, space: Space, view: CacheView, area: ThreadArea, reason: int, tracees: Tracees
 ) -> None:
-    mode, can_go_on = tracees.mode, True
+    can_go_on = reason != Reason.EXPIRED
     if reason == Reason.SYSCALL:
         can_go_on = _is_harmless_call(task, space, area)
     elif reason >= Reason.MISS:
-        can_go_on = _translate(task, space, view, area, reason, mode)
+        can_go_on = _translate(task, space, view, area, reason)
     elif reason == Reason.REPORT:
         can_go_on = tracees.on_reported_call(task, space, state_translation.reported_result(area))
     elif reason == Reason.SIGRETURN and task.log:
         task.log.return_from_handler()
     if can_go_on:
         answer(area.mailbox)
-    elif mode.is_continuous and space.release is Release.NO:
+    elif space.release is Release.NO:
         area[Slot.REQUEST] = Reason.HELD
         task.passing = reason == Reason.SYSCALL
         task.interrupt()
@@ -57,20 +55,16 @@ def _answer(
         answer(area.mailbox)
 
 
-def _translate(
-    task: Task, space: Space, view: CacheView, area: ThreadArea, reason: int, mode: Mode
-) -> bool:
+def _translate(task: Task, space: Space, view: CacheView, area: ThreadArea, reason: int) -> bool:
     if not view.is_ready or space.is_moving:
         return False
     pc = area[Slot.PC]
-    began = time.monotonic_ns()
     try:
         if reason == Reason.STALE:
             space.code.forget_stale(pc)
         entry = space.code.translate(task.tid, pc, reason != Reason.MISS)
     except OSError:
         return False
-    mode.has_waited(task, time.monotonic_ns() - began)
     if entry and reason == Reason.MISS:
         area[Slot.BLOCK], area[Slot.RESUME] = view.base + entry, view.routine("to_block")
     return bool(entry)

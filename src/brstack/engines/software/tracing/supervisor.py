@@ -7,9 +7,11 @@ from contextlib import suppress
 
 from brstack.engines import launch
 from brstack.engines.launch import Command, HeldSignals
+from brstack.engines.software.sampling.scheduler import Scheduler
 from brstack.engines.software.tracing import ptrace, requests
 from brstack.engines.software.tracing.control import Control
 from brstack.engines.software.tracing.dispatcher import STOP_SIGNALS, Dispatcher
+from brstack.engines.software.tracing.group_witness import GroupWitness
 from brstack.engines.software.tracing.ptrace import Report
 from brstack.engines.software.tracing.task import Release
 from brstack.engines.software.tracing.tracees import Tracees
@@ -29,6 +31,8 @@ class Supervisor:
     def __init__(
         self,
         tracees: Tracees,
+        dispatcher: Dispatcher,
+        scheduler: Scheduler | None,
         control: Control,
         signals: HeldSignals,
         command: Command | None,
@@ -37,15 +41,13 @@ class Supervisor:
         self._tracees, self._control, self._signals = tracees, control, signals
         self._command = command
         self._is_attached = command is None or command.pid not in tracees.tasks
-        self._dispatcher = Dispatcher(tracees)
+        self._dispatcher, self._scheduler = dispatcher, scheduler
         self._stop_at = time.monotonic_ns() + int(duration * 1e9) if duration else None
         self._give_up_at = 0
         self._next_round = 0
         self._has_more_reports = True
-        # Signals that only we may have been sent, and those that the command has had.
-        self._to_forward: set[int] = set()
-        self._command_got: dict[int, int] = {}
-        self._suspend_wanted = False
+        self._witness = None if self._is_attached else GroupWitness()
+        self._suspend_wanted = self._has_lost_all = False
         self.wait_status: int | None = None
 
     def run(self) -> None:
@@ -79,18 +81,22 @@ class Supervisor:
             self._stop(now)
         tracees.tick(now)
         soonest = min(self._next_round, self._dispatcher.tick(now), tracees.mode.tick(now))
+        if self._scheduler:
+            soonest = min(soonest, self._scheduler.tick(now))
         return min(soonest, now + _RELEASE_TICK_NS) if tracees.releasing else soonest
 
     def _should_stop(self, now: int) -> bool:
         return (
             self.wait_status is not None
-            or (self._is_attached and not self._tracees.tasks)
+            or (self._is_attached and self._has_lost_all)
             or self._tracees.output.has_failed
             or (self._stop_at is not None and now >= self._stop_at)
         )
 
     def _stop(self, now: int) -> None:
         stays_for_command = not self._is_attached and self.wait_status is None
+        if self._scheduler:
+            self._scheduler.stop()
         self._tracees.release_all(Release.DETACH if stays_for_command else Release.ON_EXIT)
         self._give_up_at = now + _LONGEST_RELEASE_NS
 
@@ -110,6 +116,7 @@ class Supervisor:
             if task.log:
                 task.log.drain()
                 task.log.mark_gap()
+                tracees.mode.end(task)
                 task.log.flush()
         if tracees.has_begun:
             tracees.output.end_round(time.monotonic_ns())
@@ -123,23 +130,25 @@ class Supervisor:
                     tracees.check_name(task)
         if tracees.has_begun:
             tracees.output.end_round(now)
+        self._has_lost_all = not tracees.tasks and (
+            not self._scheduler or self._scheduler.is_finished
+        )
         tracees.check_files()
         self._control.judge_load()
         self._handle_signals(now)
 
     def _handle_signals(self, now: int) -> None:
-        # A signal for the whole process group has had a round in which to reach the command.
-        while self._command and self._to_forward:
-            number = self._to_forward.pop()
-            if now - self._command_got.get(number, 0) > 4 * _ROUND_NS:
-                self._command.send(number)
+        received = set()
         while info := self._signals.take():
             if info.si_signo in _TERMINAL_STOPS:
                 self._suspend_wanted = not self._is_attached
             elif self._is_attached:
                 self._stop_at = now
-            elif not launch.sent_by_terminal(info):
-                self._to_forward.add(info.si_signo)
+            else:
+                received.add(info.si_signo)
+        if received and self._command and self._witness:
+            for number in received - self._witness.take():  # the command has had the others
+                self._command.send(number)
         # The shell waits for us, but the command needs us until it has stopped.
         task = self._tracees.tasks.get(self._command.pid) if self._command else None
         if self._suspend_wanted and (task is None or task.is_suspended):
@@ -161,8 +170,6 @@ class Supervisor:
         tracees = self._tracees
         task = tracees.tasks.get(report.tid)
         is_command = self._command is not None and report.tid == self._command.pid
-        if task and self._command and task.pid == self._command.pid and not report.event:
-            self._command_got[report.signal] = time.monotonic_ns()
         if report.wait_status is not None:
             if is_command:
                 self.wait_status = report.wait_status

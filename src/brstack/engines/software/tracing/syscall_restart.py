@@ -9,6 +9,7 @@ import os
 import stat
 import struct
 from contextlib import suppress
+from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from brstack.engines import procfs
@@ -57,6 +58,15 @@ _TIMESPECS = {
     syscalls.RT_SIGTIMEDWAIT: (2, -errno.EAGAIN),
     syscalls.SEMTIMEDOP: (3, -errno.EAGAIN),
 }
+
+
+class Harm(IntEnum):
+    """What a stop would do to the system call that a thread sleeps in."""
+
+    NONE = 0
+    WAKES = 1
+    LATE = 2  # its timeout starts again
+    CUT_SHORT = 3
 
 
 class Timeout(NamedTuple):
@@ -119,7 +129,7 @@ def remainder_of(tid: int, registers: Registers, memory: Memory, scratch: int) -
         if is_possible and (vectors := _vectors_after(memory, address, count, done)):
             message = struct.pack("16xQQ32x", scratch + _MESSAGE_SIZE, len(vectors) // 16)
             rest = Remainder((first, scratch, third, fourth), message + vectors)
-    return rest if rest and runs_to_the_end(tid, number, registers.arguments) else None
+    return rest if rest and _runs_to_the_end(tid, number, registers.arguments) else None
 
 
 def blocked_call(tid: int) -> tuple[int, tuple[int, ...], int] | None:
@@ -131,7 +141,16 @@ def blocked_call(tid: int) -> tuple[int, tuple[int, ...], int] | None:
     return int(number), tuple(arguments), pc
 
 
-def runs_to_the_end(tid: int, number: int, arguments: tuple[int, ...]) -> bool:
+def harm_of_stop(pid: int, tid: int, memory: Memory) -> Harm:
+    call = blocked_call(tid)
+    if call is None:
+        return Harm.NONE
+    if _runs_to_the_end(tid, call[0], call[1]):
+        return Harm.CUT_SHORT
+    return Harm.LATE if timeout_of(pid, call[0], call[1], memory) else Harm.WAKES
+
+
+def _runs_to_the_end(tid: int, number: int, arguments: tuple[int, ...]) -> bool:
     """Whether the call would transfer all that it was asked to, but that a stop cuts it short."""
     if number == syscalls.GETRANDOM:
         return True

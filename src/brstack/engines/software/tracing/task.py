@@ -22,6 +22,7 @@ from brstack.engines.software.tracing.file_writers import FileWriters
 from brstack.engines.software.tracing.identity import Identity
 from brstack.engines.software.tracing.images import VDSO
 from brstack.engines.software.tracing.inject import Injection
+from brstack.engines.software.tracing.syscall_restart import Harm
 from brstack.model.branch import Branch
 from brstack.model.events import Code, Comm
 
@@ -51,16 +52,12 @@ class Space:
         self.is_moving = False
         self.padding = range(0)
         self.injector: Task | None = None
-        # Between bursts a call to ptrace would go unseen, so this many more calls are looked at.
-        self.calls_to_watch = 0
-        # It may call ptrace at any time, so it must be let go when those run out.
-        self.may_trace = False
         self.release = Release.NO
         # When its release could last stop a thread.
         self.left_alone_since = 0
-        # The status that the last inspection before a burst saw, and whether it had a filter.
-        self.status = b""
-        self.is_filtered = False
+        # Under bursts: the status that the last inspection saw, and why there may be no more.
+        self.status: dict[str, str] = {}
+        self.refusal = ""
         # Threads kept stopped until an injection or a move is over.
         self.parked: list[Task] = []
         # Threads kept at the start of a system call until this space has been let go.
@@ -74,6 +71,11 @@ class Space:
     @property
     def is_mapped(self) -> bool:
         return self.arena is not None and bool(self.arena.span or self.arena.calls)
+
+    @property
+    def is_alive(self) -> bool:
+        """False once its process has exited or run exec."""
+        return self.code.memory.is_alive
 
     def inherit(self, parent: "Space") -> None:
         self.code.inherit(parent.code)
@@ -195,20 +197,15 @@ class Task:
         return self.pid, self.tid
 
     @property
-    def is_undisturbed(self) -> bool:
-        """A stop now would have nothing to see to."""
-        space = self.space
-        if not space or not space.arena or space.arena.calls or space.is_moving:
-            return False
-        is_pending = self.stop_wanted or self.is_suspended or self.signals_in_a_row
-        return not (is_pending or self.signalled_stack or self._watches_calls)
-
-    @property
     def _watches_calls(self) -> bool:
         has_task = self.injection or self.passing or self.wait or self.native_run
-        return bool(
-            has_task or self.changing is not None or (self.space and self.space.calls_to_watch)
-        )
+        return bool(has_task or self.changing is not None)
+
+    def harm_of_stop(self) -> Harm:
+        with suppress(OSError):
+            if self.space:
+                return syscall_restart.harm_of_stop(self.pid, self.tid, self.space.code.memory)
+        return Harm.NONE
 
     def note_name(self, name: str, output: Output) -> None:
         if name != self.name:
@@ -236,26 +233,28 @@ class Task:
 class Mode(Protocol):
     """Decides when threads run in the cache, and how their branches are sampled."""
 
-    # Whether threads stay in the cache, so that every watched system call is seen.
+    # Whether threads stay in the cache. If not, they are traced only while they visit it.
     is_continuous: bool
 
-    def add(self, task: Task) -> None: ...
+    def follow(self, parent: Task, child: Task) -> None:
+        """A thread has started another, or has become another by running exec."""
 
     def remove(self, task: Task) -> None: ...
 
-    def wants(self, task: Task, space: Space, registers: Registers) -> bool: ...
+    def wants(self, task: Task, space: Space, registers: Registers) -> bool:
+        """Whether a stopped thread should go on in the cache."""
 
     def begin(self, task: Task, view: CacheView, area: ThreadArea, registers: Registers) -> None:
         """Gives the task a log, if it has none, just before it enters the cache."""
 
     def end(self, task: Task) -> None:
-        """The task has left the cache, or stayed out when it was wanted."""
+        """The task is about to lose its log."""
 
-    def has_waited(self, task: Task, nanoseconds: int) -> None:
-        """The task is about to be given a block that it asked for."""
+    def note_event(self, task: Task) -> None:
+        """The task has been stopped for a signal."""
 
-    def waiting_since(self, task: Task) -> int:
-        """A time by which the task had begun the system call that it was just stopped in."""
+    def cut_short(self, task: Task) -> None:
+        """If the task is only visiting the cache, it should not go back in."""
 
     def tick(self, now: int) -> int:
         """Returns when to tick next."""

@@ -17,10 +17,6 @@ from brstack.engines.software.tracing.ptrace import Report
 from brstack.engines.software.tracing.task import Mode, Release, Space, Task
 from brstack.model.events import Comm, Exit, Fork, Lost
 
-# A debugger's child asks to be traced within its first few system calls.
-_CALLS_AFTER_FORK = 12
-# Watching slows each call down, so it cannot go on for ever.
-_CALLS_OF_A_TRACER = 5000
 # At the end, how long to wait for threads that cannot be woken without harm.
 _LONGEST_SLEEP_NS = 300_000_000
 
@@ -29,17 +25,23 @@ class Tracees:
     def __init__(self, mode: Mode, caches: CacheManager, output: Output) -> None:
         self.mode, self.caches, self.output = mode, caches, output
         self.tasks: dict[int, Task] = {}
+        # By process. Under bursts, one stays while none of its threads is traced.
+        self.spaces: dict[int, Space] = {}
         self.releasing: set[Space] = set()
         # Until then, the output must stay untouched: the command may yet fail to start.
         self.has_begun = self.is_attached = self._has_command = False
+        # If there are any, only these processes are recorded.
+        self.only: tuple[int, ...] = ()
         self._ending = Release.NO
-        self._writers = FileWriters(lambda: [next(iter(each.tasks)) for each in self._spaces()])
+        self._writers = FileWriters(
+            lambda: [next(iter(space.tasks), pid) for pid, space in self.spaces.items()]
+        )
         # New threads that stopped before their parents did, and when.
         self._unclaimed: dict[int, tuple[Report, int]] = {}
 
     def adopt(self, tid: int, pid: int, space: Space | None) -> Task:
         """Takes on a thread that has been seized."""
-        task = Task(tid, pid, int(procfs.status(tid)["PPid"]), procfs.name(tid))
+        task = Task(tid, pid, procfs.stat(pid, tid).parent, procfs.name(tid))
         self.tasks[tid] = task
         if space:
             self.output.write(Comm(time.monotonic_ns(), pid, tid, task.name))
@@ -49,9 +51,35 @@ class Tracees:
     def new_space(self, tid: int, pid: int) -> Space:
         self.has_begun = True
         space = Space(tid, pid, self.mode.is_continuous, self.output, self._writers)
+        self.forget(pid)
+        self.spaces[pid] = space
         if self._ending is not Release.NO:
             self.release(space, self._ending)
+        elif self.only and pid not in self.only:
+            self.release(space, Release.DETACH)
         return space
+
+    def meet(self, tid: int, pid: int) -> Space:
+        """Makes the space of a process that was running before we came to it."""
+        space = self.new_space(tid, pid)
+        try:
+            check_descriptor(space.code.memory.descriptor)
+        except OSError:
+            self.forget(pid)
+            raise
+        space.refusal = unsupported.of_program(tid, self.mode.is_continuous) or ""
+        self._look_for_writers(tid, space)
+        return space
+
+    def forget(self, pid: int) -> None:
+        """Drops a process's space, unless a vfork child is still in it."""
+        space = self.spaces.pop(pid, None)
+        if space and not space.tasks:
+            self._close(space)
+
+    def _close(self, space: Space) -> None:
+        self.caches.close(space)
+        space.close()
 
     def on_stranger(self, report: Report) -> None:
         if report.event == ptrace.STOP:
@@ -71,6 +99,7 @@ class Tracees:
         pid, parent_pid = (parent.pid, parent.parent_pid) if is_thread else (tid, parent.pid)
         child = self.tasks[tid] = Task(tid, pid, parent_pid, parent.name)
         self.output.write(Fork(time.monotonic_ns(), *child.ids, *parent.ids))
+        self.mode.follow(parent, child)
         is_from_cache = parent.inside and space.view and space.view.holds(registers.pc)
         if is_from_cache and parent.area:
             child.birth_pc = state_translation.birth_pc(parent.area)
@@ -83,12 +112,7 @@ class Tracees:
                 self._join_newborn(child, copy, not self.is_attached)
         except OSError as error:  # or it has been killed already
             child.failure = error
-        if not is_thread:
-            self._watch_for_ptrace(parent, child)
-        if not self.mode.is_continuous:
-            # Its last burst is over, and after vfork it could not stop to say so.
-            self.caches.take_out(parent, space, None)
-        elif is_from_cache and flags & syscalls.CLONE_VFORK:
+        if is_from_cache and flags & syscalls.CLONE_VFORK:
             # It cannot stop until the child has finished with their memory, so it must be out.
             self.caches.take_out(parent, space, registers)
             registers.give_to(parent.tid)
@@ -99,15 +123,15 @@ class Tracees:
     def on_exec(self, pid: int) -> Task | None:
         """Whichever thread ran exec now has the process's id. Returns it, if it is to settle."""
         former = self.tasks.get(ptrace.message(pid))
+        task = Task(pid, pid, former.parent_pid if former else 0, procfs.name(pid))
         if pid in self.tasks and self.tasks[pid] is not former:
             self.remove(self.tasks[pid])
         if former:
             if former.inside and former.log and former.area:
                 former.log.pc = former.area[Slot.PC] + len(syscalls.INSTRUCTION)
+            self.mode.follow(former, task)
             self.remove(former)
-        task = self.tasks[pid] = Task(
-            pid, pid, former.parent_pid if former else 0, procfs.name(pid)
-        )
+        self.tasks[pid] = task
         self.output.write(Comm(time.monotonic_ns(), pid, pid, task.name, is_exec=True))
         try:
             space = self.new_space(pid, pid)
@@ -115,16 +139,14 @@ class Tracees:
             self._join_newborn(task, space, True)
             if not self._has_command:
                 self._has_command = True
-                self.look_for_writers(task, space)
+                self._look_for_writers(pid, space)
             if unsupported.loses_privileges(f"/proc/{pid}/exe"):
                 self._exec_untraced(task, space)
             elif reason := unsupported.of_program(pid, self.mode.is_continuous):
                 self._report_unrecorded(task, reason)
                 self.detach(task)
-            elif self.mode.is_continuous:
-                return task
             else:
-                task.resume()
+                return task
         except (ProcessLookupError, FileNotFoundError):
             raise
         except OSError as error:
@@ -149,26 +171,26 @@ class Tracees:
         assert task.area
         number, task.area[Slot.REPORTED_CALL] = task.area[Slot.REPORTED_CALL] - 1, 0
         if number in syscalls.OPENING:
-            self._on_writable(task, space, result)
+            self._on_writable(task.tid, space, result)
         elif space.identity:
             with suppress(OSError):
                 before, space.identity = space.identity, identity_of(task.tid)
                 space.is_moving |= before.cache_key != space.identity.cache_key
         return not space.is_moving
 
-    def look_for_writers(self, task: Task, space: Space) -> None:
+    def _look_for_writers(self, tid: int, space: Space) -> None:
         """For a process whose opens have not all been seen."""
-        self._writers.note_mappings(task.tid)
-        for descriptor in writable_descriptors(task.tid):
-            self._on_writable(task, space, descriptor)
+        self._writers.note_mappings(tid)
+        for descriptor in writable_descriptors(tid):
+            self._on_writable(tid, space, descriptor)
 
     def check_files(self) -> None:
         """Finds code that some process which is not recorded has written to."""
         for file in images.changed_files():
             self._distrust(file.id)
 
-    def _on_writable(self, task: Task, space: Space, descriptor: int) -> None:
-        target = self._writers.note(task.tid, descriptor)
+    def _on_writable(self, tid: int, space: Space, descriptor: int) -> None:
+        target = self._writers.note(tid, descriptor)
         if isinstance(target, int):
             # The id may be one of another namespace's, which most likely means the process itself.
             other = self.tasks.get(target)
@@ -180,11 +202,8 @@ class Tracees:
 
     def _distrust(self, file: FileId) -> None:
         self.caches.retire(file)
-        for space in self._spaces():
+        for space in self.spaces.values():
             space.code.distrust_file(file)
-
-    def _spaces(self) -> set[Space]:
-        return {task.space for task in self.tasks.values() if task.space}
 
     def on_exit(self, task: Task, is_stopped: bool) -> None:
         if is_stopped and task.space and not task.injection:
@@ -204,10 +223,17 @@ class Tracees:
         space = task.space
         if space:
             self.caches.remove(task, space)
-            self.mode.remove(task)
+        self.mode.remove(task)
         del self.tasks[task.tid]
         if space:
             self._wake_waiting(space)
+        if space and not space.tasks:
+            if self.spaces.get(space.pid) is not space:
+                self._close(space)
+            elif self.mode.is_continuous:
+                self.forget(space.pid)
+            elif space.release is not Release.NO:
+                self.caches.abandon(space)
 
     def detach(self, task: Task) -> None:
         with suppress(ProcessLookupError):
@@ -255,7 +281,10 @@ class Tracees:
             if self.caches.request_exit(space) or not space.left_alone_since:
                 space.left_alone_since = now
             is_asleep = now - space.left_alone_since > _LONGEST_SLEEP_NS
-            is_done = space.release is Release.ON_EXIT and (is_asleep or not space.is_mapped)
+            is_left = not (
+                space.is_mapped or any(task.stop_wanted for task in space.tasks.values())
+            )
+            is_done = space.release is Release.ON_EXIT and (is_asleep or is_left)
             if not space.tasks or is_done:
                 self.releasing.remove(space)
         for tid, (_, since) in list(self._unclaimed.items()):
@@ -264,19 +293,7 @@ class Tracees:
                 with suppress(ProcessLookupError):
                     ptrace.detach(tid)
 
-    def _watch_for_ptrace(self, parent: Task, child: Task) -> None:
-        """A new process is one that we trace, so it must be let go if its parent wants to."""
-        if self.mode.is_continuous or not parent.space or not child.space:
-            return
-        if images.links_of(parent.tid).ptrace:
-            for space in {parent.space, child.space}:
-                if not space.may_trace:
-                    space.may_trace, space.calls_to_watch = True, _CALLS_OF_A_TRACER
-        elif child.space is not parent.space:
-            child.space.calls_to_watch = _CALLS_AFTER_FORK
-
     def _join(self, task: Task, space: Space) -> None:
-        self.mode.add(task)
         task.space = space
         space.tasks[task.tid] = task
 
@@ -310,6 +327,8 @@ class Tracees:
         self.detach(task)
 
     def _report_unrecorded(self, task: Task, reason: str) -> None:
+        if task.space and task.space.pid == task.pid:
+            task.space.refusal = reason
         self.output.write(Lost(time.monotonic_ns(), *task.ids, 1))
         text = f"{task.name} (pid {task.pid}) runs unrecorded, because {reason}"
         self.output.warn(text, like=f"{task.name} {reason}")

@@ -9,6 +9,7 @@ import stat
 from contextlib import suppress
 
 from brstack.engines import procfs
+from brstack.engines.software import libc
 from brstack.engines.software.backend import Registers, machine_code, syscalls
 from brstack.engines.software.cache.segment import NoSharedMemory
 from brstack.engines.software.tracing import images, permission, ptrace
@@ -16,7 +17,6 @@ from brstack.engines.software.tracing.memory import Memory
 
 PRIVILEGED = "it gains privileges (setuid, setgid or file capabilities), which ptrace would deny it"
 USES_PTRACE = "it uses ptrace itself"
-MAY_USE_PTRACE = "it may trace its children, at a moment that bursts would miss; use -c N"
 RSEQ = "a restartable sequence (rseq) cannot run from a copy"
 SHADOW_STACK = "it uses a hardware shadow stack"
 TOOK_OUR_MEMORY = "it took the addresses of the code cache"
@@ -24,6 +24,8 @@ SHARED_MEMORY_LIMITS = "see kernel.shmmni, kernel.shmall and kernel.shmmax"
 LOCKS_MEMORY = "it locks all of its memory, which would take in the code cache"
 _SECCOMP = "it installs a seccomp filter, which may forbid our system calls"
 
+_KCMP_VM = 1
+_YOUNG_NS = 5_000_000
 _LARGE_SEGMENT = 1 << 30
 _SHM_REMAP = 0o40000
 _PRCTL_OPTIONS = {
@@ -72,6 +74,17 @@ def of_program(tid: int, is_continuous: bool) -> str | None:
     if not is_continuous and images.links_of(tid).leak_checker:
         return "LeakSanitizer uses ptrace, at a moment that bursts would miss; use -c N"
     return None
+
+
+def borrows_memory(pid: int) -> bool:
+    """Whether it is a vfork child, or so young a fork that it may be if the kernel will not say."""
+    process = procfs.stat(pid, pid)
+    if not process.is_fresh_fork:
+        return False
+    try:
+        return libc.syscall(syscalls.KCMP, pid, process.parent, _KCMP_VM) == 0
+    except OSError:
+        return procfs.schedule(pid)[0] < _YOUNG_NS
 
 
 def of_call(number: int, arguments: tuple[int, ...], memory: Memory) -> str | None:

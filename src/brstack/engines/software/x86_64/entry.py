@@ -6,7 +6,7 @@ Registers and slots are passed by their addresses.
 
 import cython
 from cython.cimports.brstack.engines.software.x86_64.intrinsics import read_tsc
-from cython.cimports.libc.stdint import int64_t, uint64_t
+from cython.cimports.libc.stdint import uint64_t
 
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.x86_64 import registers as names
@@ -16,11 +16,7 @@ _R11 = cython.declare(cython.int, names.NAMES.index("r11"))
 _R10 = cython.declare(cython.int, names.NAMES.index("r10"))
 _CALL = cython.declare(cython.int, names.NAMES.index("call"))
 _RIP = cython.declare(cython.int, names.NAMES.index("pc"))
-_CS = cython.declare(cython.int, names.NAMES.index("cs"))
-_EFLAGS = cython.declare(cython.int, names.NAMES.index("eflags"))
 _GS_BASE = cython.declare(cython.int, names.NAMES.index("gs_base"))
-_USER_64_BIT = cython.declare(uint64_t, names.USER_64_BIT)
-_TRAP_FLAG = cython.declare(uint64_t, names.TRAP_FLAG)
 
 # An answer to a request from its last stay would send a thread astray.
 _STALE = Slot.LOG, Slot.START, Slot.HEAD, Slot.TAIL, Slot.STOP, Slot.LEFT, Slot.REQUEST
@@ -30,23 +26,10 @@ _PC = cython.declare(cython.int, Slot.PC // 8)
 _SAVED_R11 = cython.declare(cython.int, saved_slot("r11") // 8)
 _SAVED_R10 = cython.declare(cython.int, saved_slot("r10") // 8)
 
-GET_REGISTERS, SET_REGISTERS = names.GETREGS, names.SETREGS
-
 
 def ticks() -> int:
     """The clock that threads stamp their logs with."""
     return read_tsc()
-
-
-def plain_pc(registers_at: cython.size_t) -> int:
-    """Where the thread is, if it was running ordinary code outside a system call; otherwise 0."""
-    registers = cython.cast(cython.p_ulong, registers_at)
-    is_plain: cython.bint = (
-        cython.cast(int64_t, registers[_CALL]) < 0
-        and registers[_CS] == _USER_64_BIT
-        and not registers[_EFLAGS] & _TRAP_FLAG
-    )
-    return registers[_RIP] if is_plain else 0
 
 
 def send_in(

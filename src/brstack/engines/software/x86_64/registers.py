@@ -5,9 +5,9 @@ import ctypes
 from brstack.engines.software import libc
 from brstack.engines.software.x86_64 import syscalls
 
-GETREGS, SETREGS = 12, 13
-USER_64_BIT = 0x33
-TRAP_FLAG = 0x100
+_GETREGS, _SETREGS = 12, 13
+_USER_64_BIT = 0x33
+_TRAP_FLAG = 0x100
 
 # rip, rsp, rax and orig_rax go by their jobs.
 NAMES = (
@@ -33,11 +33,11 @@ class Registers(ctypes.Structure):
     @classmethod
     def of(cls, tid: int) -> "Registers":
         registers = cls()
-        libc.ptrace(GETREGS, tid, 0, ctypes.addressof(registers))
+        libc.ptrace(_GETREGS, tid, 0, ctypes.addressof(registers))
         return registers
 
     def give_to(self, tid: int) -> None:
-        libc.ptrace(SETREGS, tid, 0, ctypes.addressof(self))
+        libc.ptrace(_SETREGS, tid, 0, ctypes.addressof(self))
 
     def copy(self) -> "Registers":
         return Registers.from_buffer_copy(self)
@@ -56,11 +56,11 @@ class Registers(ctypes.Structure):
 
     @property
     def is_64_bit(self) -> bool:
-        return bool(self.cs == USER_64_BIT)
+        return bool(self.cs == _USER_64_BIT)
 
     @property
     def steps_itself(self) -> bool:
-        return bool(self.eflags & TRAP_FLAG)
+        return bool(self.eflags & _TRAP_FLAG)
 
     @property
     def restarting(self) -> bool:

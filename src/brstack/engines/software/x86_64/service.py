@@ -56,18 +56,19 @@ def assemble(asm: Assembler) -> None:
         cmp r10d, {Reason.DRAIN}; jae decide
         mov rax, gs:[HEAD]; sub rax, gs:[TAIL]
         cmp rax, {layout.RING_SIZE - layout.LARGEST_CHUNK}; jbe has_room
-        cmp rax, gs:[NUDGE_AT]; jbe leave
         mov r10d, {Reason.DRAIN}; jmp decide
     has_room:
-        cmp rax, gs:[NUDGE_AT]; jbe decide
-        mov eax, gs:[PATIENT]; cmp gs:[NUDGED], eax; jae decide
+        cmp rax, {layout.RING_SIZE // 2}; jbe decide
+        mov eax, gs:[MAY_CALL]; cmp gs:[NUDGED], eax; jae decide
         xchg gs:[NUDGED], eax
         {_wake_supervisor("nudged")}
     decide:
-        cmp qword gs:[BUDGET], 0; jl leave
         cmp dword gs:[STOP], 0; jne leave
         test dword [{_CONTROL}+{layout.SUPERVISOR_LOCK}], {_OWNER_DIED}; jne leave
-        cmp r10d, {Reason.DRAIN}; jb resume
+        cmp r10d, {Reason.DRAIN}; jae ask
+        cmp qword gs:[BUDGET], 0; jg resume
+        mov r10d, {Reason.EXPIRED}
+    ask:
     """)
     _ask(asm)
     # The supervisor may still write RESUME for a thread that is leaving, so that has its own way.
@@ -98,7 +99,6 @@ def _classify_system_call(asm: Assembler) -> None:
     """
     asm(f"""
         cmp r10d, {Reason.SYSCALL}; jne classified
-        inc qword gs:[CALLS]
         lea rcx, [rip+syscall]; mov gs:[RESUME], rcx; mov rdx, rax
         mov eax, {_NUMBER}
     """)
@@ -189,16 +189,13 @@ def _classify_system_call(asm: Assembler) -> None:
 
 
 def _charge_time(asm: Assembler) -> None:
-    """Leaves the TSC in rdi. A long system call has slept, and a far longer step was preempted."""
+    """Leaves the TSC in rdi. System calls are not charged, and a long step was preempted."""
     asm(f"""
         rdtsc; shl rdx, 32; or rax, rdx; mov rdi, rax
         sub rax, gs:[STAMP]; mov gs:[STAMP], rdi
-        mov rcx, gs:[LONGEST]; cmp rax, rcx; jbe charge
-        shl rcx, 2; cmp rax, rcx; cmova rax, rcx
-        cmp r10d, {Reason.RETURNED}; jne charge
-        xor eax, eax
-    charge:
-        sub gs:[BUDGET], rax
+        cmp r10d, {Reason.RETURNED}; je charged
+        cmp rax, gs:[LONGEST]; cmova rax, gs:[LONGEST]; sub gs:[BUDGET], rax
+    charged:
     """)
 
 
@@ -223,10 +220,7 @@ def _publish(asm: Assembler) -> None:
     asm(f"""
         mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4
         mov rax, gs:[FIRST]; xor edx, edx; div qword gs:[PERIOD]; add rdx, rcx
-        mov rax, gs:[EARLY_BUDGET]; cmp rax, gs:[LATE_BUDGET]; jle late
-        mov rax, gs:[BUDGET]; mov gs:[EARLY_BUDGET], rax
-        mov rax, gs:[FIRST]; add rax, rcx; mov gs:[EARLY_COUNT], rax
-    late:
+        mov rax, gs:[BUDGET]; cmp rax, gs:[LATE_BUDGET]; jg published
         test rcx, rcx; jle published
         cmp rdx, gs:[SKIP]; jbe published
         mov rsi, gs:[HEAD]; and esi, {layout.RING_SIZE - 1}
@@ -279,14 +273,19 @@ def _wake_supervisor(after: str) -> str:
 
 
 def _ask(asm: Assembler) -> None:
-    """Wakes the supervisor, spins briefly, then sleeps. An impatient thread just leaves a note.
+    """Wakes the supervisor, spins briefly, then sleeps.
 
     A thread cannot write to the word that the supervisor sleeps on, so a wake-up may come just too
     early. The thread then tries again, at once and after a short nap.
     """
     asm(f"""
         xchg gs:[REQUEST], r10d
-        cmp dword gs:[PATIENT], 0; je leave
+        cmp dword gs:[MAY_CALL], 0; jne may_wake
+    poll:
+        test dword [{_CONTROL}+{layout.SUPERVISOR_LOCK}], {_OWNER_DIED}; jne leave
+        pause; cmp dword gs:[REQUEST], 0; jne poll
+        jmp answered
+    may_wake:
         mov r10d, {_WAKE_ATTEMPTS}
     wake:
         {_wake_supervisor("woken")}
@@ -309,7 +308,10 @@ def _ask(asm: Assembler) -> None:
         {_wake_supervisor("woken_again")}
         jmp sleep
     answered:
+        rdtsc; shl rdx, 32; or rax, rdx; mov rcx, rax; sub rcx, gs:[STAMP]; mov gs:[STAMP], rax
+        cmp dword gs:[ASLEEP], 0; jne slept
+        add gs:[SPUN], rcx
+    slept:
         mov dword gs:[ASLEEP], 0
-        rdtsc; mov gs:[STAMP], eax; mov gs:[STAMP+4], edx
         xor r10d, r10d; jmp decide
     """)

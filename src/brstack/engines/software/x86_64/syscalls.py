@@ -54,6 +54,7 @@ RECVMMSG = 299
 PRLIMIT = 302
 SENDMMSG = 307
 SETNS = 308
+KCMP = 312
 SCHED_SETATTR = 314
 SECCOMP = 317
 GETRANDOM = 318
@@ -86,8 +87,9 @@ CLONE_UNTRACED = 0x80_0000
 
 # These may change code that has been translated.
 MAPPING = frozenset({MMAP, MPROTECT, MUNMAP, MREMAP, MADVISE, PKEY_MPROTECT, SHMAT, SHMDT})
+FORKING = frozenset({CLONE, CLONE3, FORK, VFORK})
 # A thread in the cache may have to ask the supervisor before it makes one of these,
-WATCHED = MAPPING | {CLONE, CLONE3, FORK, VFORK, PTRACE, PRCTL, ARCH_PRCTL, SECCOMP, MLOCKALL}
+WATCHED = MAPPING | FORKING | {PTRACE, PRCTL, ARCH_PRCTL, SECCOMP, MLOCKALL}
 # and tells it after one of these.
 OPENING = frozenset({OPEN, CREAT, OPENAT, OPENAT2})
 SETTING_USER = frozenset({SETUID, SETREUID, SETRESUID})

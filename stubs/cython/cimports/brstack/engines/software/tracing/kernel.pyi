@@ -1,32 +1,28 @@
 from collections.abc import Callable
 
 CLOCK_MONOTONIC: int
-SA_RESTART: int
 SIGCHLD: int
 SYS_futex: int
+SYS_ptrace: int
+SYS_timer_create: int
+SYS_timer_settime: int
+last_error: int
 
 class timespec:
     tv_sec: int
     tv_nsec: int
 
-class signal_action:
-    sa_handler: Callable[[int], None]
-    sa_flags: int
+class itimerspec:
+    it_value: timespec
+
+class sigevent:
+    sigev_signo: int
+
+class sigjmp_buf: ...
 
 def synchronize() -> None: ...
-def clock_gettime(clock: int, time: object) -> int: ...
-def sigaction(number: int, action: object, previous: object) -> int: ...
+def handle(number: int, handler: Callable[[int], None]) -> None: ...
+def sigsetjmp(place: sigjmp_buf, with_mask: int) -> int: ...
+def siglongjmp(place: sigjmp_buf, value: int) -> None: ...
 def syscall(number: int, *arguments: object) -> int: ...
-
-class siginfo_t:
-    si_pid: int
-    si_code: int
-    si_status: int
-
-SYS_ptrace: int
-P_PID: int
-CLD_TRAPPED: int
-
-def waitid(kind: int, id: int, info: object, options: int) -> int: ...
-def pread(descriptor: int, buffer: object, size: int, offset: int) -> int: ...
 def now() -> int: ...

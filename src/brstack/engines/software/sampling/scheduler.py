@@ -1,0 +1,124 @@
+"""Starts bursts: now and then, it seizes the threads that happen to be running.
+
+Between its bursts a thread has no tracer, so signals, forks and debuggers work as they do alone.
+"""
+
+import signal
+import time
+from collections import Counter
+from collections.abc import Container
+from contextlib import suppress
+
+from brstack.engines import procfs
+from brstack.engines.software.sampling.burst_controller import BurstController
+from brstack.engines.software.sampling.bursts import Bursts
+from brstack.engines.software.sampling.census import Census, Running
+from brstack.engines.software.sampling.inspection import is_all_ours
+from brstack.engines.software.tracing import attach, images, permission, unsupported
+from brstack.engines.software.tracing.task import Space
+from brstack.engines.software.tracing.tracees import Tracees
+from brstack.engines.software.tracing.unsupported import Unrecordable
+from brstack.model.events import Comm, Exit, Lost
+
+# A warning says why, if more than this share of the processor time could not be sampled.
+_MUCH_UNSAMPLED, _LITTLE_NS = 0.1, 20_000_000
+_SLOW_OUTPUT = "the output was not keeping up"
+
+
+class Scheduler:
+    def __init__(
+        self, tracees: Tracees, bursts: Bursts, controller: BurstController, census: Census
+    ) -> None:
+        self._tracees, self._bursts = tracees, bursts
+        self._controller, self._census = controller, census
+        self._output = tracees.output
+        self._interval = self._due = 0
+        self._is_stopped = False
+        self._threads: dict[int, set[int]] = {}
+        # Processor time, by why it was not sampled; that which was is under "".
+        self._times: Counter[str] = Counter()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._census.is_empty()
+
+    def tick(self, now: int) -> int:
+        """Returns when to tick next."""
+        if now >= self._due:
+            if self._tracees.has_begun and not self._is_stopped:
+                self._start_bursts(now)
+            self._interval = self._controller.next_interval()
+            self._due = time.monotonic_ns() + self._interval
+        return self._due
+
+    def stop(self) -> None:
+        """Seizes the threads of each process that has the cache, so that one can unmap it."""
+        self._is_stopped = True
+        for pid, space in list(self._tracees.spaces.items()):
+            with suppress(OSError):
+                if space.is_mapped and space.is_alive and is_all_ours(pid, space):
+                    attach.seize_threads(self._tracees, pid, space)
+        total = self._times.total()
+        for reason, lost in self._times.items():
+            if reason and lost > max(_MUCH_UNSAMPLED * total, _LITTLE_NS):
+                self._output.warn(
+                    f"{lost / total:.0%} of the time was not sampled, because {reason}"
+                )
+
+    def _start_bursts(self, now: int) -> None:
+        for running in list(self._census.running(now)):
+            if running.tid not in self._tracees.tasks:
+                interval = round(self._interval * running.weight)
+                with suppress(ProcessLookupError, FileNotFoundError):
+                    reason = self._start(running, interval, now)
+                    self._times[reason] += interval
+        spaces = self._tracees.spaces
+        for pid in spaces.keys() - self._census.processes.keys():
+            if not spaces[pid].is_alive:
+                self._tracees.forget(pid)
+                for tid in self._threads.pop(pid, ()):
+                    self._output.write(Exit(now, pid, tid, 0, 0))
+
+    def _start(self, running: Running, interval: int, now: int) -> str:
+        """Returns the reason if it could not."""
+        pid, tid, _ = running
+        if self._output.is_behind:
+            self._output.write(Lost(now, pid, tid, 1))
+            return _SLOW_OUTPUT
+        try:
+            space = self._space_of(pid, tid, now)
+            reason = space.refusal or _passing_refusal(pid, tid, self._census.processes)
+            if reason or not attach.seize(tid):
+                return reason
+        except Unrecordable as error:
+            return str(error)
+        except PermissionError:
+            return permission.explain_refusal(tid, is_child=False)
+        except (ProcessLookupError, FileNotFoundError):
+            raise
+        except OSError as error:
+            return unsupported.explain(error)
+        task = self._tracees.adopt(tid, pid, space)
+        self._threads.setdefault(pid, set()).add(tid)
+        self._bursts.start(task, interval)
+        task.interrupt()
+        return ""
+
+    def _space_of(self, pid: int, tid: int, now: int) -> Space:
+        space = self._tracees.spaces.get(pid)
+        if space and space.is_alive:
+            return space
+        if unsupported.borrows_memory(pid):
+            raise Unrecordable("a vfork child shares its parent's memory")
+        self._output.write(Comm(now, pid, pid, procfs.name(pid), is_exec=True))
+        return self._tracees.meet(tid, pid)
+
+
+def _passing_refusal(pid: int, tid: int, recorded: Container[int]) -> str:
+    stat = procfs.stat(pid, tid)
+    if stat.parent in recorded and images.links_of(stat.parent).ptrace:
+        return "its parent may trace it, at a moment that bursts would miss; use -c N"
+    # The kernel queues even an ignored signal for a traced thread, and may wake another for it.
+    if stat.threads > 1 and not stat.catches(signal.SIGCHLD) and procfs.children(pid, tid):
+        return "a child's exit could interrupt another thread's system call; use -c N"
+    return ""

@@ -1,0 +1,192 @@
+"""The default recording: whom it samples, how fairly, and how it keeps out of the way."""
+
+import collections
+import os
+import random
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from support.lifetime import RECORD, has_samples, started, wait_until
+from support.programs import REPEATS, build
+from support.tools import missing, record, run
+
+import brstack
+from brstack.engines.software.sampling import burst_controller
+from brstack.engines.software.sampling.burst_controller import SAMPLED_NS, SLOWDOWN, BurstController
+
+MODES = {"exact": ("-c", "100003"), "bursts": ()}
+both_modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+
+
+def simulate(phases, is_launched):
+    """Each phase has its seconds, its branches a nanosecond in user code, and its kernel's share.
+
+    Returns each phase's samples, and the number of bursts.
+    """
+    random.seed(1)
+    controller = BurstController(28, 32, is_launched)
+    samples, bursts = [], 0
+    for seconds, rate, kernel_share in phases:
+        left, kept = seconds * 1e9, 0
+        while left > 0:
+            interval = controller.next_interval()
+            period, weight = controller.period(), controller.start(interval)
+            user = SAMPLED_NS / SLOWDOWN
+            kernel = user * kernel_share / (1 - kernel_share)
+            branches = rate * user * weight
+            kept += branches / period * controller.finish(branches, SAMPLED_NS, kernel, 0)
+            left, bursts = left - interval - user - kernel, bursts + 1
+        samples.append(kept)
+    return samples, bursts
+
+
+@pytest.mark.parametrize("is_launched", [False, True])
+def test_samples_follow_branches_whatever_the_pace_and_the_kernel_s_share(is_launched):
+    phases = [(0.1, 1.0, 0), (0.1, 0.2, 0), (0.1, 1.0, 0.6)]
+    samples, _ = simulate(phases * 200, is_launched)
+    shares = [sum(samples[n::3]) / sum(samples) for n in range(3)]
+    assert shares == pytest.approx([1 / 1.6, 0.2 / 1.6, 0.4 / 1.6], abs=0.04)
+
+
+def test_a_launched_program_s_start_has_more_bursts_and_no_more_than_its_share_of_samples():
+    (first, second), bursts = simulate([(2, 0.5, 0), (2, 0.5, 0)], is_launched=True)
+    assert first / second == pytest.approx(1, abs=0.05)
+    assert bursts > 2 * simulate([(4, 0.5, 0)], is_launched=False)[1]
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.5, 3])
+def test_a_long_run_keeps_about_as_many_branches_a_second_at_any_pace(rate):
+    (samples,), _ = simulate([(120, rate, 0)], is_launched=False)
+    assert 250_000 < samples * 32 / 120 < 380_000
+
+
+def test_bursts_come_less_often_if_each_follows_many_events():
+    calm, eventful = (BurstController(28, 32, False) for _ in range(2))
+    for _ in range(100):
+        eventful.start(1e6), eventful.finish(0, 1, 1, 2 * burst_controller._EVENTS_PER_BURST)
+    assert (
+        min(eventful.next_interval() for _ in range(99)) > 1.4e9 / 28 > calm.next_interval() / 1.1
+    )
+
+
+def samples_by_process():
+    with brstack.open("perf.data") as recording:
+        return collections.Counter(
+            int(pid) for each in recording.batches() for pid in each.runs["pid"]
+        )
+
+
+def test_a_build_of_short_processes_comes_out_much_as_in_exact_mode():
+    Path("a.c").write_text("#include <stdlib.h>\nint f(int *v) { return v[rand() % 7] / 3; }\n")
+    command = "sh", "-c", "for i in $(seq 60); do gcc -O2 -c a.c; done"
+    record("-c", 10007, "-o", "exact.data", *command)
+    record(*command)
+    assert brstack.diff("exact.data", "perf.data").overlap > 0.55
+
+
+@both_modes
+@pytest.mark.parametrize("inherit", [True, False])
+def test_attaching_covers_existing_descendants_unless_told_not_to(mode, inherit):
+    with started(build("services.c"), "parent") as service:
+        child = int(service.stdout.readline())
+        options = [] if inherit else ["--no-inherit"]
+        record(*mode, *options, "-p", service.pid, "--duration", 0.5)
+        assert service.communicate("x", timeout=12)[0] == "told\n"
+    assert set(samples_by_process()) == ({child} if inherit else set())
+
+
+@both_modes
+def test_a_command_s_children_can_be_left_out(mode):
+    loop = "i=0; while [ $i -lt 30000 ]; do i=$((i+1)); done"
+    done = record(*mode, "--no-inherit", "sh", "-c", f"echo $$; ({loop}); sh -c '{loop}'; {loop}")
+    assert set(samples_by_process()) == {int(done.stdout)}
+
+
+def test_a_daemon_that_has_left_its_parent_is_still_sampled():
+    service = build("services.c")
+    record("sh", "-c", f"mkfifo in; ({service} work <>in >pid &); sleep 0.5; echo >in")
+    assert samples_by_process()[int(Path("pid").read_text().split()[0])] > 10
+
+
+def test_a_thread_has_no_tracer_between_its_bursts():
+    with started(build("services.c"), "work") as service:
+        status = Path(f"/proc/{int(service.stdout.readline())}/status")
+        with started(*RECORD, "-p", service.pid):
+            wait_until(has_samples)
+            wait_until(lambda: "TracerPid:\t0\n" in status.read_text())
+
+
+@both_modes
+def test_a_recorded_program_can_trace_another(mode):
+    script = f"sleep 2 & sleep 0.5; {build('services.c', '-DTRACER')} $!; kill $!"
+    assert record(*mode, "sh", "-c", script).stdout == run("sh", "-c", script).stdout
+
+
+def test_the_exits_of_other_threads_children_interrupt_no_wait():
+    for _ in range(REPEATS):
+        assert record(build("services.c"), "forks").stdout == "0 EINTR\n"
+
+
+@both_modes
+@pytest.mark.parametrize("name", ["USR1", "USR2", "ALRM", "RTMIN"])
+@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to the recorder", "to the group"])
+def test_a_signal_that_would_end_the_recorder_is_the_command_s(mode, name, send):
+    script = f"trap 'echo got' {name}; echo ready; while [ ! -e done ]; do :; done"
+    with started(*RECORD, *mode, "bash", "-c", script, process_group=0) as recorder:
+        assert recorder.stdout.readline() == "ready\n"
+        send(recorder.pid, getattr(signal, f"SIG{name}"))
+        assert recorder.stdout.readline() == "got\n"
+        Path("done").touch()
+        assert (recorder.communicate(timeout=12)[0], recorder.returncode) == ("", 0)
+
+
+@both_modes
+def test_a_reader_that_never_reads_does_not_hold_up_the_program(mode):
+    with started(build("services.c"), "work") as service:
+        service.stdout.readline()
+        with started(*RECORD, *mode, "-o-", "-p", service.pid) as recorder:
+            wait_until(
+                lambda: any("pipe_write" in path.read_text() for path in waits(recorder.pid))
+            )
+            assert service.communicate("x", timeout=12)[0] == "told\n"
+
+
+def waits(pid):
+    return Path(f"/proc/{pid}/task").glob("*/wchan")
+
+
+@both_modes
+def test_io_uring_s_threads_are_left_alone(mode):
+    with started(build("services.c"), "io_uring") as service:
+        if service.stdout.readline() == "none\n":
+            missing("this kernel refuses io_uring")
+        assert record(*mode, "-p", service.pid, "--duration", 0.3).stderr == ""
+        assert "SYSV" not in Path(f"/proc/{service.pid}/maps").read_text()
+        assert service.communicate("x", timeout=12)[0] == "told\n"
+
+
+@pytest.mark.parametrize("call", ["write", "wait"])
+def test_leaving_does_not_wake_a_call_that_would_be_cut_short_or_start_again(call):
+    with started(build("services.c"), call) as service:
+        status = Path(f"/proc/{int(service.stdout.readline())}/status")
+        with started(*RECORD, "-p", service.pid) as recorder:
+            wait_until(has_samples)
+            service.stdin.write("x"), service.stdin.flush()
+            assert service.stdout.readline() == "told\n"
+            switches = settled_switches(status)
+            recorder.send_signal(signal.SIGINT)
+            assert "stays mapped" in recorder.communicate(timeout=12)[1]
+        assert settled_switches(status) == switches
+
+
+def settled_switches(status):
+    seen = []
+
+    def has_settled():
+        seen.append(re.search(r"\nvoluntary_ctxt_switches:\s*(\d+)", status.read_text())[1])
+        return len(set(seen[-30:])) == 1 < 30 <= len(seen)
+
+    wait_until(has_settled)
+    return seen[-1]
