@@ -75,7 +75,7 @@ def command(name, folder, scale=1.0):
         "build": lambda: [
             "sh",
             "-c",
-            f"ls {SMALL_FILES}/*.c | xargs -P2 -n1 gcc -w -O2 -S -o /dev/null",
+            f"ls {f'{SMALL_FILES}/*.c ' * 4} | xargs -P2 -n1 gcc -w -O2 -S -o /dev/null",
         ],
         "pool": lambda: ["/usr/bin/python3", "-c", POOL, "20", str(int(40_000 * scale))],
         "cc1": lambda: compiler_run(folder, scale),

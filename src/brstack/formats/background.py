@@ -1,8 +1,8 @@
 """Does a writer's slow work on a thread of its own, so that a recorder can go on serving."""
 
+import queue
 import signal
 import threading
-from collections import deque
 from collections.abc import Callable
 
 
@@ -11,59 +11,57 @@ class Background:
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
-        self._jobs: deque[tuple[Callable[[], None], int]] = deque()
-        self._bytes = 0
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], None], int] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._progress = threading.Event()
+        # Bytes, each counted by one thread only.
+        self._added = self._done = 0
         self._failure: Exception | None = None
-        self._changed = threading.Condition()
-        self._is_running = False
 
     @property
     def is_busy(self) -> bool:
-        return self._is_running
+        return self._added > self._done
 
     @property
     def is_behind(self) -> bool:
         """Half full: whoever can do without some jobs should."""
-        return 2 * self._bytes > self._most_bytes
+        return 2 * (self._added - self._done) > self._most_bytes
 
     def add(self, job: Callable[[], None], size: int) -> None:
         """Waits while the earlier jobs hold too many bytes. This one holds `size`."""
-        with self._changed:
-            self._wait_for(lambda: self._bytes <= self._most_bytes)
-            self._jobs.append((job, size))
-            self._bytes += size
-            if not self._is_running:
-                self._is_running = True
-                self._start()
+        while self._added - self._done > self._most_bytes:
+            self._progress.wait()
+            self._progress.clear()
+        if self._failure:
+            raise self._failure
+        if self._thread is None:
+            self._start()
+        self._added += size
+        self._jobs.put((job, size))
 
     def finish(self) -> None:
-        with self._changed:
-            self._wait_for(lambda: not self._is_running)
-
-    def _wait_for(self, condition: Callable[[], bool]) -> None:
-        self._changed.wait_for(lambda: self._failure or condition())
+        thread, self._thread = self._thread, None
+        if thread:
+            self._jobs.put(None)
+            thread.join()
         if self._failure:
             raise self._failure
 
     def _start(self) -> None:
+        self._thread = threading.Thread(target=self._run, daemon=True)
         # A signal that this thread took would not wake the one that waits for it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            threading.Thread(target=self._run, daemon=True).start()
+            self._thread.start()
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _run(self) -> None:
-        while True:
-            job, size = self._jobs[0]
+        for job, size in iter(self._jobs.get, None):
             try:
-                job()
+                if not self._failure:
+                    job()
             except Exception as error:
                 self._failure = error
-            with self._changed:
-                self._jobs.popleft()
-                self._bytes -= size
-                self._is_running = bool(self._jobs) and not self._failure
-                self._changed.notify_all()
-                if not self._is_running:
-                    return
+            self._done += size
+            self._progress.set()

@@ -22,7 +22,7 @@ _EVENTS_PER_BURST = 4
 _ENTRIES_PER_BURST = 11_000
 # Tools count all samples alike, so the period must change slowly. It is set as if so much time at
 # a usual rate of branches were still to come, within a factor of the rate so far.
-_EXPECTED_NS, _USUAL_BRANCHES_PER_NS, _MOST_SURPRISE = 4_000_000_000, 0.5, 2
+_EXPECTED_NS, _USUAL_BRANCHES_PER_NS, _MOST_SURPRISE = 4_000_000_000, 0.5, 1.5
 
 
 class BurstController:

@@ -100,7 +100,8 @@ class Scheduler:
             return unsupported.explain(error)
         task = self._tracees.adopt(tid, pid, space)
         self._threads.setdefault(pid, set()).add(tid)
-        self._bursts.start(task, interval)
+        if space.is_alive:  # it may have run exec just before it was seized
+            self._bursts.start(task, interval)
         task.interrupt()
         return ""
 
