@@ -17,7 +17,6 @@ from brstack.engines.software.tracing.doorbell import Doorbell
 from brstack.engines.software.tracing.memory import ProcFile
 from brstack.engines.software.tracing.task import Task
 
-_SUPERVISOR_SPIN_NS = 150_000
 _THREAD_SPINS = 3000
 _TURN_NS = 100_000
 _KEEP_POLICY = 0x08
@@ -52,10 +51,9 @@ class Control:
         self._has_spare = self._processors > 1 and runnable <= (os.cpu_count() or 1)
         self._words[layout.SPINS // 4] = _THREAD_SPINS if self._has_spare else 0
 
-    def wait(self, now: int, until: int, is_expecting: bool) -> list[Task]:
-        """Returns the threads that have asked for something, if any."""
-        spin = _SUPERVISOR_SPIN_NS * (is_expecting and self._has_spare)
-        return [self._askers[mailbox] for mailbox in self._doorbell.wait(spin, until - now)]
+    def wait(self, now: int, until: int, spin: int) -> list[Task]:
+        """Returns the threads that have asked for something. It may poll for `spin` ns first."""
+        return [self._askers[mailbox] for mailbox in self._doorbell.wait(spin * self._has_spare, until - now)]
 
     def _hold_lock(self) -> None:
         """The kernel marks a robust futex when its owner dies, however that happens."""

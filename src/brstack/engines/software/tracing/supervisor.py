@@ -22,6 +22,8 @@ HELD_SIGNALS = launch.ENDING_SIGNALS | _TERMINAL_STOPS
 _ROUND_NS = 50_000_000
 _RELEASE_TICK_NS = 500_000
 _LONGEST_RELEASE_NS = 5_000_000_000
+# One request is often followed by more, and to wake takes longer than to answer.
+_SPIN_NS, _BURST_SPIN_NS = 1_000_000, 150_000
 _REPORTS_AT_ONCE = 32
 
 
@@ -52,6 +54,7 @@ class Supervisor:
 
     def run(self) -> None:
         tracees, control = self._tracees, self._control
+        spin = _SPIN_NS if tracees.mode.is_continuous else _BURST_SPIN_NS
         next_tick, is_busy = 0, False
         while True:
             now = time.monotonic_ns()
@@ -59,7 +62,7 @@ class Supervisor:
                 next_tick = self._tick(now)
                 if self._is_over(now):
                     break
-            askers = control.wait(now, 0 if self._has_more_reports else next_tick, is_busy)
+            askers = control.wait(now, 0 if self._has_more_reports else next_tick, spin * is_busy)
             for task in askers:
                 requests.serve(task, tracees)
             is_busy = bool(askers)
@@ -69,7 +72,7 @@ class Supervisor:
         self._finish()
         # Threads that we still trace would stand still at their next stop until we exit.
         while tracees.output.is_busy:
-            control.wait(now, now + _RELEASE_TICK_NS, False)
+            control.wait(now, now + _RELEASE_TICK_NS, 0)
             self._take_reports()
 
     def _tick(self, now: int) -> int:
@@ -123,6 +126,7 @@ class Supervisor:
 
     def _end_round(self, now: int) -> None:
         tracees = self._tracees
+        self._control.judge_load()  # before the output's thread wakes, and counts as load
         for task in tracees.tasks.values():
             if task.log and tracees.mode.is_continuous:
                 task.log.drain()
@@ -134,7 +138,6 @@ class Supervisor:
             not self._scheduler or self._scheduler.is_finished
         )
         tracees.check_files()
-        self._control.judge_load()
         self._handle_signals(now)
 
     def _handle_signals(self, now: int) -> None:

@@ -12,7 +12,7 @@ from brstack.engines.software.x86_64 import service
 from brstack.engines.software.x86_64.assembler import Assembler, Template
 from brstack.engines.software.x86_64.state import STOLEN, Fixup, Flags, Log, Pc, saved_slot
 
-COMPARING = STOLEN | {"rax", "rcx", "rdx"}
+COMPARING = STOLEN | {"rax", "rcx"}
 TRANSFER_SAVED = ("rdi", "rsi", "rdx", "r10")
 
 # A pad follows its place, and the offset of the next pad's header in its bucket.
@@ -41,7 +41,7 @@ def assemble() -> Template:
 
 
 def _call_service(asm: Assembler, name: str, resume: str, reason: Reason) -> None:
-    asm(f"mov dword gs:[STUB], @{name}_data; jmp service; {name}_data:")
+    asm(f"mov dword gs:[STUB], @{name}_data; jmp service").align(8)(f"{name}_data:")
     asm(f".quad {service.PC_IN_SLOT}; .long @{resume}; .long {reason}")
 
 
@@ -136,7 +136,7 @@ def _misses(asm: Assembler) -> None:
         _call_service(asm, name, "find", reason)
     asm.afresh(pc=Pc.RCX, saved=COMPARING, flags=Flags.AX)
     asm("rewritten:; mov gs:[PC], rcx").now(pc=Pc.SLOT)("add al, 0x7f; sahf")
-    asm.now(flags=Flags.LIVE).restore("rax", "rcx", "rdx")
+    asm.now(flags=Flags.LIVE).restore("rax", "rcx")
     _call_service(asm, "rewritten", "find", Reason.STALE)
 
 

@@ -121,19 +121,20 @@ def _clone() -> dict[str, Assembler]:
 
 
 def _byte_checks() -> dict[str, Assembler]:
-    """Compare a block with the program's code, which may have been rewritten."""
+    """Compare a block with the program's code, which may have been rewritten.
+
+    They read whole aligned words, since a program can have the processor check alignment. The
+    translator shifts out the bytes that are not the block's, just before each jump.
+    """
 
     def checking() -> Assembler:
         return Assembler(saved=COMPARING, flags=Flags.AX)
 
-    begin = Assembler().save("rax", "rcx", "rdx")("lahf; seto al; movabs rcx, ?0")
-    end = checking()("add al, 0x7f; sahf").now(flags=Flags.LIVE).restore("rax", "rcx", "rdx")
     return {
-        "begin_compare": begin,
-        "compare_8": checking()("movabs rdx, ?1; cmp [rcx+?0], rdx; jne ?2"),
-        "compare_4": checking()("cmp dword [rcx+?0], ?1; jne ?2"),
-        "compare_1": checking()("movzx edx, byte [rcx+?0]; cmp edx, ?1; jne ?2"),
-        "end_compare": end,
+        "begin_compare": Assembler().save("rax", "rcx")("lahf; seto al; movabs rcx, ?0"),
+        "compare": checking()("movabs r10, ?1; xor r10, [rcx+?0]"),
+        "if_rewritten": checking()("jne ?0"),
+        "end_compare": checking()("add al, 0x7f; sahf").now(flags=Flags.LIVE).restore("rax", "rcx"),
     }
 
 

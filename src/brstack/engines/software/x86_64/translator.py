@@ -65,9 +65,8 @@ _WITNESS = cython.declare(Stamp, standard_stamp("witness"))
 _ARRIVE = cython.declare(Stamp, standard_stamp("arrive"))
 _CLONE = cython.declare(Stamp, standard_stamp("clone"))
 _BEGIN_COMPARE = cython.declare(Stamp, standard_stamp("begin_compare"))
-_COMPARE_8 = cython.declare(Stamp, standard_stamp("compare_8"))
-_COMPARE_4 = cython.declare(Stamp, standard_stamp("compare_4"))
-_COMPARE_1 = cython.declare(Stamp, standard_stamp("compare_1"))
+_COMPARE = cython.declare(Stamp, standard_stamp("compare"))
+_IF_REWRITTEN = cython.declare(Stamp, standard_stamp("if_rewritten"))
 _END_COMPARE = cython.declare(Stamp, standard_stamp("end_compare"))
 
 _ROUTINES = templates.standard()["routines"]
@@ -75,6 +74,7 @@ _UNEXPECTED = cython.declare(uint32_t, _ROUTINES.labels["other_return"])
 _CHECKING_RETURN = cython.declare(uint32_t, _ROUTINES.labels["checking_return"])
 _MISS = cython.declare(uint32_t, _ROUTINES.labels["miss"])
 _FULL = cython.declare(uint32_t, _ROUTINES.labels["full"])
+_REWRITTEN = cython.declare(uint32_t, _ROUTINES.labels["rewritten"])
 _CHECK = cython.declare(uint32_t, Reason.CHECK)
 _STUB_COMMITTED = cython.declare(uint32_t, service.STUB_COMMITTED)
 _LANDINGS = cython.declare(uint32_t, layout.LANDINGS)
@@ -291,17 +291,19 @@ class Translator:
             index += 1
             size += step[index].size
         place: uint64_t = address - self.origin
-        width: uint32_t = 8 if size >= 8 else 4 if size >= 4 else 1
-        stamp: Stamp = _COMPARE_8 if width == 8 else _COMPARE_4 if width == 4 else _COMPARE_1
-        rewritten: uint32_t = _ROUTINES.labels["rewritten"]
         self.writer.emit(_BEGIN_COMPARE, place, address)
-        offset: uint32_t = 0
-        while offset < size:
-            offset = min(offset, size - width)
+        done: uint32_t = 0
+        while done < size:
+            before: uint32_t = (address + done) % 8
+            count: uint32_t = min(8 - before, size - done)
+            after: uint32_t = 8 - before - count
             value: uint64_t = 0
-            memcpy(cython.address(value), code + offset, width)
-            self.writer.emit(stamp, place, offset, value, rewritten)
-            offset += width
+            memcpy(cython.address(value), code + done, count)
+            self.writer.emit(_COMPARE, place, done - before, value << 8 * before)
+            self.addresses.put(0xE2C149 | 8 * after << 24, 4 if after else 0)  # shl r10
+            self.addresses.put(0xEAC149 | 8 * (before + after) << 24, 4 if before else 0)  # shr r10
+            self.writer.emit(_IF_REWRITTEN, place, _REWRITTEN)
+            done += count
         self.writer.emit(_END_COMPARE, place)
 
     @cython.cfunc
