@@ -14,7 +14,12 @@ from support.tools import missing, record, run
 
 import brstack
 from brstack.engines.software.sampling import burst_controller
-from brstack.engines.software.sampling.burst_controller import SAMPLED_NS, SLOWDOWN, BurstController
+from brstack.engines.software.sampling.burst_controller import (
+    SAMPLED_NS,
+    SLOWDOWN,
+    BurstController,
+    Times,
+)
 
 MODES = {"exact": ("-c", "100003"), "bursts": ()}
 both_modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
@@ -36,7 +41,11 @@ def simulate(phases, is_launched):
             user = SAMPLED_NS / SLOWDOWN
             kernel = user * kernel_share / (1 - kernel_share)
             branches = rate * user * weight
-            kept += branches / period * controller.finish(branches, SAMPLED_NS, kernel, 0)
+            kept += (
+                branches
+                / period
+                * controller.finish(branches, Times(SAMPLED_NS, SAMPLED_NS, kernel), 0)
+            )
             left, bursts = left - interval - user - kernel, bursts + 1
         samples.append(kept)
     return samples, bursts
@@ -65,7 +74,10 @@ def test_a_long_run_keeps_about_as_many_branches_a_second_at_any_pace(rate):
 def test_bursts_come_less_often_if_each_follows_many_events():
     calm, eventful = (BurstController(28, 32, False) for _ in range(2))
     for _ in range(100):
-        eventful.start(1e6), eventful.finish(0, 1, 1, 2 * burst_controller._EVENTS_PER_BURST)
+        (
+            eventful.start(1e6),
+            eventful.finish(0, Times(1, 1, 1), 2 * burst_controller._EVENTS_PER_BURST),
+        )
     assert (
         min(eventful.next_interval() for _ in range(99)) > 1.4e9 / 28 > calm.next_interval() / 1.1
     )
@@ -108,6 +120,21 @@ def test_a_daemon_that_has_left_its_parent_is_still_sampled():
     service = build("services.c")
     record("sh", "-c", f"mkfifo in; ({service} work <>in >pid &); sleep 0.5; echo >in")
     assert samples_by_process()[int(Path("pid").read_text().split()[0])] > 10
+
+
+def test_a_child_that_the_recorder_inherits_is_not_the_command_s():
+    script = f"(while :; do :; done) >&- 2>&- & echo $!; exec {' '.join(RECORD)} sleep 0.5"
+    stranger = int(run("sh", "-c", script).stdout)
+    os.kill(stranger, signal.SIGKILL)
+    assert stranger not in samples_by_process()
+
+
+def test_leaving_in_the_middle_of_a_long_read_does_not_cut_it_short():
+    with started(build("services.c"), "read") as service:
+        service.stdout.readline()
+        for _ in range(3):
+            record("-F", 200, "-p", service.pid, "--duration", 0.3)
+        assert service.communicate("x", timeout=12)[0] == "0 cut short\n"
 
 
 def test_a_thread_has_no_tracer_between_its_bursts():

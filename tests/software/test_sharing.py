@@ -145,6 +145,15 @@ def test_a_process_with_little_address_space_does_not_get_a_large_cache():
     assert small == 4 << 20 < large
 
 
+def test_a_process_that_locks_its_memory_does_not_lock_a_large_cache():
+    compile_something = "echo 'int f(int x) { return x / 7; }' | gcc -O2 -xc -S -o /dev/null -"
+    lock = "import ctypes; ctypes.CDLL(None).mlockall(2); print(open('/proc/self/maps').read())"
+    done = record(*EXACT, "sh", "-c", f'{compile_something}; {sys.executable} -c "{lock}"')
+    assert "locks all of its memory" in done.stderr
+    assert "[stack]" in done.stdout
+    assert "SYSV" not in done.stdout
+
+
 def test_too_many_open_files_are_named_and_the_program_runs_on():
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))

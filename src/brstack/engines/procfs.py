@@ -147,6 +147,10 @@ def children(pid: int, tid: int = 0) -> list[int]:
     return found
 
 
+def lists_children() -> bool:
+    return os.path.exists("/proc/thread-self/children")
+
+
 def newest_pid() -> str:
     """It changes whenever the machine starts a process or a thread."""
     return read(os.getpid(), "../loadavg").split()[4]

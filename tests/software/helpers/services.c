@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/ptrace.h>
+#include <sys/random.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -57,6 +58,11 @@ int main(int count, char **arguments) {
     if (!strcmp(what, "io_uring") && syscall(SYS_io_uring_setup, 8, &ring) < 0) return puts("none") < 0;
     if (!strcmp(what, "parent") && fork()) return wait(0) < 0;
     printf("%d\n", getpid());
+    if (!strcmp(what, "read")) {
+        while (!poll(&(struct pollfd){0, POLLIN}, 1, 0))
+            interrupted += getrandom(data, sizeof data, 0) != sizeof data;
+        return printf("%d cut short\n", interrupted) < 0;
+    }
     work_until_told();
     puts("told");
     if (!strcmp(what, "write")) return pipe(ends) || write(ends[1], data, sizeof data);

@@ -5,7 +5,7 @@ import resource
 import shutil
 import signal
 
-from brstack.engines import software
+from brstack.engines import procfs, software
 from brstack.engines.launch import Command, HeldSignals
 from brstack.engines.request import Request, Sink
 from brstack.engines.software.output import Output
@@ -20,6 +20,7 @@ from brstack.engines.software.tracing import attach, unsupported
 from brstack.engines.software.tracing.cache_manager import CacheManager
 from brstack.engines.software.tracing.control import Control
 from brstack.engines.software.tracing.dispatcher import Dispatcher
+from brstack.engines.software.tracing.group_witness import GroupWitness
 from brstack.engines.software.tracing.supervisor import HELD_SIGNALS, Supervisor
 from brstack.engines.software.tracing.task import Mode
 from brstack.engines.software.tracing.tracees import Tracees
@@ -31,6 +32,12 @@ def record(request: Request, sink: Sink) -> int:
     if not pids and unsupported.loses_privileges(shutil.which(request.command[0]) or ""):
         raise UnsupportedError(
             f"cannot record {request.command[0]}: {unsupported.PRIVILEGED}; run brstack as root"
+        )
+    is_sampled = not (request.period or request.complete)
+    if request.inherit and (pids or is_sampled) and not procfs.lists_children():
+        raise UnsupportedError(
+            "this kernel does not list a process's children (CONFIG_PROC_CHILDREN); "
+            "give --no-inherit, or record a command with -c N"
         )
     command = Command(request.command) if request.command else None
     with HeldSignals(HELD_SIGNALS) as signals:
@@ -85,12 +92,15 @@ def _prepare(
     for pid in pids if request.inherit and mode.is_continuous else ():
         attach.take_descendants(tracees, pid)
     first = attach.seize_command(tracees, command) if command and is_launched else None
+    witness = GroupWitness() if first else None
     scheduler = None
     if isinstance(mode, Bursts):
+        orphans = attach.adopt_orphans(witness) if witness else list
         if first:
-            attach.adopt_orphans()
             mode.start_with_program(first)
-        census = Census([first.pid] if first else pids, request.inherit, is_launched)
+        census = Census([first.pid] if first else pids, request.inherit, orphans)
         scheduler = Scheduler(tracees, mode, controller, census)
     dispatcher = Dispatcher(tracees, clock)
-    return Supervisor(tracees, dispatcher, scheduler, control, signals, command, request.duration)
+    return Supervisor(
+        tracees, dispatcher, scheduler, control, signals, witness, command, request.duration
+    )

@@ -118,7 +118,13 @@ class Arena:
 
     def _keep_from_children(self, start: int, end: int) -> None:
         arguments = self.base + start, end - start, mmap.MADV_DONTFORK
-        self.calls.append(Call(syscalls.MADVISE, arguments))
+
+        def done(result: int) -> None:
+            # Such a child could steer its parent, even after giving up its privileges.
+            if any(each.attachments > 2 for each in self.data[self._is_inherited :]):
+                self.failure = OSError(0, "a child was forked just as it did so")
+
+        self.calls.append(Call(syscalls.MADVISE, arguments, done))
 
     def _trim(self, end: int) -> None:
         self.end = end

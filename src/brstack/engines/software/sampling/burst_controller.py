@@ -1,11 +1,12 @@
 """Decides when bursts start, and how densely each is sampled.
 
-Bursts start at random moments of the threads' processor time, and all last equally long. So each
+Bursts start at random moments of the threads' processor time, and all have one budget. So each
 branch is as likely as any other to fall in one, and a branch in a burst stands for as many as the
 time between bursts is longer than a burst. Samples are spaced so that each stands for one period.
 """
 
 import random
+from typing import NamedTuple
 
 # A burst's length, in time in the cache outside system calls. Stops gather at wake-ups, and the
 # processor's caches start cold, so the first part is not sampled.
@@ -23,6 +24,14 @@ _ENTRIES_PER_BURST = 11_000
 # Tools count all samples alike, so the period must change slowly. It is set as if so much time at
 # a usual rate of branches were still to come, within a factor of the rate so far.
 _EXPECTED_NS, _USUAL_BRANCHES_PER_NS, _MOST_SURPRISE = 4_000_000_000, 0.5, 1.5
+
+
+class Times(NamedTuple):
+    """A burst's nanoseconds. It is charged for its own code, and a set time for each event."""
+
+    charged: float
+    user: float
+    kernel: float
 
 
 class BurstController:
@@ -54,13 +63,13 @@ class BurstController:
         self._bursts += 1
         return 1 + interval * SLOWDOWN / SAMPLED_NS
 
-    def finish(self, branches: float, user_ns: float, kernel_ns: float, events: int) -> float:
+    def finish(self, branches: float, times: Times, events: int) -> float:
         """Takes the branches that a burst's samples stand for. Returns the share of them to keep.
 
-        The burst has lasted longer than planned by its time in the kernel, which was not charged.
+        It was planned to cover its charged time, and has covered its user and kernel time instead.
         """
-        native = user_ns / SLOWDOWN
-        share = native / (native + kernel_ns) if native > 0 else 0
+        covered = times.user / SLOWDOWN + times.kernel
+        share = min(times.charged / SLOWDOWN / covered, 1) if covered > 0 else 0
         self._branches += branches * share
         self._events += events
         return share

@@ -17,6 +17,7 @@ from brstack.engines.software.sampling.burst_controller import (
     SAMPLED_NS,
     WARM_UP_NS,
     BurstController,
+    Times,
 )
 from brstack.engines.software.sampling.clock import Clock
 from brstack.engines.software.sampling.inspection import inspect
@@ -29,8 +30,8 @@ from brstack.engines.software.tracing.task import Space, Task
 _LONGEST_STEP_NS = 100_000
 # A signal, a fork or an exec uses up so much of a burst, or a loop of them would stretch it far.
 _EVENT_NS = 100_000
-# A traced thread cannot be debugged, so a burst does not last out a long sleep.
-_LONGEST_STAY_NS = 100_000_000
+# A traced thread cannot be debugged, so a burst ends once its thread has slept so long.
+_LONGEST_SLEEP_NS = 100_000_000
 # How often to look for the requests of a thread that may not wake us.
 _POLL_NS = 100_000
 
@@ -38,10 +39,11 @@ _POLL_NS = 100_000
 class Burst:
     """One thread's part of it. `weight` is how many branches each of its branches stands for."""
 
-    def __init__(self, weight: float, left_ns: float) -> None:
-        self.weight, self.left_ns = weight, left_ns
-        self.began = time.monotonic_ns()
-        self.is_inspected = self.is_filtered = False
+    def __init__(self, weight: float, left_ns: float, interval: float = 0) -> None:
+        self.weight, self.left_ns, self.interval = weight, left_ns, interval
+        # The thread's latest stamp, and when it was first seen.
+        self.stamp, self.stamped = 0, time.monotonic_ns()
+        self.is_over = self.is_inspected = self.is_filtered = False
         self.log: BurstLog | None = None
         self.events = self.cpu_time = self.period = 0
 
@@ -55,10 +57,13 @@ class Bursts:
         self._sampling, self._controller = sampling, controller
         self._clock, self._output = clock, output
         self._bursts: dict[Task, Burst] = {}
+        # The processor time that went unsampled because bursts were ended by long sleeps.
+        self.slept_through = 0.0
 
     def start(self, task: Task, interval: float) -> None:
         """For a thread that is about to stop, and stands for so much processor time."""
-        self._bursts[task] = Burst(self._controller.start(interval), WARM_UP_NS + SAMPLED_NS)
+        weight = self._controller.start(interval)
+        self._bursts[task] = Burst(weight, WARM_UP_NS + SAMPLED_NS, interval)
 
     def start_with_program(self, task: Task) -> None:
         """No burst can begin before a program does, so this one stands in for those."""
@@ -78,11 +83,11 @@ class Bursts:
 
     def cut_short(self, task: Task) -> None:
         if burst := self._bursts.get(task):
-            burst.began = 0
+            burst.is_over = True
 
-    def wants(self, task: Task, space: Space, registers: Registers) -> bool:
+    def wants(self, task: Task, space: Space) -> bool:
         burst = self._bursts.get(task)
-        if burst is None or not burst.began or self._left(task, burst) <= 0:
+        if burst is None or burst.is_over or self._left(task, burst) <= 0:
             return False
         if not burst.is_inspected:
             burst.is_inspected, burst.is_filtered = True, inspect(task, space)
@@ -111,11 +116,13 @@ class Bursts:
         burst = self._bursts.get(task)
         if not (burst and burst.log and task.area):
             return
-        user = burst.left_ns - self._left(task, burst) - burst.events * _EVENT_NS
+        left = self._left(task, burst)
+        user = max(burst.left_ns - left - burst.events * _EVENT_NS, 0)
         spun = task.area[Slot.SPUN] * self._clock.tick_length
         kernel = max(procfs.schedule(task.tid)[0] - burst.cpu_time - user - spun, 0)
+        times = Times(max(burst.left_ns - left, 0), user, kernel)
         branches = burst.log.samples * burst.period
-        burst.log.keep(self._controller.finish(branches, user, kernel, burst.events))
+        burst.log.keep(self._controller.finish(branches, times, burst.events))
         burst.log, burst.left_ns = None, 0
 
     def remove(self, task: Task) -> None:
@@ -124,20 +131,24 @@ class Bursts:
     def tick(self, now: int) -> int:
         soonest = NEVER
         for task, burst in self._bursts.items():
-            if burst.began and now - burst.began > _LONGEST_STAY_NS and task.inside:
-                burst.began = 0
-                self._send_home(task)
+            if not burst.is_over and task.inside and task.area:
+                if task.area[Slot.STAMP] != burst.stamp:
+                    burst.stamp, burst.stamped = task.area[Slot.STAMP], now
+                elif now - burst.stamped > _LONGEST_SLEEP_NS:
+                    self._send_home(task, burst)
             if burst.is_filtered:
-                soonest = min(soonest, now + _POLL_NS * (1 if burst.began else 20))
+                soonest = min(soonest, now + _POLL_NS * (20 if burst.is_over else 1))
         return soonest
 
-    def _send_home(self, task: Task) -> None:
+    def _send_home(self, task: Task, burst: Burst) -> None:
         """A thread that cannot be woken without harm ends its burst when it wakes."""
         assert task.area
+        left = max(self._left(task, burst), 0)
+        self.slept_through += burst.interval * min(left / SAMPLED_NS, 1)
+        burst.is_over, burst.left_ns = True, burst.left_ns - left
+        task.area[Slot.BUDGET] = 0
         if task.harm_of_stop() <= Harm.WAKES:
             task.interrupt()
-        else:
-            task.area[Slot.BUDGET] = 0
 
     def _left(self, task: Task, burst: Burst) -> float:
         """The program can write to its slots."""

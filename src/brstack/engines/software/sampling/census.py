@@ -3,7 +3,7 @@
 import os
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -33,10 +33,10 @@ class _Process:
 
 
 class Census:
-    """With `inherit`, it covers the descendants of its roots too."""
+    """With `inherit`, it also covers its roots' descendants, and what `orphans` lists."""
 
-    def __init__(self, roots: list[int], inherit: bool, adopts_orphans: bool) -> None:
-        self._inherit, self._adopts_orphans = inherit, adopts_orphans
+    def __init__(self, roots: list[int], inherit: bool, orphans: Callable[[], list[int]]) -> None:
+        self._inherit, self._orphans = inherit, orphans
         self.processes = {pid: _Process(0) for pid in roots}
 
     def running(self, now: int) -> Iterator[Running]:
@@ -44,6 +44,8 @@ class Census:
         for pid, process in self._active(now):
             with suppress(OSError):
                 tids = [pid] if process.threads == 1 else procfs.threads(pid)
+                for tid in process.schedules.keys() - tids:
+                    del process.schedules[tid]
                 idle = set(tids).difference(process.schedules)
                 chance = min(_IDLE_THREADS / max(len(idle), 1), 1)
                 for tid in tids:
@@ -56,8 +58,8 @@ class Census:
         """The processes that have run lately. Only those can have made children."""
         newest = procfs.newest_pid()
         pending, active = list(self.processes), []
-        if self._inherit and self._adopts_orphans:
-            pending += self._new(procfs.children(os.getpid()), now)
+        if self._inherit:
+            pending += self._new(self._orphans(), now)
         for pid in pending:
             process = self.processes[pid]
             try:

@@ -38,7 +38,7 @@ class Exact:
     def remove(self, task: Task) -> None:
         pass
 
-    def wants(self, task: Task, space: Space, registers: Registers) -> bool:
+    def wants(self, task: Task, space: Space) -> bool:
         return True
 
     def begin(self, task: Task, view: CacheView, area: ThreadArea, registers: Registers) -> None:

@@ -17,6 +17,7 @@ _SELF = layout.thread_area(0) + layout.THREAD_BASE + Slot.SELF
 def inspect(task: Task, space: Space) -> bool:
     """Returns whether the thread has a seccomp filter of its own."""
     if not _is_intact(space):
+        space.has_lost_cache = True
         raise Unrecordable(unsupported.TOOK_OUR_MEMORY)
     status = procfs.status(task.tid, _FIELDS)
     if machine_code.has_shadow_stack(status):

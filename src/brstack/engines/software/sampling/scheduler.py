@@ -3,6 +3,7 @@
 Between its bursts a thread has no tracer, so signals, forks and debuggers work as they do alone.
 """
 
+import os
 import signal
 import time
 from collections import Counter
@@ -22,6 +23,8 @@ from brstack.model.events import Comm, Exit, Lost
 
 # A warning says why, if more than this share of the processor time could not be sampled.
 _MUCH_UNSAMPLED, _LITTLE_NS = 0.1, 20_000_000
+_FEW_THREADS = 64
+_SLEEPY = "its threads sleep long, and work little between; use -c N"
 _SLOW_OUTPUT = "the output was not keeping up"
 
 
@@ -34,7 +37,8 @@ class Scheduler:
         self._output = tracees.output
         self._interval = self._due = 0
         self._is_stopped = False
-        self._threads: dict[int, set[int]] = {}
+        self._named: set[tuple[int, int]] = set()
+        self._most_named = _FEW_THREADS
         # Processor time, by why it was not sampled; that which was is under "".
         self._times: Counter[str] = Counter()
 
@@ -59,6 +63,7 @@ class Scheduler:
                 if space.is_mapped and space.is_alive and is_all_ours(pid, space):
                     attach.seize_threads(self._tracees, pid, space)
         total = self._times.total()
+        self._times[_SLEEPY] = round(self._bursts.slept_through)
         for reason, lost in self._times.items():
             if reason and lost > max(_MUCH_UNSAMPLED * total, _LITTLE_NS):
                 self._output.warn(
@@ -76,8 +81,13 @@ class Scheduler:
         for pid in spaces.keys() - self._census.processes.keys():
             if not spaces[pid].is_alive:
                 self._tracees.forget(pid)
-                for tid in self._threads.pop(pid, ()):
+        # Exits go unseen, so now and then it looks for those of the threads that it has named.
+        if len(self._named) > self._most_named:
+            for pid, tid in list(self._named):
+                if not os.path.exists(f"/proc/{pid}/task/{tid}"):
+                    self._named.remove((pid, tid))
                     self._output.write(Exit(now, pid, tid, 0, 0))
+            self._most_named = 2 * len(self._named) + _FEW_THREADS
 
     def _start(self, running: Running, interval: int, now: int) -> str:
         """Returns the reason if it could not."""
@@ -99,7 +109,7 @@ class Scheduler:
         except OSError as error:
             return unsupported.explain(error)
         task = self._tracees.adopt(tid, pid, space)
-        self._threads.setdefault(pid, set()).add(tid)
+        self._named |= {(pid, pid), (pid, tid)}
         if space.is_alive:  # it may have run exec just before it was seized
             self._bursts.start(task, interval)
         task.interrupt()

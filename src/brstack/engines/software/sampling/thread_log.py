@@ -195,7 +195,7 @@ class CompleteLog(ThreadLog):
             self._edge_time = self.reader.not_before(time.monotonic_ns())
         returning, self._returning = self._returning, None
         if returning and (has_branched or self.pc != returning[0]):
-            self._stop(returning[0] + len(syscalls.INSTRUCTION))
+            self._stop((returning[0] + len(syscalls.INSTRUCTION)) % 2**64)
             self._start(returning[1])
 
     def _start(self, pc: int) -> None:

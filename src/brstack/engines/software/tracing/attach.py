@@ -1,6 +1,7 @@
 """Takes hold of the process to record, or says why that cannot be done."""
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 
 from brstack.engines import procfs
@@ -8,17 +9,19 @@ from brstack.engines.launch import Command
 from brstack.engines.software import libc
 from brstack.engines.software.backend import syscalls
 from brstack.engines.software.tracing import inject, permission, ptrace, unsupported
+from brstack.engines.software.tracing.group_witness import GroupWitness
 from brstack.engines.software.tracing.identity import has_own_filter
 from brstack.engines.software.tracing.task import Space, Task
 from brstack.engines.software.tracing.tracees import Tracees
 from brstack.model.errors import BrstackError, UnsupportedError
 
 _PR_SET_CHILD_SUBREAPER = 36
+_ATTEMPTS = 4
 
 
 def seize_command(tracees: Tracees, command: Command) -> Task:
     try:
-        ptrace.seize(command.pid)
+        seize(command.pid)
     except OSError:
         reason = permission.explain_refusal(command.pid, is_child=True)
         raise UnsupportedError(f"cannot trace {command.name}: {reason}") from None
@@ -95,18 +98,26 @@ def seize_threads(tracees: Tracees, pid: int, space: Space) -> list[Task]:
 
 def seize(tid: int) -> bool:
     """Returns False for a thread that has exited or is about to, or is ours already."""
-    try:
-        ptrace.seize(tid)
-    except TimeoutError:
-        return int(procfs.status(tid)["TracerPid"]) == os.getpid()
-    except PermissionError:
-        status = procfs.status(tid)
-        if status["State"][0] in "ZX" or int(status["TracerPid"]) == os.getpid():
-            return False
-        raise
-    return True
+    for _ in range(_ATTEMPTS):
+        try:
+            ptrace.seize(tid)
+            return True
+        except TimeoutError:  # or we were only kept off the processor
+            if int(procfs.status(tid)["TracerPid"]) == os.getpid():
+                return True
+        except PermissionError:
+            status = procfs.status(tid)
+            if status["State"][0] in "ZX" or int(status["TracerPid"]) == os.getpid():
+                return False
+            raise
+    return False
 
 
-def adopt_orphans() -> None:
-    """A daemon leaves its parent, and could not be found again. This makes us its next."""
+def adopt_orphans(witness: GroupWitness) -> Callable[[], list[int]]:
+    """A daemon leaves its parent, and could not be found again. This makes us its next.
+
+    Returns a function that lists those that we have taken in.
+    """
     libc.syscall(syscalls.PRCTL, _PR_SET_CHILD_SUBREAPER, 1, 0)
+    earlier = set(procfs.children(os.getpid()))
+    return lambda: list(set(procfs.children(os.getpid())) - earlier - {witness.pid})

@@ -77,6 +77,13 @@ class CacheManager:
             space.arena.calls = boot.calls_again
         return entering or registers, boot.has_begun and not (has_entered or entering)
 
+    def idle_area(self, task: Task, view: CacheView) -> ThreadArea | None:
+        """The thread's area. It is given one, if that takes no mapping."""
+        if task.area is None and (area := view.take_area()):
+            task.area = area
+            self._control.listen_to(task, area.mailbox)
+        return task.area
+
     def retire(self, file: FileId) -> None:
         for cache in self._caches.values():
             cache.retire(file)
@@ -130,7 +137,7 @@ class CacheManager:
         self._wake_parked(space)
 
     def close(self, space: Space) -> None:
-        """The process is gone, or has no more of our memory."""
+        """The process is gone, or has been let go."""
         if space.arena and space.view:
             space.view.cache.keep_spare(space.arena.data[0])
         space.arena = space.view = None
@@ -142,6 +149,9 @@ class CacheManager:
         if space.injector:
             space.parked.append(task)
             return True
+        if space.has_lost_cache:
+            self.abandon(space)
+            return False
         if space.arena.span:
             self._drop_view(space)
             space.arena.unmap()
@@ -234,13 +244,9 @@ class CacheManager:
         if space.view is None:
             space.view = CacheView(arena, cache)
             space.code.use(space.view)
-        if task.area is None:
-            cache.write_exits(arena.thread_count)
-            task.area = space.view.take_area()
-            if task.area:
-                self._control.listen_to(task, task.area.mailbox)
-            elif not arena.add_threads():
-                raise Unrecordable(f"it has more than {MOST_THREADS} threads")
+        cache.write_exits(arena.thread_count)
+        if not (self.idle_area(task, space.view) or arena.add_threads()):
+            raise Unrecordable(f"it has more than {MOST_THREADS} threads")
         return task.area
 
     def _inject(self, task: Task, space: Space, arena: Arena, registers: Registers) -> None:

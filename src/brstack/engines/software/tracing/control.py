@@ -53,7 +53,10 @@ class Control:
 
     def wait(self, now: int, until: int, spin: int) -> list[Task]:
         """Returns the threads that have asked for something. It may poll for `spin` ns first."""
-        return [self._askers[mailbox] for mailbox in self._doorbell.wait(spin * self._has_spare, until - now)]
+        return [
+            self._askers[mailbox]
+            for mailbox in self._doorbell.wait(spin * self._has_spare, until - now)
+        ]
 
     def _hold_lock(self) -> None:
         """The kernel marks a robust futex when its owner dies, however that happens."""

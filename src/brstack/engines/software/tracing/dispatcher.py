@@ -132,7 +132,14 @@ class Dispatcher:
             space.code.forget(changed.start, changed.stop)
             reason = unsupported.TOOK_OUR_MEMORY if space.touches_cache(changed) else reason
         traced = self._tracees.tasks.get(unsupported.traced_by_call(number, arguments) or 0)
-        if reason:
+        if reason and len(space.tasks) == 1 and task.pid == space.pid:
+            # No other thread is there to unmap the cache, so this one makes its call afterwards.
+            registers.undo_call()
+            registers.give_to(task.tid)
+            task.changing = None
+            self._tracees.give_up(task, space, Unrecordable(reason))
+            task.stop_again()
+        elif reason:
             self._tracees.let_go_before_call(task, task, reason)
         elif traced and traced.space is not space:
             self._tracees.let_go_before_call(traced, task, "another process traces it")
@@ -195,7 +202,9 @@ class Dispatcher:
     ) -> bool:
         if info.number in _DATA_FAULTS:
             return departure.may_fault
-        is_step = info.number == signal.SIGTRAP and info.code == _TRAP_TRACE
+        is_step = (
+            info.number == signal.SIGTRAP and info.code == _TRAP_TRACE and registers.steps_itself
+        )
         # The program has just set the trap flag, and the first instruction since was ours.
         if is_step and space.code.memory.read(registers.pc - 1, 1) == machine_code.STARTS_STEPPING:
             return False
@@ -258,7 +267,7 @@ class Dispatcher:
         remainder = self._remainder(task, space, registers)
         if task.passing:
             task.resume()
-        elif not (self._mode.wants(task, space, registers) or remainder):
+        elif not (self._mode.wants(task, space) or remainder):
             self._let_run_free(task)
         elif not registers.is_64_bit or registers.steps_itself:
             self._run_natively(task, registers, "it runs 32-bit code, or single-steps itself")
@@ -273,8 +282,9 @@ class Dispatcher:
             self._enter(task, space, *home, registers, remainder is not None)
 
     def _let_go(self, task: Task, space: Space, registers: Registers) -> None:
-        if space.view and task.area and self._remainder(task, space, registers):
-            self._enter(task, space, space.view, task.area, registers, True)
+        is_cut_short = space.view and self._remainder(task, space, registers)
+        if is_cut_short and space.view and (area := self._caches.idle_area(task, space.view)):
+            self._enter(task, space, space.view, area, registers, True)
         elif self._caches.unmap(task, space, registers):
             pass
         elif space.is_mapped:

@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
@@ -12,6 +13,7 @@ from brstack.engines.procfs import Area
 # A device and an inode.
 FileId = tuple[int, int]
 
+_MANY_FILES = 100_000
 _MEMORY_FILE = re.compile(r"/(\d+)/mem$")
 
 
@@ -22,6 +24,7 @@ class FileWriters:
         """`processes` gives a thread of each."""
         self._processes = processes
         self._opened: set[FileId] = set()
+        self._most_opened = _MANY_FILES
         self._run: set[int] = set()
 
     def note_code(self, area: Area) -> None:
@@ -43,6 +46,8 @@ class FileWriters:
                 return None
             if not file.st_size and (memory := _MEMORY_FILE.search(os.readlink(path))):
                 return int(memory[1]) if file.st_dev == os.stat("/proc").st_dev else tid
+            if len(self._opened) >= self._most_opened:
+                self._forget_closed()
             self._opened.add((file.st_dev, file.st_ino))
             return file.st_dev, file.st_ino
         return None
@@ -68,6 +73,15 @@ class FileWriters:
                 with suppress(OSError):
                     file = os.stat(f"/proc/{tid}/root{area.path}")
                     self._opened.add((file.st_dev, file.st_ino))
+
+    def _forget_closed(self) -> None:
+        self._opened, self._most_opened = set(), sys.maxsize
+        for tid in self._processes():
+            with suppress(OSError):
+                self.note_mappings(tid)
+            for descriptor in writable_descriptors(tid):
+                self.note(tid, descriptor)
+        self._most_opened = len(self._opened) + _MANY_FILES
 
 
 def writable_descriptors(tid: int) -> Iterator[int]:

@@ -18,18 +18,18 @@ class GroupWitness:
         """The signals that it has been sent since the last call."""
         pending = 0
         with suppress(OSError):
-            pending = int(procfs.status(self._pid)["ShdPnd"], 16)
+            pending = int(procfs.status(self.pid)["ShdPnd"], 16)
         if pending:
-            os.kill(self._pid, signal.SIGKILL)
+            os.kill(self.pid, signal.SIGKILL)
             self._start()
         return {
             number for number in range(1, pending.bit_length() + 1) if pending >> number - 1 & 1
         }
 
     def _start(self) -> None:
-        self._pid = 0
+        self.pid = 0
         streams = [(os.POSIX_SPAWN_DUP2, self._input, each) for each in range(3)]
         with suppress(OSError):  # without it, every signal is passed on
-            self._pid = os.posix_spawnp(
+            self.pid = os.posix_spawnp(
                 "cat", ["cat"], {}, file_actions=streams, setsigmask=signal.valid_signals()
             )

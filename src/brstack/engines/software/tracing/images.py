@@ -15,6 +15,8 @@ from brstack.model.errors import FormatError
 from brstack.symbols.elf import Elf, Segment
 
 VDSO = "[vdso]"
+# Nothing else checks a section's size.
+_MOST_DESCRIPTORS = 1 << 14
 _LEAK_CHECKER_NAMES = (b"\0libasan.", b"\0liblsan.", b"\0__lsan_", b"\0__asan_init\0")
 
 
@@ -50,8 +52,10 @@ class CodeFile:
 
     @property
     def has_changed(self) -> bool:
-        now = os.fstat(self.descriptor)
-        return (now.st_mtime_ns, now.st_size) != self._written
+        with suppress(OSError):  # as when a file has been replaced on NFS
+            now = os.fstat(self.descriptor)
+            return (now.st_mtime_ns, now.st_size) != self._written
+        return True
 
     def read(self, offset: int, size: int) -> bytes:
         return os.pread(self.descriptor, size, offset)
@@ -154,4 +158,4 @@ def _describe(elf: Elf) -> Image:
     descriptors = (
         range(section.address, section.address + section.size, 32) if section else range(0)
     )
-    return Image(elf.build_id, elf.build_id_address, elf.segments, descriptors)
+    return Image(elf.build_id, elf.build_id_address, elf.segments, descriptors[:_MOST_DESCRIPTORS])

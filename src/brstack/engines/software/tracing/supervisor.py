@@ -37,6 +37,7 @@ class Supervisor:
         scheduler: Scheduler | None,
         control: Control,
         signals: HeldSignals,
+        witness: GroupWitness | None,
         command: Command | None,
         duration: float | None,
     ) -> None:
@@ -48,7 +49,7 @@ class Supervisor:
         self._give_up_at = 0
         self._next_round = 0
         self._has_more_reports = True
-        self._witness = None if self._is_attached else GroupWitness()
+        self._witness = witness
         self._suspend_wanted = self._has_lost_all = False
         self.wait_status: int | None = None
 
@@ -73,6 +74,7 @@ class Supervisor:
         # Threads that we still trace would stand still at their next stop until we exit.
         while tracees.output.is_busy:
             control.wait(now, now + _RELEASE_TICK_NS, 0)
+            control.take_child_signal()
             self._take_reports()
 
     def _tick(self, now: int) -> int:
@@ -138,6 +140,9 @@ class Supervisor:
             not self._scheduler or self._scheduler.is_finished
         )
         tracees.check_files()
+        self._take_reports()
+        if not self._has_more_reports:
+            tracees.drop_unclaimed()
         self._handle_signals(now)
 
     def _handle_signals(self, now: int) -> None:

@@ -58,6 +58,8 @@ class Space:
         # Under bursts: the status that the last inspection saw, and why there may be no more.
         self.status: dict[str, str] = {}
         self.refusal = ""
+        # Under bursts: it has put something of its own where the cache was.
+        self.has_lost_cache = False
         # Threads kept stopped until an injection or a move is over.
         self.parked: list[Task] = []
         # Threads kept at the start of a system call until this space has been let go.
@@ -109,11 +111,17 @@ class Space:
         return [*changing, *(range(each[Slot.REMAP_START], each[Slot.REMAP_END]) for each in areas)]
 
     def _may_be_in_block(self, task: "Task") -> bool:
-        if not (task.area and self.view) or task.area[Slot.LEFT]:
+        """If not, it will look its next block up, in tables that it has not refilled since."""
+        area = task.area
+        if not (area and self.view) or area[Slot.LEFT]:
             return False
+        stamp = area[Slot.STAMP]
         with suppress(OSError):
-            if call := syscall_restart.blocked_call(task.tid):
-                return not state_translation.is_programs_call(call[2] - self.view.base)
+            call = syscall_restart.blocked_call(task.tid)
+            if call and state_translation.is_programs_call(call[2] - self.view.base):
+                area.forget_targets()
+                fence()
+                return area[Slot.STAMP] != stamp
         return True
 
     def announce(self, areas: list[tuple[Area, bytes]]) -> None:
@@ -241,7 +249,7 @@ class Mode(Protocol):
 
     def remove(self, task: Task) -> None: ...
 
-    def wants(self, task: Task, space: Space, registers: Registers) -> bool:
+    def wants(self, task: Task, space: Space) -> bool:
         """Whether a stopped thread should go on in the cache."""
 
     def begin(self, task: Task, view: CacheView, area: ThreadArea, registers: Registers) -> None:

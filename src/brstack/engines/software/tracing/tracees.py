@@ -37,7 +37,7 @@ class Tracees:
             lambda: [next(iter(space.tasks), pid) for pid, space in self.spaces.items()]
         )
         # New threads that stopped before their parents did, and when.
-        self._unclaimed: dict[int, tuple[Report, int]] = {}
+        self._unclaimed: dict[int, tuple[Report, float]] = {}
 
     def adopt(self, tid: int, pid: int, space: Space | None) -> Task:
         """Takes on a thread that has been seized."""
@@ -83,7 +83,7 @@ class Tracees:
 
     def on_stranger(self, report: Report) -> None:
         if report.event == ptrace.STOP:
-            self._unclaimed[report.tid] = report, time.monotonic_ns()
+            self._unclaimed[report.tid] = report, time.monotonic()
         elif report.event == ptrace.EXEC:
             if task := self.on_exec(report.tid):
                 task.stop_again()
@@ -95,6 +95,9 @@ class Tracees:
         tid, registers = ptrace.message(parent.tid), Registers.of(parent.tid)
         registers = self.end_boot(parent, space, registers)
         flags = unsupported.clone_flags(registers.call, registers.arguments, space.code.memory)
+        if tid not in self._unclaimed and not os.path.exists(f"/proc/{tid}"):  # killed at birth
+            parent.resume()
+            return None
         is_thread = flags & syscalls.CLONE_THREAD
         pid, parent_pid = (parent.pid, parent.parent_pid) if is_thread else (tid, parent.pid)
         child = self.tasks[tid] = Task(tid, pid, parent_pid, parent.name)
@@ -102,7 +105,7 @@ class Tracees:
         self.mode.follow(parent, child)
         is_from_cache = parent.inside and space.view and space.view.holds(registers.pc)
         if is_from_cache and parent.area:
-            child.birth_pc = state_translation.birth_pc(parent.area)
+            child.birth_pc = state_translation.pc_after_call(parent.area)
         try:
             if flags & syscalls.CLONE_VM:
                 self._join(child, space)
@@ -128,7 +131,7 @@ class Tracees:
             self.remove(self.tasks[pid])
         if former:
             if former.inside and former.log and former.area:
-                former.log.pc = former.area[Slot.PC] + len(syscalls.INSTRUCTION)
+                former.log.pc = state_translation.pc_after_call(former.area)
             self.mode.follow(former, task)
             self.remove(former)
         self.tasks[pid] = task
@@ -256,8 +259,6 @@ class Tracees:
         if space.release is Release.NO:
             self._report_unrecorded(task, reason)
             self.release(space, Release.DETACH)
-            if reason == unsupported.TOOK_OUR_MEMORY:
-                self.caches.abandon(space)
         elif space.is_mapped and not space.is_occupied:
             self.caches.abandon(space)
             self.output.warn(f"the code cache stays mapped in {task.name}, because {reason}")
@@ -281,14 +282,20 @@ class Tracees:
             if self.caches.request_exit(space) or not space.left_alone_since:
                 space.left_alone_since = now
             is_asleep = now - space.left_alone_since > _LONGEST_SLEEP_NS
+            # A sleeper may be waiting for the caller. It has been told to leave when it wakes.
+            if is_asleep and space.refusal != unsupported.TOOK_OUR_MEMORY:
+                self._wake_waiting(space, True)
             is_left = not (
                 space.is_mapped or any(task.stop_wanted for task in space.tasks.values())
             )
             is_done = space.release is Release.ON_EXIT and (is_asleep or is_left)
             if not space.tasks or is_done:
                 self.releasing.remove(space)
+
+    def drop_unclaimed(self) -> None:
+        """Lets go of those whose parents were killed in making them. No report may be waiting."""
         for tid, (_, since) in list(self._unclaimed.items()):
-            if now - since > 10**9:  # its parent was killed as it made it
+            if time.monotonic() - since > 1:
                 del self._unclaimed[tid]
                 with suppress(ProcessLookupError):
                     ptrace.detach(tid)
@@ -306,8 +313,8 @@ class Tracees:
         except OSError as error:
             self.give_up(task, space, error)
 
-    def _wake_waiting(self, space: Space) -> None:
-        while space.waiting and not space.tasks:
+    def _wake_waiting(self, space: Space, regardless: bool = False) -> None:
+        while space.waiting and (regardless or not space.tasks):
             caller = space.waiting.pop()
             if self.tasks.get(caller.tid) is caller:
                 caller.resume()

@@ -78,6 +78,10 @@ class Registers(ctypes.Structure):
             self.result = syscalls.RESTART_SYSCALL if is_block else self.call
         self.call = -1
 
+    def undo_call(self) -> None:
+        """For a thread that has stopped on its way into a system call."""
+        self.pc, self.result, self.call = self.pc - len(syscalls.INSTRUCTION), self.call, -1
+
     def prepare_call(self, pc: int, number: int, arguments: tuple[int, int, int]) -> None:
         """Has the thread make a system call with the instruction at `pc`."""
         self.pc, self.result, self.call = pc, number, -1

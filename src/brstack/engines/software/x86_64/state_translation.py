@@ -88,9 +88,9 @@ def finish_transfer(
         area[saved_slot(name)] = value
 
 
-def birth_pc(parent: ThreadArea) -> int:
-    """Where a task begins that a thread has just started from the cache."""
-    return (parent[Slot.PC] + _CALL_SIZE) % 2**64
+def pc_after_call(area: ThreadArea) -> int:
+    """Just past the system call that a thread is making from the cache."""
+    return (area[Slot.PC] + _CALL_SIZE) % 2**64
 
 
 def leave_at_birth(registers: Registers, pc: int) -> None:
