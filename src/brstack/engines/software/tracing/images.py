@@ -77,14 +77,14 @@ class OwnVdso:
 
 MappedFile = CodeFile | OwnVdso
 
-_own_vdso = cache(OwnVdso)
+own_vdso = cache(OwnVdso)
 _open_files: WeakValueDictionary[tuple[int, ...], CodeFile] = WeakValueDictionary()
 
 
 def file_of(tid: int, area: Area) -> MappedFile | None:
     """None if the area maps no file that we can find."""
     if area.path == VDSO:
-        return _own_vdso()
+        return own_vdso()
     # Only root can follow the first, and only root could be misled by the others into reading
     # what the process cannot.
     mapped = f"/proc/{tid}/map_files/{area.start:x}-{area.end:x}"

@@ -8,7 +8,7 @@ from brstack.engines.software.cache import segment
 from brstack.engines.software.cache.arena import Call
 from brstack.engines.software.tracing import ptrace
 from brstack.engines.software.tracing.identity import Identity, shares_ipc_namespace
-from brstack.engines.software.tracing.images import VDSO
+from brstack.engines.software.tracing.images import VDSO, own_vdso
 from brstack.engines.software.tracing.memory import Memory
 from brstack.engines.software.tracing.unsupported import Unrecordable
 
@@ -23,6 +23,11 @@ def find_padding(areas: list[Area], memory: Memory) -> range:
         for size in (machine_code.LARGEST_STUB, len(_PADDING))[area.path != VDSO :]:
             if area.permissions == "r-xp" and memory.read(area.end - size, size) == bytes(size):
                 return range(area.end - size, area.end)
+    # Recorders that were killed have left their stubs in all of it.
+    for area in areas:
+        size = area.end - area.start - len(_PADDING)
+        if area.path == VDSO and own_vdso().read(size, len(_PADDING)) == _PADDING:
+            return range(area.start + size, area.end)
     raise Unrecordable("its code has no padding to borrow")
 
 
