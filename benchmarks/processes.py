@@ -1,26 +1,37 @@
 """Measures what processes cost the recorder: stops, memory for many workers, and runtimes.
 
-python benchmarks/processes.py FOLDER [events] [workers] [runtimes] [--rounds 3] [--busy]
+python benchmarks/processes.py FOLDER [translation] [events] [workers] [runtimes] [--rounds 3]
 """
 
 import argparse
+import shlex
 import statistics
 import subprocess
+import sys
 from pathlib import Path
 
-from pairs import BRSTACK, busy_cores, compare
-from workloads import POOL
+import workloads
+from pairs import BRSTACK, Spread, compare
 
 HERE = Path(__file__).parent.absolute()
 DEFAULT = [BRSTACK, "record", "--engine=software", "-q", "-o", "out.data"]
 MODES = {"exact": [*DEFAULT, "-c", "10007", "--"], "default": [*DEFAULT, "--"]}
 EVENTS = {"signal": 20_000, "fork": 3000, "thread": 6000, "exec": 1000}
+COUNTING_RECORDER = """
+from brstack.cli.main import main
+from brstack.engines.software.cache.code_cache import CodeCache
+caches, make = [], CodeCache.__init__
+CodeCache.__init__ = lambda cache: caches.append(cache) or make(cache)
+main()
+print(sum(cache.translator.block_count for cache in caches))
+"""
 
 
 def events(folder, rounds):
     source, program = HERE / "programs/events.c", folder / "events"
     subprocess.run(["cc", "-O2", "-pthread", source, "-o", program], check=True)
-    prefixes = {"alone": [], "C tracer": [program, "trace"], **MODES}
+    subprocess.run(["cc", "-O2", "-DTRACER", source, "-o", folder / "tracer"], check=True)
+    prefixes = {"alone": [], "C tracer": [folder / "tracer"], **MODES}
     print("| Microseconds each |", " | ".join(prefixes), "|\n" + "|---" * 5 + "|")
     for name, count in EVENTS.items():
         commands = [[*prefix, program, name, str(count)] for prefix in prefixes.values()]
@@ -34,7 +45,7 @@ def events(folder, rounds):
 def workers(folder, rounds):
     print("| Python workers | Seconds alone | Mode | Times native | Peak MB |\n" + "|---" * 5 + "|")
     for count in 30, 300:
-        command = ["/usr/bin/python3", "-c", POOL, str(count), "2000"]
+        command = ["/usr/bin/python3", "-c", workloads.POOL, str(count), "2000"]
         commands = {"alone": command} | {mode: each + command for mode, each in MODES.items()}
         result = compare(commands, rounds, folder)
         for mode in MODES:
@@ -63,14 +74,25 @@ def runtimes(folder, rounds):
         print(f"| {name} | {seconds:.2g} | {result.ratio('exact', 'alone')} |", flush=True)
 
 
-JOBS = {job.__name__: job for job in (events, workers, runtimes)}
+def translation(folder, rounds):
+    """A compiler's second run needs no translation, so the first's extra time is all for that."""
+    compiler = shlex.join(map(str, workloads.command("clang", folder)))
+    script = f"TIMEFORMAT=%R; {{ time {compiler}; time {compiler}; }} 2>&1"
+    recorder = sys.executable, "-c", COUNTING_RECORDER, *MODES["exact"][1:]
+    costs = []
+    for _ in range(rounds):
+        output = subprocess.check_output([*recorder, "bash", "-c", script], cwd=folder)
+        first, second, blocks = map(float, output.split())
+        costs.append((first - second) / blocks * 1e6)
+    print(f"{blocks:,.0f} blocks, at {Spread.of(costs)} microseconds each")
+
+
+JOBS = {job.__name__: job for job in (translation, events, workers, runtimes)}
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
 parser.add_argument("jobs", nargs="*", default=list(JOBS))
 parser.add_argument("--rounds", type=int, default=3)
-parser.add_argument("--busy", action="store_true", help="keep every core busy with a loop")
 arguments = parser.parse_intermixed_args()
 arguments.folder.mkdir(exist_ok=True)
-with busy_cores(arguments.busy):
-    for job in arguments.jobs:
-        JOBS[job](arguments.folder.absolute(), arguments.rounds)
+for job in arguments.jobs:
+    JOBS[job](arguments.folder.absolute(), arguments.rounds)

@@ -1,5 +1,5 @@
 // Repeats something that stops a traced program, and prints the microseconds that each took.
-// With `trace COMMAND...`, it is a tracer that does nothing but follow the command.
+// Built with -DTRACER, it is a tracer that does nothing but follow a command.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <signal.h>
@@ -29,6 +29,7 @@ static void once(const char *what) {
     }
 }
 
+#ifdef TRACER
 static int trace(char **command) {
     pid_t first = fork(), pid;
     if (!first) { raise(SIGSTOP); execv(command[0], command); _exit(127); }
@@ -40,6 +41,7 @@ static int trace(char **command) {
         if (WIFSTOPPED(status)) ptrace(PTRACE_CONT, pid, 0, status >> 16 ? 0L : (long)WSTOPSIG(status));
     return 0;
 }
+#endif
 
 static double now(void) {
     struct timespec time;
@@ -49,7 +51,9 @@ static double now(void) {
 
 int main(int count, char **arguments) {
     if (count < 3) return 2;
-    if (!strcmp(arguments[1], "trace")) return trace(arguments + 2);
+#ifdef TRACER
+    return trace(arguments + 1);
+#endif
     signal(SIGUSR1, on_signal);
     int times = atoi(arguments[2]);
     for (int i = 0; i < 5; i++) once(arguments[1]);
