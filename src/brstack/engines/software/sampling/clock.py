@@ -2,7 +2,7 @@
 
 import time
 
-from brstack.engines.software.backend import entry
+from brstack.engines.software.backend import read_ticks
 
 
 class Clock:
@@ -24,7 +24,7 @@ class Clock:
     def _pair(self) -> tuple[int, int]:
         while True:
             before = time.monotonic_ns()
-            ticks = entry.ticks()
+            ticks = read_ticks()
             now = time.monotonic_ns()
             if now - before < 20_000:  # not preempted in between
                 return ticks, now

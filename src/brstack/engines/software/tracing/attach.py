@@ -74,7 +74,8 @@ def take_descendants(tracees: Tracees, pid: int) -> None:
         for child in procfs.children(pid):
             if child not in tracees.spaces and child != os.getpid():
                 try:
-                    if not unsupported.borrows_memory(child):
+                    is_ours = int(procfs.status(child)["TracerPid"]) == os.getpid()
+                    if not (is_ours or unsupported.borrows_memory(child)):
                         take_process(tracees, child)
                 except UnsupportedError as error:
                     tracees.output.warn(str(error))

@@ -8,7 +8,8 @@ from brstack.engines.software.x86_64.registers import Registers
 from brstack.model.branch import BranchType
 
 STUB_SIZE = 80
-LARGEST_STUB = 3 * 42 + 2 * 74 + 15
+_CHECKED_CALL_SIZE, _RESUME_SIZE, _OWN_BASE_SIZE = 42, 74, 15
+LARGEST_STUB = 3 * _CHECKED_CALL_SIZE + 2 * _RESUME_SIZE + _OWN_BASE_SIZE
 LONGEST_INSTRUCTION = 15
 BREAKPOINT = b"\xcc"
 # A system call that does not return if it succeeds.
@@ -19,7 +20,6 @@ STARTS_STEPPING = b"\x9d"
 FEATURES_FIELD = "x86_Thread_features"
 
 _MOVABS = {"rax": 0xB848, "rcx": 0xB948, "rdx": 0xBA48, "rsi": 0xBE48, "rdi": 0xBF48, "r11": 0xBB49}
-_CHECKED_CALL_SIZE = 42
 _JUMP_TO_NEXT_WORD = b"\xff\x25\0\0\0\0"
 
 
@@ -36,13 +36,15 @@ def mapping_stub(
     """Attaches segments and goes on as `entering`; or, if one fails, as `native`."""
     code = b""
     for done, (segment, address, flags) in enumerate(calls, 1):
+        # mov eax, SHMAT; mov edi, segment; movabs rsi, address; mov edx, flags
         code += struct.pack(
             "<BIBIHQBI", 0xB8, syscalls.SHMAT, 0xBF, segment, 0xBE48, address, 0xBA, flags
         )
         code += syscalls.INSTRUCTION
         # Without flags: not rax; lea rcx, [rax+rsi+1]; jrcxz over; jmp failed
-        failed = (len(calls) - done) * _CHECKED_CALL_SIZE + len(_resume(entering))
+        failed = (len(calls) - done) * _CHECKED_CALL_SIZE + _RESUME_SIZE
         code += b"\x48\xf7\xd0\x48\x8d\x4c\x30\x01\xe3\x05" + struct.pack("<Bi", 0xE9, failed)
+    # movabs rax, base; wrgsbase rax
     own_base = struct.pack("<HQ", _MOVABS["rax"], native.gs_base) + b"\xf3\x48\x0f\xae\xd8"
     return code + _resume(entering) + own_base + _resume(native)
 

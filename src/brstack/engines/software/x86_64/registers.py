@@ -10,7 +10,7 @@ _USER_64_BIT = 0x33
 _TRAP_FLAG = 0x100
 
 # rip, rsp, rax and orig_rax go by their jobs.
-NAMES = (
+_NAMES = (
     *("r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8", "result", "rcx", "rdx"),
     *("rsi", "rdi", "call", "pc", "cs", "eflags", "sp", "ss", "fs_base", "gs_base"),
     *("ds", "es", "fs", "gs"),
@@ -22,7 +22,7 @@ class Registers(ctypes.Structure):
     """`call` is the number of the system call that the thread is in, or negative outside one."""
 
     _fields_ = tuple(
-        (name, ctypes.c_int64 if name in _SIGNED else ctypes.c_uint64) for name in NAMES
+        (name, ctypes.c_int64 if name in _SIGNED else ctypes.c_uint64) for name in _NAMES
     )
     result: int
     call: int

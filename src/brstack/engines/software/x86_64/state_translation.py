@@ -1,13 +1,11 @@
 """Moves a stopped thread between the program's own state and the state that it has in the cache."""
 
-import ctypes
 from typing import TYPE_CHECKING, NamedTuple
 
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea, signed
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.x86_64 import routines, service, syscalls, templates
-from brstack.engines.software.x86_64.entry import send_in
 from brstack.engines.software.x86_64.registers import Registers
 from brstack.engines.software.x86_64.state import SPILL, Fixup, Flags, Log, Pc, State, saved_slot
 from brstack.model.branch import BranchType
@@ -28,6 +26,8 @@ _LAHF_FLAGS = 0xD5
 _TRANSFERS = (Fixup.TRANSFER_AHEAD, Fixup.TRANSFER_RETURNED, Fixup.TRANSFER_SUMMED)
 _STACK_USE = {BranchType.IND_CALL.flags: 8, BranchType.RET.flags: -8}
 _ARGUMENTS = tuple(map(saved_slot, ("rdi", "rsi", "rdx", "r10")))
+# An answer to a request from its last stay would send a thread astray.
+_CLEARED = Slot.LOG, Slot.START, Slot.HEAD, Slot.TAIL, Slot.STOP, Slot.LEFT, Slot.REQUEST
 _CALL_SIZE = len(syscalls.INSTRUCTION)
 
 
@@ -61,17 +61,16 @@ def enter(
     view: "CacheView", area: ThreadArea, registers: Registers, routine: str = "enter"
 ) -> None:
     """Changes a stopped thread's registers so that it goes on in the cache."""
-    is_restarting, next_pc, r11, call = (
-        registers.restarting,
-        registers.next_pc,
-        registers.r11,
-        registers.call,
-    )
-    address = view.base + ROUTINES["returned" if is_restarting else routine]
-    send_in(ctypes.addressof(registers), area.address, area.thread_base, address)
-    if is_restarting:
+    for slot in _CLEARED:
+        area[slot] = 0
+    area[saved_slot("r10")], area[saved_slot("r11")] = registers.r10, registers.r11
+    area[Slot.PROGRAM_BASE], area[Slot.PC] = registers.gs_base, registers.next_pc
+    registers.gs_base = area.thread_base
+    if registers.restarting:
         # The kernel backs up to our own syscall instruction, or runs a handler as it would.
-        area[Slot.PC], registers.r11, registers.call = next_pc, r11, call
+        registers.pc = view.routine("returned")
+    else:
+        registers.pc, registers.r11, registers.call = view.routine(routine), 0, -1
 
 
 def finish_transfer(

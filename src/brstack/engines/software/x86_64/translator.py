@@ -1,9 +1,8 @@
 # cython: boundscheck=False
-"""Copies a program's blocks into the cache and links them to each other.
+"""Copies a program's blocks into the cache, with code that logs their branches.
 
-Other threads and processes run all the while, so nothing old is pointed at new code until that is
-complete. No more than LOG_SLACK branches may be taken between two checks for a full log: each
-label knows how many can lead up to it, and any other way into a block has a check.
+No more than LOG_SLACK branches may be taken between two checks for a full log: each label knows how
+many can lead up to it, and any other way into a block has a check.
 """
 
 import cython
@@ -17,11 +16,17 @@ from cython.cimports.brstack.engines.software.x86_64.blocks import (
     BlockTable,
 )
 from cython.cimports.brstack.engines.software.x86_64.flow import FlowGraph
-from cython.cimports.brstack.engines.software.x86_64.links import DEFERRED, INDIRECT_CALL, PAD, Link
+from cython.cimports.brstack.engines.software.x86_64.linker import (
+    DEFERRED,
+    INDIRECT_CALL,
+    PAD,
+    Link,
+    Linker,
+)
 from cython.cimports.brstack.engines.software.x86_64.steps import Step
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
 from cython.cimports.brstack.model.arrays import append
-from cython.cimports.brstack.model.bits import bytearray_start, new_bytes
+from cython.cimports.brstack.model.bits import new_bytes
 from cython.cimports.brstack.stream.log_cursor import Site
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
@@ -29,7 +34,7 @@ from cython.cimports.libc.string import memcpy
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Reason
 from brstack.engines.software.cache.source import Program, Source
-from brstack.engines.software.x86_64 import operands, routines, service, templates
+from brstack.engines.software.x86_64 import operands, service, templates
 from brstack.engines.software.x86_64.state import saved_slot
 from brstack.engines.software.x86_64.writer import standard_stamp
 
@@ -46,22 +51,17 @@ _SKIPPED_ENTRY = cython.declare(Stamp, standard_stamp("skipped_entry"))
 _PATCHABLE_ENTRY = cython.declare(Stamp, standard_stamp("patchable_entry"))
 _NOTE = cython.declare(Stamp, standard_stamp("note"))
 _STEP_BACK = cython.declare(Stamp, standard_stamp("step_back"))
-_JUMP = cython.declare(Stamp, standard_stamp("jump"))
 _JUMP_COMMITTED = cython.declare(Stamp, standard_stamp("jump_committed"))
 _FAST_CHECK = cython.declare(Stamp, standard_stamp("fast_check"))
 _CALL = cython.declare(Stamp, standard_stamp("call"))
 _RETURN = cython.declare(Stamp, standard_stamp("return"))
 _SPILLED_CALL = cython.declare(Stamp, standard_stamp("indirect_call"))
-_CALL_ENTRY = cython.declare(Stamp, standard_stamp("call_entry"))
-_TRAMPOLINE = cython.declare(Stamp, standard_stamp("trampoline"))
 _LANDING = cython.declare(Stamp, standard_stamp("landing"))
 _SPILL = cython.declare(Stamp, standard_stamp("spill"))
-_SPILL_AFTER_BRANCH = cython.declare(Stamp, standard_stamp("spill_after_branch"))
 _NOTE_TARGET = cython.declare(Stamp, standard_stamp("note_target"))
 _POP = cython.declare(Stamp, standard_stamp("pop"))
 _LOOKUP = cython.declare(Stamp, standard_stamp("lookup"))
 _CHECKING_LOOKUP = cython.declare(Stamp, standard_stamp("checking_lookup"))
-_WITNESS = cython.declare(Stamp, standard_stamp("witness"))
 _ARRIVE = cython.declare(Stamp, standard_stamp("arrive"))
 _CLONE = cython.declare(Stamp, standard_stamp("clone"))
 _BEGIN_COMPARE = cython.declare(Stamp, standard_stamp("begin_compare"))
@@ -72,17 +72,12 @@ _END_COMPARE = cython.declare(Stamp, standard_stamp("end_compare"))
 _ROUTINES = templates.standard()["routines"]
 _UNEXPECTED = cython.declare(uint32_t, _ROUTINES.labels["other_return"])
 _CHECKING_RETURN = cython.declare(uint32_t, _ROUTINES.labels["checking_return"])
-_MISS = cython.declare(uint32_t, _ROUTINES.labels["miss"])
 _FULL = cython.declare(uint32_t, _ROUTINES.labels["full"])
 _REWRITTEN = cython.declare(uint32_t, _ROUTINES.labels["rewritten"])
 _CHECK = cython.declare(uint32_t, Reason.CHECK)
 _STUB_COMMITTED = cython.declare(uint32_t, service.STUB_COMMITTED)
 _LANDINGS = cython.declare(uint32_t, layout.LANDINGS)
 _JUMP_SIZE = cython.declare(uint32_t, templates.JUMP_SIZE)
-_PAD_BUCKETS = cython.declare(uint32_t, layout.PAD_BUCKETS)
-_PAD_HASH = cython.declare(uint32_t, routines.PAD_HASH)
-_PAD_SHIFT = cython.declare(uint32_t, 32 - layout.PAD_BUCKET_BITS)
-_PAD_HEADER = cython.declare(uint32_t, routines.PAD_HEADER)
 
 # A return with no more than so many branches behind it needs no check. A landing counts as more.
 _BEFORE_RETURN = cython.declare(uint32_t, layout.LOG_SLACK // 4)
@@ -107,16 +102,11 @@ class Translator:
 
     flow: FlowGraph
     addresses: AddressWriter
+    linker: Linker
     # The translation in hand. Its addresses are those of the process that asked for it.
-    source: Source
     origin: uint64_t
-    lowest: uint64_t
-    highest: uint64_t
     is_private: cython.bint
     is_watched: cython.bint
-    storage: bytearray
-    links: cython.pointer[Link]
-    link_count: cython.int
     # The block being written.
     block: cython.pointer[Block]
     swapped: cython.bint
@@ -128,8 +118,7 @@ class Translator:
         self.blocks = BlockTable(self.writer)
         self.flow, self.addresses = FlowGraph(self.blocks), AddressWriter(self.writer)
         self.sites = bytearray(cython.sizeof(Site))
-        self.storage = bytearray(6 * steps.MOST_STEPS * cython.sizeof(Link))
-        self.links = cython.cast(cython.pointer[Link], bytearray_start(self.storage))
+        self.linker = Linker(self.writer, self.blocks, self.addresses)
 
     @property
     def has_room(self) -> bool:
@@ -159,12 +148,8 @@ class Translator:
         With `indirect`, lookups find it too. The process has the cache at `base`.
         """
         module = source.module
-        self.source, self.is_private, self.is_watched = (
-            source,
-            module.is_private,
-            program.is_watched,
-        )
-        self.lowest, self.highest, self.link_count = source.lowest, source.highest, 0
+        self.is_private, self.is_watched = module.is_private, program.is_watched
+        self.linker.begin(source)
         self.addresses.use(module, base)
         self.origin = self.addresses.origin
         start: uint64_t = source.start
@@ -176,16 +161,16 @@ class Translator:
                 return 0
             block[0].checks_early = self.flow.checks_early
         if indirect and not block[0].has_pad:
-            self._write_pad(block)
+            self.linker.write_pad(block)
             if not count:
-                self._jump(address, CHECKED)
+                self.linker.jump(address, CHECKED)
         elif count and block[0].call_stub:
             block[0].ways_in[CALLED] = self.blocks.write_way_in(block, CALLED)
         self._write_steps(count)
         if source.is_unfiled:
             self._keep_code(program, count)
-        self._link()
-        self._publish(count)
+        self.linker.link()
+        self.linker.publish(self.flow, count)
         return block[0].ways_in[CHECKED]
 
     def add_site(self, address: uint64_t, flags: uint32_t) -> int:
@@ -244,7 +229,7 @@ class Translator:
         self._swap(False, address)
         self.has_r10 = False
         if self.flow.steps[index].deferred:
-            self._write_deferred_note(self.links + (self.flow.steps[index].deferred - 1))
+            self._write_deferred_note(self.linker.links + (self.flow.steps[index].deferred - 1))
         self.block = block = self.blocks.get(place)
         if self.is_private:
             self.blocks.forget_block(block)  # of two copies, only one could be found when stale
@@ -347,10 +332,12 @@ class Translator:
         self.addresses.put(0x800F | step[0].detail << 8, 6)
         way: uint32_t = self._way_from(index, target)
         if step[0].defers_note:
-            self._add_link(self.writer.top, index, DEFERRED)
-            self.flow.steps[self.flow.index_at(target - self.flow.start)].deferred = self.link_count
+            self.linker.add(self.writer.top, index, DEFERRED)
+            self.flow.steps[
+                self.flow.index_at(target - self.flow.start)
+            ].deferred = self.linker.count
         else:
-            self._add_link(self.writer.top, target, way)
+            self.linker.add(self.writer.top, target, way)
         self.block = cython.NULL
 
     @cython.cfunc
@@ -372,7 +359,7 @@ class Translator:
             self._fall_through(index, after)
             self.writer.window[end - 1], self.unchecked = self.writer.top - end, unchecked
         if kind in (steps.LOOP, steps.JUMP):
-            self._jump(target, self._way_from(index, target))
+            self.linker.jump(target, self._way_from(index, target))
         elif kind == steps.RETURN and self.unchecked <= _BEFORE_RETURN:
             self.writer.emit(_RETURN, place)
         elif kind == steps.RETURN:
@@ -408,7 +395,7 @@ class Translator:
         self.addresses.load(R10 if way == CALLED else RCX, after)
         self.writer.align(_JUMP_SIZE)
         self.addresses.put(0xE8, _JUMP_SIZE)
-        self._add_link(self.writer.top, target, way)
+        self.linker.add(self.writer.top, target, way)
         # The lea that takes the landing's address comes before a store of nine bytes.
         self.writer.point(stored - 9, self.writer.top)
         self.writer.emit(_LANDING, after - self.origin)
@@ -418,7 +405,7 @@ class Translator:
         self._go_on(index, after)
         # A burst starts deep in calls that ran natively, and their returns go through lookups.
         if not self.is_watched:
-            self._add_link(0, after, PAD)
+            self.linker.add(0, after, PAD)
 
     @cython.cfunc
     def _write_system_call(self, index: cython.int, address: uint64_t) -> cython.void:
@@ -430,21 +417,21 @@ class Translator:
             self.writer.emit(_CLONE, place, _ROUTINES.labels["returned"])
             self.addresses.load(RCX, address + 2)
             self.addresses.put(0xE1FF, 2)  # jmp rcx
-        self._add_link(0, address + 2, PAD)
+        self.linker.add(0, address + 2, PAD)
         self.unchecked = 0
 
     @cython.cfunc
     def _go_on(self, index: cython.int, address: uint64_t) -> cython.void:
         """Leads from a branch that is yet to be committed to the instruction after the step."""
         if self.flow.steps[index].next != index + 1:
-            self._jump(address, self._way_from(index, address))
+            self.linker.jump(address, self._way_from(index, address))
             self.unchecked = 0
 
     @cython.cfunc
     def _fall_through(self, index: cython.int, address: uint64_t) -> cython.void:
         self._swap(False, address)
         self.writer.emit(_STEP_BACK, address - self.origin)
-        self._jump(address, self._way_from(index, address))
+        self.linker.jump(address, self._way_from(index, address))
         self.unchecked = 0
 
     @cython.cfunc
@@ -457,22 +444,6 @@ class Translator:
             label[0].unchecked = max(label[0].unchecked, self.unchecked + 1)
             return CHECKED
         return UNCHECKED if self.unchecked else CHECKED
-
-    @cython.cfunc
-    def _write_pad(self, block: cython.pointer[Block]) -> cython.void:
-        """Writes what a lookup leads to. The block's entry, or a jump to it, must follow."""
-        place: uint64_t = block[0].place
-        address: uint64_t = place + self.origin
-        self.writer.top += -self.writer.top & 7
-        self._add_link(self.writer.top, address, PAD)
-        self.addresses.put(place, 8)
-        self.writer.top += _PAD_HEADER - 8
-        block[0].has_pad = True
-        self.addresses.verify(address, _MISS)
-        if witness := self.source.witness:
-            self.addresses.load(RCX, witness.address)
-            self.writer.emit(_WITNESS, place, _ROUTINES.labels["replaced"], -witness.value % 2**32)
-        self.writer.emit(_ARRIVE, place)
 
     @cython.cfunc
     def _swap(self, swapped: cython.bint, address: uint64_t) -> cython.void:
@@ -509,17 +480,6 @@ class Translator:
         return self.writer.emit_stub(place, resume, reason) + _STUB_COMMITTED
 
     @cython.cfunc
-    def _jump(self, target: uint64_t, way: uint32_t) -> cython.void:
-        self._add_link(self.writer.emit_patchable(_JUMP, target - self.origin), target, way)
-
-    @cython.cfunc
-    @cython.exceptval(check=False)
-    def _add_link(self, end: uint32_t, address: uint64_t, way: uint32_t) -> cython.void:
-        link: cython.pointer[Link] = self.links + self.link_count
-        link[0].end, link[0].address, link[0].way = end, address, way
-        self.link_count += 1
-
-    @cython.cfunc
     def _keep_code(self, program: Program, count: cython.int) -> cython.void:
         step: cython.pointer[Step] = self.flow.steps
         first: cython.int = 0
@@ -530,49 +490,3 @@ class Translator:
                 end: uint32_t = step[index].offset + step[index].size
                 program.keep_code(self.flow.start + start, self.flow.code[start:end])
                 first = index + 1
-
-    @cython.cfunc
-    def _link(self) -> cython.void:
-        """Aims the new branches, and writes what they need that is out of line."""
-        index: cython.int = 0
-        while index < self.link_count:
-            link: Link = self.links[index]
-            index += 1
-            place: uint64_t = link.address - self.origin
-            is_inside: cython.bint = self.lowest <= link.address < self.highest
-            if link.way == DEFERRED:
-                continue
-            if link.way == PAD:
-                if not link.end and is_inside and not self.blocks.get(place)[0].has_pad:
-                    self._write_pad(self.blocks.get(place))
-                    self._jump(link.address, CHECKED)
-            elif link.way == INDIRECT_CALL:
-                self.writer.point(link.end, self.writer.top)
-                self.writer.emit(_TRAMPOLINE, place)
-                self.writer.emit(_CHECKING_LOOKUP, place, _FULL)
-            elif is_inside:
-                self.blocks.link(link.end, self.blocks.get(place), link.way)
-            else:
-                self.writer.point(link.end, self.writer.top)
-                if link.way == CALLED:
-                    self.writer.emit(_CALL_ENTRY, place)
-                self.writer.emit(_SPILL_AFTER_BRANCH, place)
-                self.addresses.load(R10, link.address)
-                self.writer.emit(_CHECKING_LOOKUP, place, _FULL)
-
-    @cython.cfunc
-    def _publish(self, count: cython.int) -> cython.void:
-        index: cython.int
-        for index in range(count):
-            if self.flow.steps[index].is_label:
-                place: uint64_t = self.flow.first_place + self.flow.steps[index].offset
-                self.blocks.link_waiting(self.blocks.find(place))
-        buckets = cython.cast(cython.p_uint, self.writer.window + _PAD_BUCKETS)
-        for index in range(self.link_count):
-            link: Link = self.links[index]
-            if link.way == PAD and link.end:
-                place = link.address - self.origin
-                bucket: uint32_t = cython.cast(uint32_t, (place + (place >> 40)) * _PAD_HASH)
-                header = cython.cast(cython.p_uint, self.writer.window + link.end)
-                header[2] = buckets[bucket >> _PAD_SHIFT]
-                buckets[bucket >> _PAD_SHIFT] = link.end

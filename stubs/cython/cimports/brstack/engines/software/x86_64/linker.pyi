@@ -1,3 +1,5 @@
+from brstack.engines.software.x86_64.linker import Linker as Linker
+
 INDIRECT_CALL: int
 PAD: int
 DEFERRED: int
