@@ -6,6 +6,7 @@ import random
 import re
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.lifetime import RECORD, has_samples, started, wait_until
@@ -13,6 +14,7 @@ from support.programs import REPEATS, build
 from support.tools import missing, record, run
 
 import brstack
+from brstack.engines import procfs
 from brstack.engines.software.sampling import burst_controller
 from brstack.engines.software.sampling.burst_controller import (
     SAMPLED_NS,
@@ -20,6 +22,7 @@ from brstack.engines.software.sampling.burst_controller import (
     BurstController,
     Times,
 )
+from brstack.engines.software.sampling.child_exits import keeps_forking
 
 MODES = {"exact": ("-c", "100003"), "bursts": ()}
 both_modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
@@ -154,6 +157,20 @@ def test_a_recorded_program_can_trace_another(mode):
 def test_the_exits_of_other_threads_children_interrupt_no_wait():
     for _ in range(REPEATS):
         assert record(build("services.c"), "forks").stdout == "0 EINTR\n"
+
+
+@pytest.mark.parametrize(
+    ("threads", "caught", "refusals"),
+    [(2, 0, [1, 0, 1, 1, 0]), (1, 0, [0] * 5), (2, 1 << signal.SIGCHLD - 1, [0] * 5)],
+    ids=["exposed", "one thread", "handled"],
+)
+def test_threads_are_left_alone_while_children_come_and_go(threads, caught, refusals):
+    space = SimpleNamespace(child_faults=0, forking_until=0, was_looked_at=False)
+    looks = (1000, 5), (1030, 5), (1060, 9), (1090, 9), (2000, 9)
+    assert refusals == [
+        keeps_forking(space, procfs.Stat("R", 1, 0, 0, threads, caught, faults), ms * 10**6)
+        for ms, faults in looks
+    ]
 
 
 @both_modes

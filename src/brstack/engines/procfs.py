@@ -109,6 +109,8 @@ class Stat(NamedTuple):
     faults: int
     threads: int
     caught_signals: int
+    # Of the children that it has waited for, so it grows with each.
+    child_faults: int
 
     @property
     def is_kernel_worker(self) -> bool:
@@ -127,7 +129,8 @@ def stat(pid: int, tid: int = 0) -> Stat:
     """Of one thread, or else summed over the process."""
     words = read(pid, f"task/{tid}/stat" if tid else "stat").rpartition(")")[2].split()
     faults = int(words[7]) + int(words[9])
-    return Stat(words[0], int(words[1]), int(words[6]), faults, int(words[17]), int(words[31]))
+    threads, caught, child_faults = int(words[17]), int(words[31]), int(words[8])
+    return Stat(words[0], int(words[1]), int(words[6]), faults, threads, caught, child_faults)
 
 
 def schedule(tid: int) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.view import CacheView
 from brstack.engines.software.output import Output
+from brstack.engines.software.sampling import child_exits
 from brstack.engines.software.sampling.burst_controller import (
     SAMPLED_NS,
     WARM_UP_NS,
@@ -90,6 +91,10 @@ class Bursts:
         if burst is None or burst.is_over or self._left(task, burst) <= 0:
             return False
         if not burst.is_inspected:
+            # It may have forked between the scheduler's look and its stop.
+            if child_exits.could_interrupt(*task.ids, procfs.stat(*task.ids)):
+                burst.is_over = True
+                return False
             burst.is_inspected, burst.is_filtered = True, inspect(task, space)
         return True
 

@@ -4,13 +4,13 @@ Between its bursts a thread has no tracer, so signals, forks and debuggers work 
 """
 
 import os
-import signal
 import time
 from collections import Counter
 from collections.abc import Container
 from contextlib import suppress
 
 from brstack.engines import procfs
+from brstack.engines.software.sampling import child_exits
 from brstack.engines.software.sampling.burst_controller import BurstController
 from brstack.engines.software.sampling.bursts import Bursts
 from brstack.engines.software.sampling.census import Census, Running
@@ -97,7 +97,7 @@ class Scheduler:
             return _SLOW_OUTPUT
         try:
             space = self._space_of(pid, tid, now)
-            reason = space.refusal or _passing_refusal(pid, tid, self._census.processes)
+            reason = space.refusal or _passing_refusal(space, tid, self._census.processes, now)
             if reason or not attach.seize(tid):
                 return reason
         except Unrecordable as error:
@@ -125,11 +125,11 @@ class Scheduler:
         return self._tracees.meet(tid, pid)
 
 
-def _passing_refusal(pid: int, tid: int, recorded: Container[int]) -> str:
-    stat = procfs.stat(pid, tid)
+def _passing_refusal(space: Space, tid: int, recorded: Container[int], now: int) -> str:
+    stat = procfs.stat(space.pid, tid)
     if stat.parent in recorded and images.links_of(stat.parent).ptrace:
         return "its parent may trace it, at a moment that bursts would miss; use -c N"
-    # The kernel queues even an ignored signal for a traced thread, and may wake another for it.
-    if stat.threads > 1 and not stat.catches(signal.SIGCHLD) and procfs.children(pid, tid):
-        return "a child's exit could interrupt another thread's system call; use -c N"
+    is_forking = child_exits.keeps_forking(space, stat, now)
+    if is_forking or child_exits.could_interrupt(space.pid, tid, stat):
+        return child_exits.REASON
     return ""

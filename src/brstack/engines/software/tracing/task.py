@@ -58,6 +58,9 @@ class Space:
         # Under bursts: the status that the last inspection saw, and why there may be no more.
         self.status: dict[str, str] = {}
         self.refusal = ""
+        # Under bursts: what tells whether its children come and go.
+        self.child_faults = self.forking_until = 0
+        self.was_looked_at = False
         # Under bursts: it has put something of its own where the cache was.
         self.has_lost_cache = False
         # Threads kept stopped until an injection or a move is over.
