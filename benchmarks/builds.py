@@ -25,7 +25,9 @@ PERL = "my %n; $n{$_ * 7919 % 97}++ for 1..45000; print qq($_ $n{$_}\\n) for key
 AWK = "{ for (i = 1; i <= NF; i++) n[$i]++ } END { for (w in n) print n[w], w }"
 BASH = 'for ((i = 0; i < 250000; i++)); do s="${i//1/x}"; n=$((n + ${#s})); done; echo $n'
 TCL = "proc f n { expr {$n < 2 ? $n : [f [expr {$n - 1}]] + [f [expr {$n - 2}]]} }; puts [f 32]"
-SHORT_PROGRAMS = "gawk", "bash", "tclsh", "sort", "sed", "objdump"
+JQ = "[range(600000) | {a: ., b: tostring}] | map(.b | length) | add"
+M4 = "define(f,`ifelse($1,0,,`f(decr($1))')')f(1500000)"
+SHORT_PROGRAMS = "gawk", "bash", "tclsh", "sort", "sed", "objdump", "zstd", "jq", "bc", "grep", "m4"
 
 
 def unpacked(folder, source):
@@ -45,6 +47,8 @@ def script(name, folder, source, scale, emulated):
     cc = f"gcc -wrapper {run}" if emulated else "gcc "
     files = [str(SMALL_FILES[n % len(SMALL_FILES)]) for n in range(int(72 * scale))]
     (folder / "fib.tcl").write_text(TCL)
+    (folder / "count.m4").write_text(M4)
+    (folder / "pi.bc").write_text("scale = 1700; 4 * a(1); halt\n")
     make = {
         "gcc": lambda: f"for f in {' '.join(files)}; do {cc} -w -O2 -c $f -o out.o; done",
         "scripts": lambda: (
@@ -64,6 +68,13 @@ def script(name, folder, source, scale, emulated):
             rf"exec {run}sed -E 's/([a-z]+)_([a-z]+)/\2_\1/g' {workloads.text(folder, 45)}"
         ),
         "objdump": lambda: f"exec {run}objdump -d {shutil.which('gdb')}",
+        "zstd": lambda: f"exec {run}zstd -9 --single-thread -c {workloads.text(folder, 45)}",
+        "jq": lambda: f"exec {run}jq -n '{JQ}'",
+        "bc": lambda: f"exec {run}bc -l pi.bc",
+        "grep": lambda: (  # grep stops at the first match if its output is /dev/null
+            rf"{run}grep -cE '(\w+) .*[0-9]{{2}}\b' {workloads.text(folder, 45)} > count"
+        ),
+        "m4": lambda: f"exec {run}m4 count.m4",
     }
     return ["sh", "-c", make[name]()]
 
