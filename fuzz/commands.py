@@ -2,9 +2,9 @@
 
 from random import Random
 
-from brstack.analysis.grouping import KEYS
 from brstack.api.report import VIEWS
 from brstack.outputs.script.fields import ALL_FIELDS
+from brstack.profile.grouping import KEYS
 
 _FILTERS = "any_call", "cond,u", "any_ret,k", "stack", "any,save_type,priv", "in_tx"
 

@@ -7,7 +7,6 @@ __version__ = "0.1.0"
 
 # Each public name has one line here, for type checkers, and one in _HOMES.
 if TYPE_CHECKING:
-    from brstack.analysis.samples import Only as Only
     from brstack.api.annotate import annotate as annotate
     from brstack.api.diff import diff as diff
     from brstack.api.doctor import doctor as doctor
@@ -16,26 +15,27 @@ if TYPE_CHECKING:
     from brstack.api.merge import merge as merge
     from brstack.api.open import Recording as Recording
     from brstack.api.open import open as open
+    from brstack.api.open_trace import Trace as Trace
+    from brstack.api.open_trace import open_trace as open_trace
     from brstack.api.optimize import optimize as optimize
     from brstack.api.profile import load_profile as load_profile
     from brstack.api.record import record as record
-    from brstack.api.recorder import RecordResult as RecordResult
+    from brstack.api.record_job import RecordResult as RecordResult
     from brstack.api.report import report as report
     from brstack.api.selftest import selftest as selftest
     from brstack.api.trace import trace as trace
-    from brstack.api.tracer import TraceResult as TraceResult
-    from brstack.api.traces import Trace as Trace
-    from brstack.api.traces import open_trace as open_trace
+    from brstack.api.trace_job import TraceResult as TraceResult
     from brstack.model.branch import Branch as Branch
     from brstack.model.branch import BranchType as BranchType
     from brstack.model.errors import BrstackError as BrstackError
     from brstack.model.errors import BrstackWarning as BrstackWarning
     from brstack.model.filters import BranchFilter as BranchFilter
-    from brstack.model.profile import Profile as Profile
     from brstack.model.runs import Run as Run
     from brstack.model.runs import RunBatch as RunBatch
     from brstack.outputs.listing import Listing as Listing
     from brstack.outputs.table import Report as Report
+    from brstack.profile.counts import Profile as Profile
+    from brstack.profile.selection import Only as Only
     from brstack.symbols.options import SymbolOptions as SymbolOptions
 
 _HOMES = {
@@ -44,11 +44,11 @@ _HOMES = {
     "BranchType": "model.branch",
     "BrstackError": "model.errors",
     "BrstackWarning": "model.errors",
-    "RecordResult": "api.recorder",
+    "RecordResult": "api.record_job",
     "Recording": "api.open",
     "Listing": "outputs.listing",
-    "Only": "analysis.samples",
-    "Profile": "model.profile",
+    "Only": "profile.selection",
+    "Profile": "profile.counts",
     "Report": "outputs.table",
     "Run": "model.runs",
     "RunBatch": "model.runs",
@@ -66,9 +66,9 @@ _HOMES = {
     "record": "api.record",
     "selftest": "api.selftest",
     "trace": "api.trace",
-    "open_trace": "api.traces",
-    "Trace": "api.traces",
-    "TraceResult": "api.tracer",
+    "open_trace": "api.open_trace",
+    "Trace": "api.open_trace",
+    "TraceResult": "api.trace_job",
 }
 
 if not TYPE_CHECKING:

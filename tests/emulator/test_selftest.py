@@ -9,7 +9,7 @@ from support.foreign import TRIPLETS, cross_compile, disassembly, kernel, named_
 from support.tools import brstack, needs_x86_64, run
 
 import brstack as api
-from brstack.analysis.conformance.workloads import build
+from brstack.engines.conformance.workloads import build
 from brstack.engines.emulator.targets import TARGETS
 
 

@@ -12,15 +12,16 @@ from support.tools import needs_x86_64
 
 import brstack
 from brstack.formats.perf_data.writer import Writer
-from brstack.formats.profile_file import MergedProfile, encode, read_profile_file
 from brstack.formats.trace.writer import TraceWriter
+from brstack.model.binary import UNKNOWN, Binary
 from brstack.model.branch import Branch, BranchType
 from brstack.model.description import BASIC_FIELDS, Description, SampledEvent
 from brstack.model.events import Code, Comm, Exit, Fork, Lost, Mapping, TraceError
 from brstack.model.filters import BranchFilter
-from brstack.model.profile import UNKNOWN, WIDTH, Binary, Profile
-from brstack.model.rows import Rows
 from brstack.model.runs import ABSENT, CONTIGUOUS, STARTS, STOPS, TRACED, Run, RunBatch
+from brstack.profile.counts import WIDTH, Profile
+from brstack.profile.merged_file import MergedProfile, encode, read_profile_file
+from brstack.util.rows import Rows
 
 
 class Maker(Random):

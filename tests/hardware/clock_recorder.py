@@ -10,8 +10,8 @@ import time
 
 from support import pmu
 
+from brstack.engines.common.request import Request
 from brstack.engines.hardware import session
-from brstack.engines.request import Request
 from brstack.formats.perf_data.abi import Sample
 from brstack.formats.perf_data.writer import Writer
 from brstack.model.description import Description

@@ -10,8 +10,8 @@ from support.tools import BRSTACK, brstack, needs_x86_64, run, tool
 import brstack as api
 from brstack.engines import hardware
 from brstack.engines.choose import choose
+from brstack.engines.common.request import Request
 from brstack.engines.hardware import host, kernel
-from brstack.engines.request import Request
 from brstack.model.errors import UnsupportedError, UsageError
 
 pytestmark = needs_x86_64

@@ -15,8 +15,8 @@ from support.synthetic import BASE, mapping, stack, write_recording
 from support.tools import brstack as command
 
 import brstack
-from brstack.analysis.binary import counts_in
 from brstack.model.errors import BrstackError, BrstackWarning, FormatError
+from brstack.profile.one_binary import counts_in
 
 
 @pytest.fixture

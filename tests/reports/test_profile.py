@@ -9,12 +9,12 @@ import pytest
 from support.synthetic import BASE, compile_program, mapping, stack, write_recording
 
 from brstack import BranchFilter, load_profile
-from brstack.analysis.binary import OUTSIDE, counts_in
 from brstack.model.branch import MISPREDICTED, NOT_TAKEN, SPECULATION_SHIFT, Speculation
 from brstack.model.description import SampledEvent
 from brstack.model.errors import BrstackWarning, UsageError
 from brstack.model.events import Mapping
-from brstack.model.rows import Rows
+from brstack.profile.one_binary import OUTSIDE, counts_in
+from brstack.util.rows import Rows
 
 WRONG_PATH = Speculation.SPEC_WRONG_PATH << SPECULATION_SHIFT
 KERNEL = 0xFFFF_FFFF_8100_0000

@@ -116,4 +116,4 @@ def test_a_bar_appears_only_for_long_work_on_a_terminal(trips, tmp_path):
         assert on_terminal(*redirected, feed=slowly) == result
     assert (tmp_path / "errors").read_text() == ""
     imports = on_terminal(sys.executable, "-X", "importtime", "-m", "brstack", "info", cwd=trips)
-    assert "brstack.model.progress" in imports and "tqdm" not in imports
+    assert "brstack.util.progress" in imports and "tqdm" not in imports

@@ -14,7 +14,7 @@ from support.programs import REPEATS, build
 from support.tools import missing, record, run
 
 import brstack
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 from brstack.engines.software.sampling import burst_controller
 from brstack.engines.software.sampling.burst_controller import (
     SAMPLED_NS,

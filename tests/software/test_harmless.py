@@ -10,7 +10,7 @@ import pytest
 from support.programs import HAZARDS, REPEATS, build, hazard
 from support.tools import BRSTACK, missing, record, run, tool
 
-from brstack.engines.launch import shell_status
+from brstack.engines.common.launch import shell_status
 from brstack.engines.software import HIGHEST_FREQUENCY
 
 MODES = {"exact": ("-c", 100_003), "bursts": (), "most bursts": ("-F", HIGHEST_FREQUENCY)}

@@ -145,7 +145,7 @@ def test_a_command_outlives_a_killed_recorder_and_what_was_written_opens(mode):
 def test_a_command_outlives_a_recorder_that_fails(mode):
     failing = (
         "import sys; from brstack.cli.main import main\n"
-        "from brstack.engines.software.output import Output\n"
+        "from brstack.engines.common.output import Output\n"
         "Output.end_round = lambda self, now, rounds=[*range(4)]: rounds.pop()\n"
         "sys.exit(main())"
     )

@@ -2,9 +2,9 @@
 
 import errno
 
+from brstack.engines.common.request import Request
 from brstack.engines.hardware.host import Host, Pmu
 from brstack.engines.hardware.plan import negotiate
-from brstack.engines.request import Request
 from brstack.formats.perf_data.abi import AttrFlag
 from brstack.model.filters import BranchFilter
 

@@ -15,13 +15,13 @@ from support.tools import brstack as command
 from support.tools import reference_perf, run
 
 import brstack
+from brstack.execution import numbering
 from brstack.formats.intel_pt import session
 from brstack.formats.trace.writer import TraceWriter
 from brstack.model.branch import Branch, BranchType
 from brstack.model.description import Description
 from brstack.model.events import Code, Fork
 from brstack.model.runs import STARTS, STOPS, TRACED, Run, RunBatch
-from brstack.stream import spans
 
 SOURCE = r"""
 #include <pthread.h>
@@ -110,7 +110,7 @@ def test_forgetting_spans_to_save_memory_changes_nothing(traced, monkeypatch):
             return addresses, list(trace.calls(tid)), list(trace.layers(tid)[1])
 
     expected = everything()
-    monkeypatch.setattr(spans, "_MOST_KEPT", 10)
+    monkeypatch.setattr(numbering, "_MOST_KEPT", 10)
     assert everything() == expected
 
 

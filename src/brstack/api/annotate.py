@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterable
 
-from brstack.analysis.annotation import Annotator
-from brstack.analysis.naming import find_function
+from brstack.api.function_profile import survey
 from brstack.api.profile import Path, as_names
-from brstack.api.survey import survey
 from brstack.model.errors import warn
-from brstack.model.profile import Profile
 from brstack.outputs.listing import Listing
+from brstack.profile.annotation import Annotator
+from brstack.profile.counts import Profile
+from brstack.profile.naming import find_function
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 from brstack.symbols.sources import SourceFiles
 

@@ -3,18 +3,18 @@
 import os
 from collections.abc import Callable, Sequence
 
-from brstack.analysis.grouping import PROFILE_KEYS, Grouping, Value, parse_keys
-from brstack.analysis.overlap import overlap, with_common_binaries
-from brstack.analysis.places import Numbering, Places
-from brstack.analysis.samples import EVERYTHING, Only
 from brstack.api.profile import Path, load_profile
 from brstack.model.errors import BrstackError, UsageError, warn
-from brstack.model.profile import Profile
-from brstack.model.rows import Rows
 from brstack.outputs.table import Report
 from brstack.outputs.views import Columns, edge_ends
+from brstack.profile.counts import Profile
+from brstack.profile.grouping import PROFILE_KEYS, Grouping, Value, parse_keys
+from brstack.profile.overlap import overlap, with_common_binaries
+from brstack.profile.selection import EVERYTHING, Only
+from brstack.profile.symbolizer import Numbering, Places
 from brstack.symbols.images import Images
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+from brstack.util.rows import Rows
 
 _Counted = tuple[list[Rows], Callable[[Rows], Columns]]
 

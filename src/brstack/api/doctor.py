@@ -8,9 +8,9 @@ from typing import NamedTuple
 from brstack.api.record import record
 from brstack.engines import hardware
 from brstack.engines.choose import checked_engine
+from brstack.engines.common.request import Request
 from brstack.engines.emulator.guest.boards import BOARDS
 from brstack.engines.emulator.targets import TARGETS, find_qemu
-from brstack.engines.request import Request
 from brstack.engines.software.tracing.permission import attach_obstacle
 from brstack.model.errors import BrstackError, UnsupportedError
 from brstack.model.filters import KINDS, BranchFilter

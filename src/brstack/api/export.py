@@ -62,7 +62,7 @@ def export(
     if len(paths) != 1:
         raise UsageError(f"export {format} takes one recording, not {len(paths)}")
     if format in TRACE_FORMATS:
-        from brstack.api.traces import Trace
+        from brstack.api.open_trace import Trace
 
         with Trace(paths[0], symbols) as trace:
             return TRACE_FORMATS[format].write(trace, output, tid, options)

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from brstack.analysis.binary import BinaryCounts, counts_in
 from brstack.api.profile import Path, load_profile
 from brstack.formats.whole_file import write_whole
 from brstack.model.errors import UsageError, warn
 from brstack.outputs.optimisers import checks, text, tools
+from brstack.profile.one_binary import BinaryCounts, counts_in
 from brstack.symbols.elf import Elf
 
 

@@ -4,21 +4,21 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 
-from brstack.analysis import flames
-from brstack.analysis.annotation import Annotation, Annotator
-from brstack.analysis.execution import Choice, Execution
-from brstack.analysis.functions import Function
+from brstack.api.function_profile import survey
 from brstack.api.open import Recording
-from brstack.api.survey import survey
+from brstack.execution.replay import Choice, Execution
 from brstack.formats.whole_file import write_whole
-from brstack.model import progress
 from brstack.model.errors import BrstackError, UsageError, warn
 from brstack.model.events import Event
 from brstack.outputs.html.page import page
 from brstack.outputs.summary import Summary
+from brstack.profile import flames
+from brstack.profile.annotation import Annotation, Annotator
+from brstack.profile.functions import Function
 from brstack.symbols.blocks import CodeBook
 from brstack.symbols.options import SymbolOptions
 from brstack.symbols.sources import SourceFiles
+from brstack.util import progress
 
 _USUAL_FUNCTIONS = 50
 _LISTED = 3

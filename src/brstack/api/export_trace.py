@@ -8,7 +8,7 @@ from brstack.formats.whole_file import whole_file
 from brstack.model.errors import BrstackError, UsageError
 
 if TYPE_CHECKING:
-    from brstack.api.traces import Trace
+    from brstack.api.open_trace import Trace
 
 
 class TraceOptions(NamedTuple):
@@ -30,7 +30,7 @@ class Written(NamedTuple):
 
 
 def _ctf(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> Written:
-    from brstack.analysis.execution import EVERYTHING, Choice
+    from brstack.execution.replay import EVERYTHING, Choice
     from brstack.outputs.traces.ctf import MOST_EVENTS, write_ctf
 
     wanted = _layer_test("0-" if options.layers is None else options.layers)
@@ -42,7 +42,7 @@ def _ctf(trace: "Trace", output: str, tid: int | None, options: TraceOptions) ->
 
 
 def _perfetto(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> Written:
-    from brstack.analysis.execution import EVERYTHING, Choice
+    from brstack.execution.replay import EVERYTHING, Choice
     from brstack.outputs.traces.perfetto import MOST_SLICES, Timeline
 
     within = EVERYTHING if options.within is None else options.within
@@ -55,7 +55,7 @@ def _perfetto(trace: "Trace", output: str, tid: int | None, options: TraceOption
 
 
 def _perf(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> Written:
-    from brstack.analysis.execution import Choice
+    from brstack.execution.replay import Choice
     from brstack.outputs.traces.samples import write_samples
 
     choice = Choice(trace.name, tid, takes_all=True)
@@ -66,7 +66,7 @@ def _perf(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -
 
 
 def _intel_pt(trace: "Trace", output: str, tid: int | None, options: TraceOptions) -> Written:
-    from brstack.analysis.execution import Choice
+    from brstack.execution.replay import Choice
     from brstack.outputs.traces.bundle import write_bundle
 
     if trace.description.arch != "x86_64":

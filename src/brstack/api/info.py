@@ -3,25 +3,18 @@
 import os
 from collections import Counter
 
-from brstack.analysis.counting import TraceCounter
-from brstack.analysis.grouping import FLAG_KEYS
 from brstack.api.open import Recording
 from brstack.api.open import open as open_recording
 from brstack.api.profile import Path, parts
-from brstack.formats.profile_file import VERSION, is_profile_file, read_profile_file
+from brstack.model.branch import TYPE_BITS
 from brstack.model.description import Description
 from brstack.model.events import Event, Lost
-from brstack.model.profile import (
-    COUNT,
-    CYCLES,
-    DETAIL,
-    MISPREDICTS,
-    TARGET_BINARY,
-    TYPE_BITS,
-    Profile,
-)
 from brstack.model.runs import HEADER, RunBatch
 from brstack.outputs.summary import BinarySummary, Summary
+from brstack.profile.counting import TraceCounter
+from brstack.profile.counts import COUNT, CYCLES, DETAIL, MISPREDICTS, TARGET_BINARY, Profile
+from brstack.profile.grouping import FLAG_KEYS
+from brstack.profile.merged_file import VERSION, is_profile_file, read_profile_file
 from brstack.symbols.images import Images
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 

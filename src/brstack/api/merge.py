@@ -8,14 +8,14 @@ from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from brstack.analysis.inputs import Input, Problem, expand, explain, select
 from brstack.api.open import open as open_recording
 from brstack.api.profile import Path, as_names, count
-from brstack.formats.profile_file import MergedProfile, encode, is_profile_file, read_profile_file
 from brstack.formats.whole_file import check_writable, write_whole
-from brstack.model import progress
 from brstack.model.errors import BrstackError, BrstackWarning, FormatError, UsageError, warn
-from brstack.model.profile import Profile, sum_profiles
+from brstack.profile.counts import Profile, sum_profiles
+from brstack.profile.inputs import Input, Problem, expand, explain, select
+from brstack.profile.merged_file import MergedProfile, encode, is_profile_file, read_profile_file
+from brstack.util import progress
 
 # A task sums this much input, at most, before it reports. Less is lost if its worker dies, and
 # more spares the driver from adding up a profile for every file.

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from brstack.formats.detect import ThreadReader, reader_for
 from brstack.formats.input_file import InputFile
-from brstack.model import progress
 from brstack.model.description import Description
 from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Event, TraceError
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import Run, RunBatch
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+from brstack.util import progress
 
 if TYPE_CHECKING:
     import pyarrow
@@ -77,7 +77,7 @@ class Recording:
         """As `events`, but a complete trace comes as consecutive stacks of 32 branches."""
         events = self._while_intact(self.reader.events())
         if self.description.is_trace:
-            from brstack.stream.stacks import as_samples
+            from brstack.stream.from_trace import as_samples
 
             events = as_samples(events)
         return self._refined(events, branch_filter, spaces)

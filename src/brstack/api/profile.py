@@ -6,17 +6,17 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import TypeVar
 
-from brstack.analysis.counting import ContextOf, TraceCounter
 from brstack.api.open import Recording
 from brstack.api.open import open as open_recording
 from brstack.formats.perf_data.reader import PerfDataReader
 from brstack.formats.perf_data.store import BATCH_BYTES
-from brstack.formats.profile_file import is_profile_file, read_profile_file
 from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Event
-from brstack.model.forks import shares, usable_cores
-from brstack.model.profile import Profile, sum_profiles
 from brstack.model.runs import RunBatch
+from brstack.profile.counting import ContextOf, TraceCounter
+from brstack.profile.counts import Profile, sum_profiles
+from brstack.profile.merged_file import is_profile_file, read_profile_file
+from brstack.util.workers import shares, usable_cores
 
 Path = str | os.PathLike[str]
 
@@ -34,7 +34,7 @@ def load_profile(paths: Path | Iterable[Path], tid: int | None = None) -> Profil
     names = as_names(paths)
     if len(names) == 1:
         return _load(names[0], tid)
-    from brstack.analysis.inputs import select
+    from brstack.profile.inputs import select
 
     inputs, repeats, failures = select(names)
     for path, reason in failures:

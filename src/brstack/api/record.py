@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from brstack.api.apart import Path, Stream, absolute, arguments_of, run_apart
-from brstack.api.recorder import Job, RecordResult, run_job
-from brstack.engines.request import Request
+from brstack.api.record_job import Job, RecordResult, run_job
+from brstack.api.subprocess import Path, Stream, absolute, arguments_of, run_apart
+from brstack.engines.common.request import Request
 from brstack.model.filters import BranchFilter
 
 

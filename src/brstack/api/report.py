@@ -4,32 +4,32 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
-from brstack.analysis.counting import TraceCounter
-from brstack.analysis.grouping import PROFILE_KEYS, Grouping, Value, flag_mask, parse_keys
-from brstack.analysis.places import Places
-from brstack.analysis.samples import EVERYTHING, Contexts, Only
 from brstack.api.open import Recording
 from brstack.api.open import open as open_recording
 from brstack.api.profile import Path, counted, in_halves, parts
-from brstack.formats.profile_file import is_profile_file, read_profile_file
+from brstack.model.branch import TYPE_BITS
 from brstack.model.errors import UnsupportedError, UsageError, warn
 from brstack.model.events import Event
-from brstack.model.forks import usable_cores
-from brstack.model.profile import (
+from brstack.outputs import views
+from brstack.outputs.table import Report
+from brstack.outputs.views import View
+from brstack.profile.counting import TraceCounter
+from brstack.profile.counts import (
     CROSSES_2M,
     CROSSES_4K,
     CYCLES,
-    TYPE_BITS,
     BinaryNumbers,
     Profile,
     renumbered,
 )
-from brstack.model.rows import Rows
-from brstack.outputs import views
-from brstack.outputs.table import Report
-from brstack.outputs.views import View
+from brstack.profile.grouping import PROFILE_KEYS, Grouping, Value, flag_mask, parse_keys
+from brstack.profile.merged_file import is_profile_file, read_profile_file
+from brstack.profile.selection import EVERYTHING, Contexts, Only
+from brstack.profile.symbolizer import Places
 from brstack.symbols.images import Images
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+from brstack.util.rows import Rows
+from brstack.util.workers import usable_cores
 
 _DRAW = {
     "types": views.types,

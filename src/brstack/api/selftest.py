@@ -11,20 +11,20 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 from typing import Literal, NamedTuple
 
-from brstack.analysis.conformance.checks import Checker
-from brstack.analysis.conformance.workloads import build
-from brstack.api.apart import Path
 from brstack.api.open import Recording
 from brstack.api.record import record
+from brstack.api.subprocess import Path
 from brstack.engines import hardware
 from brstack.engines.choose import choose
+from brstack.engines.common.request import Request
+from brstack.engines.conformance.checks import Checker
+from brstack.engines.conformance.workloads import build
 from brstack.engines.emulator.guest.boards import kernel_machine
 from brstack.engines.emulator.targets import TARGETS, Target
-from brstack.engines.request import Request
 from brstack.formats.whole_file import write_whole
-from brstack.model import progress
 from brstack.model.errors import BrstackError, BrstackWarning, UnsupportedError, UsageError
 from brstack.model.filters import BranchFilter
+from brstack.util import progress
 
 # This "engine" is the installed perf, whose entries reach the checks just as the driver gave them.
 PERF = "perf"

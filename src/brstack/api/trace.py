@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from brstack.api.apart import Path, Stream, absolute, arguments_of, run_apart
-from brstack.api.tracer import TraceJob, TraceResult, run_trace
-from brstack.engines.request import Request
+from brstack.api.subprocess import Path, Stream, absolute, arguments_of, run_apart
+from brstack.api.trace_job import TraceJob, TraceResult, run_trace
+from brstack.engines.common.request import Request
 from brstack.formats.detect import DEFAULT_TRACE
 
 

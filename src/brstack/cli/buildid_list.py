@@ -7,8 +7,8 @@ from brstack.api.open import Recording
 from brstack.cli.input_option import add_input_option, input_path
 from brstack.model.errors import FormatError
 from brstack.model.events import Mapping
-from brstack.model.text import printable
 from brstack.symbols.elf import Elf
+from brstack.util.text import printable
 
 EXAMPLES = """
 brstack buildid-list -i perf.data

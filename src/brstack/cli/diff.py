@@ -3,11 +3,11 @@
 import argparse
 import sys
 
-from brstack.analysis.grouping import PROFILE_KEYS
-from brstack.analysis.samples import Only
 from brstack.api.diff import diff
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.table_options import add_table_options
+from brstack.profile.grouping import PROFILE_KEYS
+from brstack.profile.selection import Only
 
 EXAMPLES = """
 brstack diff before.data after.data       # one build, edge by edge

@@ -2,7 +2,7 @@
 
 import argparse
 
-from brstack.engines.request import Request
+from brstack.engines.common.request import Request
 
 
 def add_emulator_options(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,10 @@
 import argparse
 import sys
 
-from brstack.analysis.execution import Choice
-from brstack.api.traces import Trace
+from brstack.api.open_trace import Trace
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.trace_options import add_trace_options
+from brstack.execution.replay import Choice
 from brstack.model.errors import UsageError
 from brstack.outputs.traces.insns import print_addresses, print_listing
 

@@ -3,12 +3,12 @@
 import argparse
 import sys
 
-from brstack.api.recorder import Job, run_job
+from brstack.api.record_job import Job, run_job
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
 from brstack.cli.lists import numbers
 from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
-from brstack.engines.request import Request
+from brstack.engines.common.request import Request
 from brstack.model.filters import BranchFilter
 
 EXAMPLES = """

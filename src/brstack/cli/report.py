@@ -3,13 +3,13 @@
 import argparse
 import sys
 
-from brstack.analysis.grouping import KEYS
-from brstack.analysis.samples import Only
 from brstack.api.report import VIEWS, report
 from brstack.cli.input_option import add_input_option, input_path
 from brstack.cli.lists import numbers, words
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.table_options import add_table_options
+from brstack.profile.grouping import KEYS
+from brstack.profile.selection import Only
 
 EXAMPLES = """
 brstack report

@@ -5,14 +5,14 @@ import os
 import warnings
 from collections import Counter
 
-from brstack.analysis.conformance.workloads import WORKLOADS
-from brstack.api.recorder import Job, run_job
+from brstack.api.record_job import Job, run_job
 from brstack.api.selftest import PERF, SelfTest, selftest, target_for, write_workload
 from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
-from brstack.engines.request import Request
+from brstack.engines.common.request import Request
+from brstack.engines.conformance.workloads import WORKLOADS
 from brstack.model.errors import UsageError
-from brstack.model.text import printable
+from brstack.util.text import printable
 
 EXAMPLES = """
 brstack selftest --engine software

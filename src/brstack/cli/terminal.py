@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from brstack.model import progress
-from brstack.model.text import printable
 from brstack.outputs.colour import paint, wants_colour
+from brstack.util import progress
+from brstack.util.text import printable
 
 # These print as they go, so a bar would mix with their text, or with a pager's.
 _STREAMING = ("script", "insns", "calls")

@@ -3,13 +3,13 @@
 import argparse
 import sys
 
-from brstack.api.tracer import TraceJob, run_trace
+from brstack.api.trace_job import TraceJob, run_trace
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
 from brstack.cli.lists import numbers
 from brstack.cli.record import command_of
 from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
-from brstack.engines.request import Request
+from brstack.engines.common.request import Request
 from brstack.formats.detect import DEFAULT_TRACE
 
 EXAMPLES = """

@@ -3,7 +3,7 @@
 import importlib
 from typing import Protocol, cast
 
-from brstack.engines.request import Notify, Request, Sink, TraceSink
+from brstack.engines.common.request import Notify, Request, Sink, TraceSink
 from brstack.model.description import SampledEvent
 from brstack.model.errors import UnsupportedError, UsageError
 

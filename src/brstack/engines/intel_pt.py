@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from brstack.engines import launch
-from brstack.engines.request import Notify, Request, Sink
+from brstack.engines.common import launch
+from brstack.engines.common.request import Notify, Request, Sink
 from brstack.formats.detect import reader_for
 from brstack.formats.input_file import InputFile
 from brstack.model.description import SampledEvent

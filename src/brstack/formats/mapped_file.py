@@ -22,8 +22,8 @@ from cython.cimports.brstack.formats.signals import (
     raise_signal,
     sigaction,
 )
-from cython.cimports.brstack.model.bits import bytes_start
 from cython.cimports.brstack.model.layout import Bytes
+from cython.cimports.brstack.util.bits import bytes_start
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memset
 

@@ -14,7 +14,7 @@ from brstack.model.errors import UnsupportedError
 from brstack.model.events import Event
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import CONTIGUOUS, RunBatch
-from brstack.model.text import printable
+from brstack.util.text import printable
 
 try:
     import pyarrow

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from brstack.analysis.annotation import JUMPS, Annotation, Block, Exit, SourceLine
+from brstack.profile.annotation import JUMPS, Annotation, Block, Exit, SourceLine
 
 # Each figure's heading, by its field in a line.
 FIGURES = {

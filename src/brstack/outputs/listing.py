@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import TextIO
 
-from brstack.analysis.annotation import Annotation
-from brstack.model.text import printable
 from brstack.outputs import colour
 from brstack.outputs.code_lines import FIGURES, Line, code_lines, percentage
+from brstack.profile.annotation import Annotation
+from brstack.util.text import printable
 
 _STYLES = {"source": colour.CYAN, "target": colour.MAGENTA, "fold": colour.DIM}
 

@@ -4,7 +4,7 @@ import shlex
 from typing import NamedTuple
 
 from brstack.model.description import Description, SampledEvent
-from brstack.model.text import printable
+from brstack.util.text import printable
 
 _LISTED = 20
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import TextIO
 
-from brstack.analysis.grouping import Value
 from brstack.outputs import colour
+from brstack.profile.grouping import Value
 
 FORMATS = ("text", "csv", "json")
 

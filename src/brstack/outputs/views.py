@@ -4,11 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from brstack.analysis.grouping import Grouping, Value
-from brstack.analysis.loops import find_loops
-from brstack.analysis.places import Phrases, Places, hexadecimal, labels, type_name
 from brstack.model.branch import BranchType
-from brstack.model.profile import (
+from brstack.profile.counts import (
     COUNT,
     CROSSES_2M,
     CROSSES_4K,
@@ -20,7 +17,10 @@ from brstack.model.profile import (
     TARGET_BINARY,
     Profile,
 )
-from brstack.model.rows import Rows
+from brstack.profile.grouping import Grouping, Value
+from brstack.profile.loops import find_loops
+from brstack.profile.symbolizer import Phrases, Places, hexadecimal, labels, type_name
+from brstack.util.rows import Rows
 
 Columns = dict[str, Sequence[Value]]
 

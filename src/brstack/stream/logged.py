@@ -5,9 +5,9 @@ import struct
 from typing import NamedTuple
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, new_bytes
 from cython.cimports.brstack.model.layout import Entry, Header
 from cython.cimports.brstack.stream.log_cursor import cursor_at, entry_of
+from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes
 from cython.cimports.libc.stdint import uint64_t
 
 from brstack.model.runs import RunBatch

@@ -5,7 +5,7 @@ A ticket is two native 64-bit words: a time, and a number by which its owner fin
 """
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_words
+from cython.cimports.brstack.util.bits import bytearray_words
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy
 

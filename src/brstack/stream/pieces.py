@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.brstack.util.bits import bytearray_start
 from cython.cimports.libc.stdint import uint64_t
 
 from brstack.model import runs

@@ -4,8 +4,8 @@
 from functools import cache
 
 import cython
-from cython.cimports.brstack.model.arrays import append
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.brstack.util.arrays import append
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memmove
 

@@ -4,7 +4,6 @@
 import re
 
 import cython
-from cython.cimports.brstack.model.bits import bytes_start
 from cython.cimports.brstack.symbols.runtime import (
     RTLD_LAZY,
     Demangler,
@@ -13,10 +12,11 @@ from cython.cimports.brstack.symbols.runtime import (
     free,
     text_before,
 )
+from cython.cimports.brstack.util.bits import bytes_start
 
 from brstack.model.errors import UnsupportedError
-from brstack.model.text import printable
 from brstack.symbols.name_bombs import is_bomb
+from brstack.util.text import printable
 
 _RUST_LEGACY = rb"_ZN([\w$.]+)17h[0-9a-f]{16}E(\..*)?"
 _RUST_ESCAPE = rb"\$(\w+)\$|\.\."

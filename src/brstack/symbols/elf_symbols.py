@@ -4,7 +4,6 @@ import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from brstack.model.rows import ALL_BITS, Rows
 from brstack.symbols import elf as abi
 from brstack.symbols.elf import Elf, Section, Segment
 from brstack.symbols.plt import Stubs
@@ -17,6 +16,7 @@ from brstack.symbols.table import (
     SymbolTable,
     scan_elf_symbols,
 )
+from brstack.util.rows import ALL_BITS, Rows
 
 # The upper half of a name says which table it is in.
 _STUBS = 2

@@ -9,15 +9,15 @@ import re
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
+from brstack.model.binary import UNKNOWN, Binary
 from brstack.model.errors import FormatError
-from brstack.model.profile import UNKNOWN, Binary
-from brstack.model.rows import ALL_BITS, Rows
 from brstack.symbols.demangle import spell
 from brstack.symbols.elf import Elf, open_regular
 from brstack.symbols.elf_symbols import offset_shift, read_symbols
 from brstack.symbols.files import BuildFiles
 from brstack.symbols.options import SymbolOptions
 from brstack.symbols.table import GLOBAL, SymbolTable
+from brstack.util.rows import ALL_BITS, Rows
 
 if TYPE_CHECKING:
     from brstack.symbols.lines import Frame, LineTable

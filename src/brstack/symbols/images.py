@@ -3,8 +3,8 @@
 import os
 import re
 
+from brstack.model.binary import Binary
 from brstack.model.errors import UsageError
-from brstack.model.profile import Binary
 from brstack.symbols.elf import Elf
 from brstack.symbols.files import VDSO
 from brstack.symbols.image import ElfImage, FunctionImage, Image, JitImage

@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable
 from functools import cached_property
 
-from brstack.model.profile import Binary
-from brstack.model.rows import ALL_BITS, Rows
+from brstack.model.binary import Binary
 from brstack.symbols import carried
 from brstack.symbols.elf import Elf, Section, find_build_id
 from brstack.symbols.elf_symbols import read_symbols, symbol_address
@@ -14,6 +13,7 @@ from brstack.symbols.files import BuildFiles, cache_folder, canonical_id
 from brstack.symbols.image import NO_SYMBOLS, ElfImage, Image
 from brstack.symbols.options import SymbolOptions
 from brstack.symbols.table import SymbolTable, scan_kallsyms
+from brstack.util.rows import ALL_BITS, Rows
 
 KERNEL = "[kernel.kallsyms]"
 

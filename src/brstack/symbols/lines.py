@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from brstack.model.errors import warn
-from brstack.model.text import printable
 from brstack.symbols.elf import Elf
+from brstack.util.text import printable
 
 
 class Frame(NamedTuple):

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from brstack.model.errors import FormatError, UsageError, warn
-from brstack.model.text import printable
 from brstack.symbols.elf import open_regular
+from brstack.util.text import printable
 
 _SUFFIXES = (
     ".c .h .cc .cp .cpp .cxx .c++ .cppm .hh .hpp .hxx .h++ .inc .inl .ipp .tcc .tpp .def .cu .cuh"

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import cython
 from cython.cimports.libc.stdint import uint64_t
 
-from brstack.model.text import printable
 from brstack.symbols.image import Image
+from brstack.util.text import printable
 
 if TYPE_CHECKING:
     from brstack.symbols.lines import Frame

@@ -5,9 +5,8 @@ from collections.abc import Callable
 from collections.abc import Mapping as Table
 from functools import cache, partial
 
+from brstack.model.binary import Binary
 from brstack.model.events import KERNEL_PID, Comm, Event, Exit, Fork, Mapping
-from brstack.model.profile import Binary
-from brstack.model.rows import ALL_BITS
 from brstack.model.runs import MODE_KERNEL, MODE_MASK, MODE_USER
 from brstack.symbols import carried
 from brstack.symbols.files import VDSO, canonical_id
@@ -16,6 +15,7 @@ from brstack.symbols.images import Images
 from brstack.symbols.kernel import KERNEL
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 from brstack.symbols.space import Region, Space
+from brstack.util.rows import ALL_BITS
 
 _KERNEL_PIDS = (KERNEL_PID, 2**32 - 1)
 _DELETED = " (deleted)"

@@ -4,10 +4,10 @@
 from collections.abc import Callable
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_words
+from cython.cimports.brstack.util.bits import bytearray_words
 from cython.cimports.libc.stdint import uint64_t
 
-from brstack.model.rows import Rows
+from brstack.util.rows import Rows
 
 # A symbol's rank is its ELF binding, plus a multiple of SOURCE for the table that it came from.
 GLOBAL = 1

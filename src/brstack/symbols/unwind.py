@@ -2,10 +2,10 @@
 
 import struct
 
-from brstack.model.rows import ALL_BITS, Rows
 from brstack.symbols.elf import SHF_EXECINSTR, Elf
 from brstack.symbols.image import NO_SYMBOLS
 from brstack.symbols.table import SymbolTable
+from brstack.util.rows import ALL_BITS, Rows
 
 # Version 1, then the encodings that every linker uses: the rows are pairs of signed 32-bit offsets.
 _USUAL_HEADER = b"\x01\x1b\x03\x3b"

@@ -2,15 +2,14 @@
 
 import math
 
-from brstack.engines import software
+from brstack.engines.common.checks import check_without_hardware
+from brstack.engines.common.request import Notify, Request, Sink
 from brstack.engines.emulator.program import find_program
-from brstack.engines.request import Notify, Request, Sink
 from brstack.model.description import SampledEvent
 from brstack.model.errors import UnsupportedError, UsageError
 from brstack.model.filters import LEVELS, BranchFilter
 
 NAME = "emulator"
-DEFAULT_DEPTH = software.DEFAULT_DEPTH
 DEFAULT_FREQUENCY = 4000
 # What a second means to -F: roughly the taken branches that QEMU emulates in one.
 _BRANCHES_A_SECOND = 40_000_000
@@ -22,7 +21,7 @@ def check(request: Request) -> None:
     """Raises an error that gives the cause and the remedy, if the request cannot be honoured."""
     if request.pids:
         raise UnsupportedError("the emulator engine cannot record a running process; drop -p")
-    software.check_without_hardware(request, NAME)
+    check_without_hardware(request, NAME)
     if not request.kernel:
         if _F.K in request.branch_filter:
             raise UnsupportedError("`k` needs a kernel to observe; give --kernel IMAGE, or drop it")

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 from brstack.model.errors import FormatError
 from brstack.model.events import Mapping
 from brstack.symbols.elf import Elf

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 from importlib.machinery import EXTENSION_SUFFIXES
 
+from brstack.engines.common import libc
 from brstack.engines.emulator.follow import acquire, release, skip_blocks
-from brstack.engines.software import libc
 from brstack.model.errors import UnsupportedError
 
 RING_WORDS = 1 << 20

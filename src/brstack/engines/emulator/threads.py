@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 
 from brstack.engines import emulator
+from brstack.engines.common.output import Output
+from brstack.engines.common.request import DEFAULT_DEPTH, Request, Sink
 from brstack.engines.emulator.blocks import Blocks
 from brstack.engines.emulator.follow import KERNEL, USER, Follower, Scene
 from brstack.engines.emulator.log import MOST_THREADS, Log, Ring, Word
-from brstack.engines.request import Request, Sink
-from brstack.engines.software.output import Output
 from brstack.model.events import Event
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import CONTIGUOUS, MODE_USER, TRACED, Run, RunBatch
@@ -30,7 +30,7 @@ class Recorder:
         self.now = self._round_began = time.monotonic_ns()
         self._duration = request.duration
         self._deadline: int | None = None
-        depth = request.depth or emulator.DEFAULT_DEPTH
+        depth = request.depth or DEFAULT_DEPTH
         period = event.period or 1
         self._sampling = wanted & ~BranchFilter.PRIV, depth, period
         unwanted = 0 if self.is_trace or needs_every_branch(wanted) else max(period - depth, 0)

@@ -7,15 +7,15 @@ import struct
 import time
 from contextlib import suppress
 
+from brstack.engines.common import libc
+from brstack.engines.common.launch import Command, HeldSignals, sent_by_terminal
+from brstack.engines.common.request import Notify, Request, Sink
 from brstack.engines.emulator.areas import CodeArea, code_area
 from brstack.engines.emulator.libraries import Libraries
 from brstack.engines.emulator.log import RING_WORDS, Log, Message, Ring, Role, Word
 from brstack.engines.emulator.program import Program
 from brstack.engines.emulator.targets import find_qemu
 from brstack.engines.emulator.threads import Recorder, Thread
-from brstack.engines.launch import Command, HeldSignals, sent_by_terminal
-from brstack.engines.request import Notify, Request, Sink
-from brstack.engines.software import libc
 from brstack.model.errors import UnsupportedError
 from brstack.model.events import Code, Comm, Exit, Fork
 

@@ -6,8 +6,8 @@ The rest of the package is imported late, so that `--engine auto` passes by quic
 from functools import cache
 from typing import TYPE_CHECKING
 
+from brstack.engines.common.request import Notify, Request, Sink
 from brstack.engines.hardware import host
-from brstack.engines.request import Notify, Request, Sink
 from brstack.model.description import SampledEvent
 from brstack.model.errors import warn
 

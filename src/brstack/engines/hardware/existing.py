@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable, Iterator
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 from brstack.model.errors import BrstackError, FormatError, warn
 from brstack.model.events import KERNEL_PID, Comm, Event, Fork, Mapping
 from brstack.symbols.elf import Elf, find_build_id

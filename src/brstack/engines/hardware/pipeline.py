@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
+from brstack.engines.common.request import Sink
 from brstack.engines.hardware.existing import BuildIds
 from brstack.engines.hardware.plan import Plan
-from brstack.engines.request import Sink
 from brstack.formats.perf_data.abi import Record
 from brstack.formats.perf_data.decoder import Decoder
 from brstack.model.errors import warn

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from brstack.engines.common.request import Request
 from brstack.engines.hardware.event import Counter, Trigger, parse_event
 from brstack.engines.hardware.host import Host
 from brstack.engines.hardware.kernel import (
@@ -15,7 +16,6 @@ from brstack.engines.hardware.kernel import (
     READ_LOST,
     KernelAttr,
 )
-from brstack.engines.request import Request
 from brstack.formats.perf_data.abi import AttrFlag, Sample
 from brstack.formats.perf_data.attr import Attr
 from brstack.model.description import BASIC_FIELDS, SampledEvent

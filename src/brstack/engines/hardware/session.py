@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
+from brstack.engines.common.launch import Command, HeldSignals, sent_by_terminal
+from brstack.engines.common.request import Request, Sink
 from brstack.engines.hardware import existing
 from brstack.engines.hardware.counters import RING_SIZE, Counters
 from brstack.engines.hardware.kernel import EVERY_PROCESS
 from brstack.engines.hardware.pipeline import Pipeline, SinkFailed
 from brstack.engines.hardware.plan import Plan
-from brstack.engines.launch import Command, HeldSignals, sent_by_terminal
-from brstack.engines.request import Request, Sink
 from brstack.model.errors import BrstackError
 from brstack.model.events import Event
 

@@ -3,24 +3,19 @@
 import os
 import re
 
-from brstack.engines.request import Notify, Request, Sink
+from brstack.engines.common.checks import check_without_hardware
+from brstack.engines.common.request import Notify, Request, Sink
 from brstack.engines.software.tracing import permission
 from brstack.model.description import SampledEvent
-from brstack.model.errors import UnsupportedError, UsageError
+from brstack.model.errors import UnsupportedError
 from brstack.model.filters import BranchFilter
 
 NAME = "software"
-DEFAULT_DEPTH = 32
 DEFAULT_FREQUENCY = 28
 HIGHEST_FREQUENCY = 1000
-# A sample's size must fit in 16 bits.
-_DEEPEST = 2700
 _OLDEST_KERNEL = (5, 13)
 
-_EVENTS = {("branches", ""), ("branches", "u")}
-
 _F = BranchFilter
-_NEEDS_HARDWARE = _F.HV | _F.IN_TX | _F.NO_TX | _F.ABORT_TX | _F.HW_INDEX | _F.COUNTER
 
 
 def check(request: Request) -> None:
@@ -39,22 +34,6 @@ def check(request: Request) -> None:
         )
     if refusal := permission.yama_refusal(is_child=not request.pids):
         raise UnsupportedError(refusal)
-
-
-def check_without_hardware(request: Request, engine: str) -> None:
-    """The refusals that the emulator engine shares."""
-    if words := (request.branch_filter & _NEEDS_HARDWARE).words:
-        raise UnsupportedError(
-            f"only branch hardware can honour `{words}`; drop it from the filter"
-        )
-    if request.all_cpus:
-        raise UnsupportedError("only branch hardware can record every CPU; use -p PID or a command")
-    if request.event and request.event.partition(":")[::2] not in _EVENTS:
-        raise UnsupportedError(
-            f"the {engine} engine counts taken branches, not `{request.event}`; drop -e"
-        )
-    if (request.depth or 0) > _DEEPEST:
-        raise UsageError(f"a perf.data sample holds at most {_DEEPEST} branches; lower --depth")
 
 
 def describe(request: Request) -> SampledEvent:

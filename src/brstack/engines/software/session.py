@@ -5,10 +5,11 @@ import resource
 import shutil
 import signal
 
-from brstack.engines import procfs, software
-from brstack.engines.launch import Command, HeldSignals
-from brstack.engines.request import Request, Sink
-from brstack.engines.software.output import Output
+from brstack.engines import software
+from brstack.engines.common import procfs
+from brstack.engines.common.launch import Command, HeldSignals
+from brstack.engines.common.output import Output
+from brstack.engines.common.request import DEFAULT_DEPTH, Request, Sink
 from brstack.engines.software.sampling.burst_controller import BurstController
 from brstack.engines.software.sampling.bursts import Bursts
 from brstack.engines.software.sampling.census import Census
@@ -75,9 +76,7 @@ def _prepare(
             f"the software engine needs System V shared memory ({error.strerror}); "
             f"{unsupported.SHARED_MEMORY_LIMITS}, or the container's seccomp profile"
         ) from None
-    sampling = Sampling(
-        request.branch_filter, request.depth or software.DEFAULT_DEPTH, request.period or 0
-    )
+    sampling = Sampling(request.branch_filter, request.depth or DEFAULT_DEPTH, request.period or 0)
     is_launched = not pids
     if request.period or request.complete:
         mode: Mode = Exact(None if request.complete else sampling, clock, output)

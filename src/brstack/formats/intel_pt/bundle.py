@@ -19,11 +19,11 @@ from brstack.formats.intel_pt.session import (
 )
 from brstack.formats.intel_pt.settings import Clock, Settings
 from brstack.formats.perf_data.abi import Misc, Record
+from brstack.model.binary import Binary
 from brstack.model.description import Description
 from brstack.model.errors import FormatError, LimitError
 from brstack.model.events import Comm, Mapping, SideBand
 from brstack.model.filters import BranchFilter
-from brstack.model.profile import Binary
 from brstack.symbols.elf import open_regular
 from brstack.symbols.files import canonical_id
 from brstack.symbols.images import Images

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from enum import IntEnum
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start, bytearray_words, bytes_start
-from cython.cimports.brstack.model.memo import Memo, claim, clear, find, release
+from cython.cimports.brstack.util.bits import bytearray_start, bytearray_words, bytes_start
+from cython.cimports.brstack.util.memo import Memo, claim, clear, find, release
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy

@@ -13,11 +13,11 @@ from brstack.formats.intel_pt.walker import Steps, Walker
 from brstack.model.description import Description, SampledEvent
 from brstack.model.events import Event, SideBand, TraceError
 from brstack.model.filters import BranchFilter
-from brstack.model.forks import shares, usable_cores
 from brstack.model.runs import ABSENT, CONTIGUOUS, MODE_USER, STARTS, STOPS, TRACED, Run, RunBatch
 from brstack.symbols.blocks import CodeBook
 from brstack.symbols.options import SymbolOptions
 from brstack.symbols.spaces import AddressSpaces
+from brstack.util.workers import shares, usable_cores
 
 _PART = 1 << 20
 _NEVER = 2**64 - 1

@@ -23,16 +23,16 @@ from cython.cimports.brstack.formats.intel_pt.steps import (
     Leg,
     Step,
 )
-from cython.cimports.brstack.model.arrays import append
-from cython.cimports.brstack.model.bits import (
+from cython.cimports.brstack.model.layout import Entry, Header
+from cython.cimports.brstack.util.arrays import append
+from cython.cimports.brstack.util.bits import (
     bytearray_start,
     bytearray_words,
     bytes_start,
     leading_zeros,
     new_bytes,
 )
-from cython.cimports.brstack.model.layout import Entry, Header
-from cython.cimports.brstack.model.memo import Memo, claim, clear, find, release
+from cython.cimports.brstack.util.memo import Memo, claim, clear, find, release
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset

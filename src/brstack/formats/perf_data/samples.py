@@ -3,7 +3,8 @@
 
 import cython
 from cython.cimports.brstack.formats.perf_data.words import Located, word_at
-from cython.cimports.brstack.model.bits import (
+from cython.cimports.brstack.model.layout import Entry, Header
+from cython.cimports.brstack.util.bits import (
     HOST_IS_BIG_ENDIAN,
     bytearray_start,
     bytes_start,
@@ -12,7 +13,6 @@ from cython.cimports.brstack.model.bits import (
     prefetch,
     swap_bytes,
 )
-from cython.cimports.brstack.model.layout import Entry, Header
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 

@@ -2,7 +2,7 @@
 from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy
 
-from brstack.model.bits cimport HOST_IS_BIG_ENDIAN, swap_bytes
+from brstack.util.bits cimport HOST_IS_BIG_ENDIAN, swap_bytes
 
 # A sample that is next in time. `mode` is its cpumode, and `event` is -1 if that is unknown.
 cdef struct Located:

@@ -2,7 +2,7 @@
 """Reads the branch entries of one line of text, however perf of any age spelled them."""
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, new_bytes
+from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcmp
 

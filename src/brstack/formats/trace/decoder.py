@@ -14,9 +14,9 @@ from cython.cimports.brstack.formats.trace.edges import (
     history_after,
     odd_sites,
 )
-from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, count_ones, new_bytes
 from cython.cimports.brstack.model.layout import Entry, Header
 from cython.cimports.brstack.stream.log_cursor import LogCursor, expand
+from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, count_ones, new_bytes
 from cython.cimports.libc.stdint import uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 

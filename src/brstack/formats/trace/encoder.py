@@ -18,15 +18,15 @@ from cython.cimports.brstack.formats.trace.edges import (
     odd_sites,
     scrambled,
 )
-from cython.cimports.brstack.model.bits import (
+from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.brstack.stream.log_cursor import LogCursor, Site, cursor_at, entry_of
+from cython.cimports.brstack.util.bits import (
     bytearray_start,
     bytes_start,
     prefetch,
     trailing_zeros,
     unlikely,
 )
-from cython.cimports.brstack.model.layout import Bytes, Entry, Header
-from cython.cimports.brstack.stream.log_cursor import LogCursor, Site, cursor_at, entry_of
 from cython.cimports.libc.stdint import int64_t, uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcmp, memcpy, memset
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import pygraphviz
 
-from brstack.analysis.annotation import CONDITIONAL, JUMPS, Annotation, Block
 from brstack.model.branch import BranchType
+from brstack.profile.annotation import CONDITIONAL, JUMPS, Annotation, Block
 
 # More would be slow to lay out, and no easier to read.
 _MOST_NODES, _MOST_EDGES = 80, 200

@@ -6,14 +6,14 @@ from importlib import resources
 
 import jinja2
 
-from brstack.analysis.annotation import Annotation
-from brstack.analysis.flames import Flames, label_of
-from brstack.analysis.functions import Function, FunctionTable
-from brstack.model.text import printable
 from brstack.outputs.code_lines import FIGURES, Line, code_lines
 from brstack.outputs.html.graph import Edge, Node, flow_graph
 from brstack.outputs.html.tables import binary_table, branch_table, function_table
 from brstack.outputs.listing import describe
+from brstack.profile.annotation import Annotation
+from brstack.profile.flames import Flames, label_of
+from brstack.profile.functions import Function, FunctionTable
+from brstack.util.text import printable
 
 _SCRIPTS = ("dom.js", "table.js", "flames.js", "graph.js", "code.js", "main.js")
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import NamedTuple
 
-from brstack.analysis.functions import Function, FunctionTable
-from brstack.analysis.grouping import Value
-from brstack.analysis.places import type_name
-from brstack.model.profile import COUNT, MISPREDICTS, SOURCE, SOURCE_BINARY, TARGET, TARGET_BINARY
-from brstack.model.rows import Rows
+from brstack.profile.counts import COUNT, MISPREDICTS, SOURCE, SOURCE_BINARY, TARGET, TARGET_BINARY
+from brstack.profile.functions import Function, FunctionTable
+from brstack.profile.grouping import Value
+from brstack.profile.symbolizer import type_name
+from brstack.util.rows import Rows
 
 _MOST_ROWS = 10_000
 

@@ -2,9 +2,9 @@
 
 import re
 
-from brstack.analysis.binary import BinaryCounts
 from brstack.model.errors import UsageError, warn
-from brstack.model.profile import Profile
+from brstack.profile.counts import Profile
+from brstack.profile.one_binary import BinaryCounts
 from brstack.symbols.elf import EM_AARCH64, EM_RISCV, EM_X86_64, ET_DYN, ET_EXEC, Elf
 from brstack.symbols.files import has_code, has_section
 

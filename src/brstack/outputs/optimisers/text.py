@@ -1,8 +1,8 @@
 """The three text formats. Addresses are bare hexadecimal, and a range includes its end."""
 
-from brstack.analysis.binary import OUTSIDE, BinaryCounts
-from brstack.model.rows import ALL_BITS, Rows
+from brstack.profile.one_binary import OUTSIDE, BinaryCounts
 from brstack.symbols.elf import Elf
+from brstack.util.rows import ALL_BITS, Rows
 
 _PAGE_MASK = ~0xFFF
 # llvm-profgen's address for anything outside the binary.

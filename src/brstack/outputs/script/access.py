@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from brstack.model.description import SampledEvent
 from brstack.model.runs import RunBatch
-from brstack.outputs.script.spelling import Places
+from brstack.outputs.script.addresses import Places
 from brstack.symbols.spaces import AddressSpaces
 
 # The types and configs of the page faults, the only events whose address perf names.

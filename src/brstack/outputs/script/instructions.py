@@ -9,7 +9,7 @@ from brstack.arch.processors import processor
 from brstack.model.branch import Branch
 from brstack.model.errors import UnsupportedError
 from brstack.model.runs import ENTRY, RunBatch
-from brstack.outputs.script.spelling import Places
+from brstack.outputs.script.addresses import Places
 from brstack.symbols.space import Space
 from brstack.symbols.spaces import AddressSpaces
 

@@ -4,16 +4,16 @@
 from collections.abc import Callable
 
 import cython
-from cython.cimports.brstack.model.arrays import append
-from cython.cimports.brstack.model.bits import bytearray_start, bytearray_words, bytes_start
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
-from cython.cimports.brstack.model.memo import Cell, Memo, claim, clear, find, release
+from cython.cimports.brstack.util.arrays import append
+from cython.cimports.brstack.util.bits import bytearray_start, bytearray_words, bytes_start
+from cython.cimports.brstack.util.memo import Cell, Memo, claim, clear, find, release
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
 from brstack.model.runs import MODE_KERNEL, MODE_USER, Buffer, RunBatch
+from brstack.outputs.script.addresses import PlaceSpeller, RunSpeller, TaskSpeller
 from brstack.outputs.script.options import ScriptOptions
-from brstack.outputs.script.spelling import PlaceSpeller, RunSpeller, TaskSpeller
 from brstack.outputs.script.stacks import StackWriter
 
 _PLAN_RUNS = cython.declare(int64_t, 1024)

@@ -8,13 +8,13 @@ from brstack.model.description import Description, SampledEvent
 from brstack.model.events import Event, Origin, SideBand
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import RunBatch
-from brstack.model.text import printable
-from brstack.outputs.script import spelling
+from brstack.outputs.script import addresses
 from brstack.outputs.script.fields import MEMORY_FIELDS, STACK_FIELDS
 from brstack.outputs.script.options import ScriptOptions
 from brstack.outputs.script.printer import AddressTexts, Layout, Printer
 from brstack.outputs.script.side_band import record_line
 from brstack.outputs.script.stacks import StackWriter
+from brstack.util.text import printable
 
 if TYPE_CHECKING:
     from brstack.symbols.spaces import AddressSpaces
@@ -47,7 +47,7 @@ class Script:
         self._options = options
         self._fields = cache(lambda index: options.fields.of(self._event(index)))
         # Events with the same fields share their texts.
-        self._places = cache(partial(spelling.Places, options=options))
+        self._places = cache(partial(addresses.Places, options=options))
         self._texts = cache(AddressTexts)
         self._printer = Printer(write, self._stack_writer(write), cache(self._layout), options)
 
@@ -66,7 +66,7 @@ class Script:
         if not fields & _STACKS:
             return None
         is_bare = "brstack" in fields and "dso" not in fields
-        spans = None if is_bare or not self._spaces else spelling.Spans(fields, self._spaces)
+        spans = None if is_bare or not self._spaces else addresses.Spans(fields, self._spaces)
         leading_space = "brstack" in fields or "brstacksym" not in fields
         return StackWriter(write, spans.span_of if spans else None, leading_space)
 
@@ -78,8 +78,8 @@ class Script:
         width = max(len(printable(each.name).encode()) for each in self._describe().events)
         name = printable(event.name).encode().rjust(width) + b": " if "event" in fields else b""
         ips = frames = None
-        access: spelling.RunSpeller | None = None
-        instructions: spelling.RunSpeller | None = None
+        access: addresses.RunSpeller | None = None
+        instructions: addresses.RunSpeller | None = None
         if spaces := self._spaces:
             places = self._places(fields, spaces)
             ips = self._texts(places.ip) if "ip" in fields and fields & _NAMES else None

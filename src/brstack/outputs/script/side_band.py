@@ -1,7 +1,7 @@
 """perf's lines for mappings, names, forks, exits and losses."""
 
 from brstack.model.events import Comm, Fork, Lost, Mapping, SideBand
-from brstack.model.text import printable
+from brstack.util.text import printable
 
 
 def record_line(event: SideBand) -> bytes:

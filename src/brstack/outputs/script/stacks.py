@@ -8,18 +8,18 @@ import mmap
 from collections.abc import Callable
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, leading_zeros, prefetch
 from cython.cimports.brstack.model.layout import Bytes, Entry, WritableBytes
-from cython.cimports.brstack.model.memo import Memo, claim, clear, release
-from cython.cimports.brstack.outputs.script.span import Span
+from cython.cimports.brstack.outputs.script.address_range import Span
+from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, leading_zeros, prefetch
+from cython.cimports.brstack.util.memo import Memo, claim, clear, release
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
 from brstack.model.runs import Buffer
-from brstack.outputs.script import spelling
+from brstack.outputs.script import addresses
 
-_CYCLES = cython.declare(uint64_t, spelling.CYCLES)
-_PRINTED_BITS = cython.declare(uint64_t, spelling.PRINTED_BITS)
+_CYCLES = cython.declare(uint64_t, addresses.CYCLES)
+_PRINTED_BITS = cython.declare(uint64_t, addresses.PRINTED_BITS)
 # The privilege is not printed, so its bits can mark a tag as filled, and a text as tailless.
 _FILLED = cython.declare(uint64_t, 1 << 30)
 _TAILLESS = cython.declare(uint64_t, 1 << 31)
@@ -67,12 +67,12 @@ class _Spans:
     # Earlier stores, until the caller clears this: it may still hold a span of theirs.
     retired: list[_Memory]
     _used: int64_t
-    _span_of: Callable[[int, int], spelling.Span]
+    _span_of: Callable[[int, int], addresses.Span]
     _storage: _Memory
     _hint_storage: _Memory
     _pages: Memo
 
-    def __init__(self, span_of: Callable[[int, int], spelling.Span]) -> None:
+    def __init__(self, span_of: Callable[[int, int], addresses.Span]) -> None:
         self._span_of, self.retired = span_of, []
         self._forget(0)
 
@@ -171,7 +171,7 @@ class StackWriter:
     def __init__(
         self,
         write: Callable[[memoryview], object],
-        span_of: Callable[[int, int], spelling.Span] | None,
+        span_of: Callable[[int, int], addresses.Span] | None,
         leading_space: bool,
     ) -> None:
         self._write, self._lead = write, leading_space
@@ -492,7 +492,7 @@ def _put_tail(out: cython.p_char, flags: uint64_t, tails: cython.p_char) -> cyth
 @cython.cfunc
 @cython.exceptval(-1)
 def _learn_tail(slot: cython.p_char, flags: uint64_t) -> cython.int:
-    text: bytes = spelling.tail(flags)
+    text: bytes = addresses.tail(flags)
     memcpy(slot + 8, bytes_start(text), len(text))
     _words(slot)[0], slot[63] = flags, len(text)
     return 0

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO, NoReturn
 
 from brstack.model.errors import BrstackError, warn
 from brstack.model.events import Event
-from brstack.model.forks import move_to_processor
 from brstack.model.runs import RunBatch
+from brstack.util.workers import move_to_processor
 
 # A turn is so short that sleeping for it would cost more than it gains.
 _POLLS_BEFORE_SLEEP = 2000

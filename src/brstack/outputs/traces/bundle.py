@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import count
 
-from brstack.analysis.execution import Execution, Steps
+from brstack.execution.replay import Execution, Steps
+from brstack.execution.span import INTERRUPTIONS, Span
 from brstack.formats.intel_pt.encoder import OP, Encoder, Op
 from brstack.model.branch import BranchType
 from brstack.model.errors import BrstackError, UsageError, warn
 from brstack.model.runs import CODE_32, HEADER, STARTS, STOPS
 from brstack.outputs.traces.modules import Memory, ModuleStore
-from brstack.stream.span import INTERRUPTIONS, Span
 from brstack.symbols.blocks import Block
 
 _T = BranchType

@@ -1,10 +1,10 @@
 """Prints a thread's call tree, as LLDB's `thread trace dump function-calls` does."""
 
-from brstack.analysis.calls import CallStacks, Changes
-from brstack.analysis.execution import Execution
-from brstack.model.text import printable
+from brstack.execution.calls import CallStacks, Changes
+from brstack.execution.replay import Execution
 from brstack.outputs.traces.changes import TreeLines
 from brstack.outputs.traces.insns import Write, heading
+from brstack.util.text import printable
 
 
 def print_calls(execution: Execution, write: Write, deepest: int = 2**63) -> None:

@@ -4,14 +4,14 @@
 from collections.abc import Callable
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start, bytes_start, new_bytes
-from cython.cimports.brstack.model.decimal import put_decimal
-from cython.cimports.brstack.stream.frame import Change
+from cython.cimports.brstack.execution.frames import Change
+from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes
+from cython.cimports.brstack.util.decimal import put_decimal
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
-from brstack.stream.frames import NEW_TREE
+from brstack.execution.call_stack import NEW_TREE
 
 _NEW_TREE = cython.declare(uint64_t, NEW_TREE)
 _DEEPEST_INDENT = cython.declare(uint64_t, 100)

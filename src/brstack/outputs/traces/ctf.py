@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable
 from functools import partial
 
-from brstack.analysis.execution import Execution
-from brstack.analysis.layers import Layer, instruction_layer, layers_from
+from brstack.execution.layers import Layer, instruction_layer, layers_from
+from brstack.execution.replay import Execution
 from brstack.model.errors import UsageError
-from brstack.model.transducer import Transducer, counter_mark
+from brstack.util.transducer import Transducer, counter_mark
 
 MOST_EVENTS = 5_000_000
 _EVENT = b',\n{"name":%b,"ph":"X","pid":%d,"ts":%b,"dur":%d%b}'

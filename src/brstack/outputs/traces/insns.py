@@ -4,13 +4,13 @@ from array import array
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from brstack.analysis.execution import Execution, Steps
+from brstack.execution.replay import Execution, Steps
 from brstack.model.events import TraceError
 from brstack.model.runs import STOPS
-from brstack.model.text import printable
-from brstack.model.transducer import Transducer, counter_mark
 from brstack.symbols.blocks import BlockTable
 from brstack.symbols.space import Space
+from brstack.util.text import printable
+from brstack.util.transducer import Transducer, counter_mark
 
 Write = Callable[[bytes], object]
 _NUMBER = b"    " + counter_mark(1)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
-from brstack.stream.span import Span
+from brstack.execution.span import Span
 from brstack.symbols.blocks import PAGE_SHIFT, pages_of
 from brstack.symbols.elf import Elf
 from brstack.symbols.image import Image

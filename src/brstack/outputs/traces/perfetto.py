@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from brstack.analysis.calls import CallStacks, Changes
-from brstack.analysis.execution import Execution
+from brstack.execution.calls import CallStacks, Changes
+from brstack.execution.replay import Execution
 from brstack.model.errors import UsageError
 from brstack.model.events import TraceError
-from brstack.model.text import printable
 from brstack.outputs.traces.changes import SlicePackets
+from brstack.util.text import printable
 
 Axis = Literal["time", "instructions"]
 MOST_SLICES = 20_000_000

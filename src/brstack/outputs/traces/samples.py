@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
-from brstack.analysis.execution import Choice
+from brstack.execution.replay import Choice
 from brstack.formats.perf_data.writer import Writer
 from brstack.model.description import Description
 from brstack.model.errors import BrstackError, UsageError
 from brstack.model.events import Event, Mapping
 from brstack.model.runs import RunBatch
+from brstack.stream.from_trace import DEPTH, as_samples
 from brstack.stream.pieces import Cutter
-from brstack.stream.stacks import DEPTH, as_samples
 
 # A sample's size must fit in 16 bits.
 _DEEPEST = 2700

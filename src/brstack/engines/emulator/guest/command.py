@@ -6,9 +6,9 @@ import select
 import struct
 from contextlib import suppress
 
+from brstack.engines.common.launch import original_environment, shell_status
 from brstack.engines.emulator.guest.remote import Call, Remote
 from brstack.engines.emulator.program import Program
-from brstack.engines.launch import original_environment, shell_status
 from brstack.model.errors import CommandError
 
 _CHUNK = 1 << 18

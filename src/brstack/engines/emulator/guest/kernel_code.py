@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 from brstack.engines.emulator.log import SharedFile
 from brstack.model.events import KERNEL_PID, Code, Mapping
 

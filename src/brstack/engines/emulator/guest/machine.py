@@ -6,12 +6,12 @@ import select
 import subprocess
 import time
 
+from brstack.engines.common.request import Request
 from brstack.engines.emulator.guest import init
 from brstack.engines.emulator.guest.boards import board_for
 from brstack.engines.emulator.guest.files import GuestFiles
 from brstack.engines.emulator.log import Log, SharedFile
 from brstack.engines.emulator.program import Program
-from brstack.engines.request import Request
 
 # How many seconds the guest may take to boot, and then to answer.
 BOOT_PATIENCE, PATIENCE = 120, 20

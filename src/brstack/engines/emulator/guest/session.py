@@ -1,5 +1,7 @@
 """Boots a guest, records one command in it, and ends it."""
 
+from brstack.engines.common.launch import HeldSignals, sent_by_terminal
+from brstack.engines.common.request import Request, Sink
 from brstack.engines.emulator.guest.command import GuestCommand
 from brstack.engines.emulator.guest.files import GuestFiles
 from brstack.engines.emulator.guest.kernel_code import KernelCode
@@ -10,8 +12,6 @@ from brstack.engines.emulator.guest.tasks import Tasks
 from brstack.engines.emulator.log import Log, Word
 from brstack.engines.emulator.program import Program
 from brstack.engines.emulator.threads import Recorder
-from brstack.engines.launch import HeldSignals, sent_by_terminal
-from brstack.engines.request import Request, Sink
 from brstack.model.errors import BrstackError, CommandError, warn
 
 # The status when the command never ended, because its guest did.

@@ -2,7 +2,7 @@
 
 import struct
 
-from brstack.engines.software import libc
+from brstack.engines.common import libc
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Slot
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from brstack.engines.procfs import Area
+from brstack.engines.common.procfs import Area
 from brstack.engines.software.backend import syscalls
 from brstack.engines.software.cache import layout, segment
 from brstack.engines.software.cache.segment import Segment

@@ -4,7 +4,7 @@ import ctypes
 from collections import deque
 from collections.abc import Hashable
 
-from brstack.engines.software import libc
+from brstack.engines.common import libc
 from brstack.engines.software.backend import Translator
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.segment import Segment

@@ -8,7 +8,7 @@ import ctypes
 import os
 import struct
 
-from brstack.engines.software import libc
+from brstack.engines.common import libc
 
 READ_ONLY, REMAP, EXECUTABLE = 0o10000, 0o40000, 0o100000
 _IPC_RMID, _IPC_SET, _IPC_STAT = 0, 1, 2

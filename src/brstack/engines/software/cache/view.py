@@ -4,8 +4,8 @@ import itertools
 from array import array
 from collections.abc import Hashable
 
-from brstack.engines.procfs import Area
-from brstack.engines.software import libc
+from brstack.engines.common import libc
+from brstack.engines.common.procfs import Area
 from brstack.engines.software.backend import state_translation
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea

@@ -7,12 +7,12 @@ where it began and what was in the cache do not decide what it sees.
 import random
 import time
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
+from brstack.engines.common.output import Output
 from brstack.engines.software.backend import Registers
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.view import CacheView
-from brstack.engines.software.output import Output
 from brstack.engines.software.sampling import child_exits
 from brstack.engines.software.sampling.burst_controller import (
     SAMPLED_NS,

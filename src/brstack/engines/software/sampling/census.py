@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 
 # The kernel adds to a running thread's time only at a scheduler tick.
 _LONGEST_TICK_NS = 20_000_000

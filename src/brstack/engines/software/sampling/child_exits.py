@@ -6,7 +6,7 @@ it. One that has no tracer would fail its system call with EINTR.
 
 import signal
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 from brstack.engines.software.tracing.task import Space
 
 REASON = "a child's exit could interrupt another thread's system call; use -c N"

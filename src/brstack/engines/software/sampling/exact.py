@@ -1,10 +1,10 @@
 """Exact mode: threads stay in the cache, and every N-th taken branch ends a sample."""
 
+from brstack.engines.common.output import Output
 from brstack.engines.software.backend import Registers
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.view import CacheView
-from brstack.engines.software.output import Output
 from brstack.engines.software.sampling.clock import Clock
 from brstack.engines.software.sampling.thread_log import (
     NEVER,

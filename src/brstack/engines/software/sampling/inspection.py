@@ -1,6 +1,6 @@
 """Catches up, at the start of a burst, with what a process has done since its last."""
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 from brstack.engines.software.backend import machine_code
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Slot

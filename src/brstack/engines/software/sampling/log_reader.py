@@ -2,8 +2,8 @@
 """Finds the runs in a thread's log. The program can write to its log, so nothing is trusted."""
 
 import cython
-from cython.cimports.brstack.model.bits import bytearray_start, new_bytes, prefetch
 from cython.cimports.brstack.model.layout import Header
+from cython.cimports.brstack.util.bits import bytearray_start, new_bytes, prefetch
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy
 

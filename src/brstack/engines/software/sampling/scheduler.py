@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Container
 from contextlib import suppress
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 from brstack.engines.software.sampling import child_exits
 from brstack.engines.software.sampling.burst_controller import BurstController
 from brstack.engines.software.sampling.bursts import Bursts

@@ -6,12 +6,12 @@ import time
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from brstack.engines.common.output import Output
 from brstack.engines.software.backend import syscalls
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.view import CacheView
-from brstack.engines.software.output import Output
 from brstack.engines.software.sampling.clock import Clock
 from brstack.engines.software.sampling.log_reader import LogReader
 from brstack.model.branch import Branch

@@ -4,9 +4,8 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 
-from brstack.engines import procfs
-from brstack.engines.launch import Command
-from brstack.engines.software import libc
+from brstack.engines.common import libc, procfs
+from brstack.engines.common.launch import Command
 from brstack.engines.software.backend import syscalls
 from brstack.engines.software.tracing import inject, permission, ptrace, unsupported
 from brstack.engines.software.tracing.group_witness import GroupWitness

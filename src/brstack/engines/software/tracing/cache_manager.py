@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from contextlib import suppress
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 from brstack.engines.software.backend import Registers, machine_code, state_translation
 from brstack.engines.software.cache import arena as arenas
 from brstack.engines.software.cache.area import ThreadArea

@@ -8,8 +8,8 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from brstack.engines import procfs
-from brstack.engines.procfs import Area
+from brstack.engines.common import procfs
+from brstack.engines.common.procfs import Area
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.private_module import PrivateModule
 from brstack.engines.software.cache.source import BYTES_AFTER, BYTES_BEFORE, Module, Source, Witness

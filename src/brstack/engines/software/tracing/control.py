@@ -9,7 +9,7 @@ import threading
 from array import array
 from contextlib import suppress
 
-from brstack.engines.software import libc
+from brstack.engines.common import libc
 from brstack.engines.software.backend import syscalls
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.segment import Segment

@@ -10,7 +10,7 @@ import signal
 import time
 from contextlib import suppress
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 from brstack.engines.software.backend import Registers, machine_code, state_translation, syscalls
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
-from brstack.engines import procfs
-from brstack.engines.procfs import Area
+from brstack.engines.common import procfs
+from brstack.engines.common.procfs import Area
 
 # A device and an inode.
 FileId = tuple[int, int]

@@ -4,7 +4,7 @@ import os
 import signal
 from contextlib import suppress
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 
 
 class GroupWitness:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 
 _FIELDS = ("Uid", "Gid", "Seccomp", "Seccomp_filters")
 

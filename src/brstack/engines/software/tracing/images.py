@@ -7,9 +7,8 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from brstack.engines import procfs
-from brstack.engines.procfs import Area
-from brstack.engines.software import libc
+from brstack.engines.common import libc, procfs
+from brstack.engines.common.procfs import Area
 from brstack.engines.software.tracing.memory import check_descriptor
 from brstack.model.errors import FormatError
 from brstack.symbols.elf import Elf, Segment

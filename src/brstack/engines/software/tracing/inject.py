@@ -2,7 +2,7 @@
 
 import errno
 
-from brstack.engines.procfs import Area
+from brstack.engines.common.procfs import Area
 from brstack.engines.software.backend import Registers, machine_code
 from brstack.engines.software.cache import segment
 from brstack.engines.software.cache.arena import Call

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
 
 _YAMA = "kernel.yama.ptrace_scope"
 YAMA_FILE = "/proc/sys/kernel/yama/ptrace_scope"

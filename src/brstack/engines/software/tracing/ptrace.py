@@ -6,7 +6,7 @@ import signal
 import struct
 from typing import NamedTuple
 
-from brstack.engines.software import libc
+from brstack.engines.common import libc
 from brstack.engines.software.tracing import seizure
 
 FORK, VFORK, CLONE, EXEC, EXIT, STOP = 1, 2, 3, 4, 6, 128

@@ -5,8 +5,8 @@ import signal
 import time
 from contextlib import suppress
 
-from brstack.engines import launch
-from brstack.engines.launch import Command, HeldSignals
+from brstack.engines.common import launch
+from brstack.engines.common.launch import Command, HeldSignals
 from brstack.engines.software.sampling.scheduler import Scheduler
 from brstack.engines.software.tracing import ptrace, requests
 from brstack.engines.software.tracing.control import Control

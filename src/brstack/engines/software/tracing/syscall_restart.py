@@ -12,8 +12,7 @@ from contextlib import suppress
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
-from brstack.engines import procfs
-from brstack.engines.software import libc
+from brstack.engines.common import libc, procfs
 from brstack.engines.software.backend import Registers, syscalls
 from brstack.engines.software.tracing.memory import Memory
 

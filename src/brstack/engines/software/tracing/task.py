@@ -6,13 +6,13 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-from brstack.engines.procfs import Area
+from brstack.engines.common.output import Output
+from brstack.engines.common.procfs import Area
 from brstack.engines.software.backend import Registers, state_translation, syscalls
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.arena import Arena
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.view import CacheView
-from brstack.engines.software.output import Output
 from brstack.engines.software.sampling.thread_log import ThreadLog
 from brstack.engines.software.tracing import ptrace, syscall_restart
 from brstack.engines.software.tracing.boot import Boot

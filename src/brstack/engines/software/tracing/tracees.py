@@ -4,10 +4,10 @@ import os
 import time
 from contextlib import suppress
 
-from brstack.engines import procfs
+from brstack.engines.common import procfs
+from brstack.engines.common.output import Output
 from brstack.engines.software.backend import Registers, state_translation, syscalls
 from brstack.engines.software.cache.layout import Slot
-from brstack.engines.software.output import Output
 from brstack.engines.software.tracing import images, ptrace, unsupported
 from brstack.engines.software.tracing.cache_manager import CacheManager
 from brstack.engines.software.tracing.file_writers import FileId, FileWriters, writable_descriptors

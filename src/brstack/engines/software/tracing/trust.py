@@ -2,8 +2,8 @@
 
 from enum import Enum, auto
 
-from brstack.engines import procfs
-from brstack.engines.procfs import Area
+from brstack.engines.common import procfs
+from brstack.engines.common.procfs import Area
 from brstack.engines.software.backend import machine_code
 from brstack.engines.software.cache.source import Witness
 from brstack.engines.software.tracing.file_writers import FileWriters

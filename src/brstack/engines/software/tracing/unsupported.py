@@ -8,8 +8,7 @@ import os
 import stat
 from contextlib import suppress
 
-from brstack.engines import procfs
-from brstack.engines.software import libc
+from brstack.engines.common import libc, procfs
 from brstack.engines.software.backend import Registers, machine_code, syscalls
 from brstack.engines.software.cache.segment import NoSharedMemory
 from brstack.engines.software.tracing import images, permission, ptrace

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import cython
 from cython.cimports.brstack.engines.software.x86_64.steps import Step
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
-from cython.cimports.brstack.model.bits import bytes_start, new_bytes
+from cython.cimports.brstack.util.bits import bytes_start, new_bytes
 from cython.cimports.libc.stdint import int32_t, int64_t, uint8_t, uint32_t, uint64_t
 
 from brstack.engines.software.cache import layout

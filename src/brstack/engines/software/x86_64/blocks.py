@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import cython
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
-from cython.cimports.brstack.model.arrays import append
-from cython.cimports.brstack.model.bits import bytearray_start
 from cython.cimports.brstack.model.layout import WritableBytes
 from cython.cimports.brstack.stream.log_cursor import MODULE_SHIFT
+from cython.cimports.brstack.util.arrays import append
+from cython.cimports.brstack.util.bits import bytearray_start
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 
 from brstack.engines.software.cache.layout import Reason

@@ -8,8 +8,8 @@ a block's whole translation, so each answer is kept for all instructions of the 
 import cython
 from cython.cimports.brstack.engines.software.x86_64 import steps
 from cython.cimports.brstack.engines.software.x86_64.steps import Step
-from cython.cimports.brstack.model import memo
-from cython.cimports.brstack.model.bits import bytes_start, new_bytes
+from cython.cimports.brstack.util import memo
+from cython.cimports.brstack.util.bits import bytes_start, new_bytes
 from cython.cimports.libc.stdint import int8_t, int32_t, uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 from iced_x86 import Code, FlowControl, Instruction, Mnemonic

@@ -10,7 +10,7 @@ from cython.cimports.brstack.engines.software.x86_64 import steps
 from cython.cimports.brstack.engines.software.x86_64.blocks import CHECKED, Block, BlockTable
 from cython.cimports.brstack.engines.software.x86_64.decoder import decode
 from cython.cimports.brstack.engines.software.x86_64.steps import Step
-from cython.cimports.brstack.model.bits import bytearray_start, bytes_start
+from cython.cimports.brstack.util.bits import bytearray_start, bytes_start
 from cython.cimports.libc.stdint import int16_t, int64_t, uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 

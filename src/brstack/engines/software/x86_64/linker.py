@@ -18,7 +18,7 @@ from cython.cimports.brstack.engines.software.x86_64.blocks import (
 )
 from cython.cimports.brstack.engines.software.x86_64.flow import FlowGraph
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
-from cython.cimports.brstack.model.bits import bytearray_start
+from cython.cimports.brstack.util.bits import bytearray_start
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 
 from brstack.engines.software.cache import layout

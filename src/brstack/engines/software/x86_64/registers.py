@@ -2,7 +2,7 @@
 
 import ctypes
 
-from brstack.engines.software import libc
+from brstack.engines.common import libc
 from brstack.engines.software.x86_64 import syscalls
 
 _GETREGS, _SETREGS = 12, 13

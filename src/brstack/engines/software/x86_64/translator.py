@@ -25,9 +25,9 @@ from cython.cimports.brstack.engines.software.x86_64.linker import (
 )
 from cython.cimports.brstack.engines.software.x86_64.steps import Step
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
-from cython.cimports.brstack.model.arrays import append
-from cython.cimports.brstack.model.bits import new_bytes
 from cython.cimports.brstack.stream.log_cursor import Site
+from cython.cimports.brstack.util.arrays import append
+from cython.cimports.brstack.util.bits import new_bytes
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 

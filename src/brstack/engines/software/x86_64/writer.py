@@ -4,7 +4,7 @@
 from typing import TYPE_CHECKING
 
 import cython
-from cython.cimports.brstack.model.arrays import append
+from cython.cimports.brstack.util.arrays import append
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 

@@ -1,1 +1,0 @@
-"""Counts and structure drawn from runs."""

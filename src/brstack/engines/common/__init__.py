@@ -1,0 +1,1 @@
+"""What every engine needs: the request, starting the command, and a place for the events."""

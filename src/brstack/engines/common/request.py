@@ -1,0 +1,74 @@
+"""What an engine is asked to do, and where it sends the result."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from brstack.model.events import Event
+from brstack.model.filters import BranchFilter
+
+if TYPE_CHECKING:
+    from brstack.formats.background import Background
+    from brstack.stream.logged import LoggedRuns
+
+# Branches in a stack, where no hardware decides it.
+DEFAULT_DEPTH = 32
+
+_Path = str | os.PathLike[str]
+
+
+class Request(NamedTuple):
+    """With `pids` or `all_cpus`, the command is not recorded: it only sets the duration.
+
+    With neither `period` nor `frequency`, the engine samples at its default frequency.
+    `complete` asks for a trace of every branch instead of samples. The fields from `sysroot` on
+    are the emulator engine's.
+    """
+
+    command: tuple[str, ...] = ()
+    branch_filter: BranchFilter = BranchFilter.ANY
+    period: int | None = None
+    frequency: int | None = None
+    depth: int | None = None
+    pids: tuple[int, ...] = ()
+    all_cpus: bool = False
+    event: str | None = None
+    duration: float | None = None
+    complete: bool = False
+    # Whether the descendants of the command, or of `pids`, are recorded too.
+    inherit: bool = True
+    sysroot: str | None = None
+    kernel: str | None = None
+    copies: tuple[str, ...] = ()
+    kernel_arguments: str = ""
+
+    def emulated(
+        self, sysroot: _Path | None, kernel: _Path | None, copies: Iterable[_Path], append: str
+    ) -> "Request":
+        return self._replace(
+            sysroot=None if sysroot is None else os.fspath(sysroot),
+            kernel=None if kernel is None else os.fspath(kernel),
+            copies=tuple(os.fspath(path) for path in copies),
+            kernel_arguments=append,
+        )
+
+
+class Sink(Protocol):
+    """Takes an engine's events. A sink that can take no more raises OSError."""
+
+    @property
+    def background(self) -> "Background | None":
+        """What does its slow work, if anything does."""
+
+    def write(self, event: Event) -> None: ...
+
+    def end_round(self) -> None:
+        """Promises that no later event is older than those before the previous round's end."""
+
+
+class TraceSink(Sink, Protocol):
+    def write_logged(self, runs: "LoggedRuns") -> None:
+        """As `write`, for runs that have not been made into a batch."""
+
+
+Notify = Callable[[str], None]

@@ -1,0 +1,1 @@
+"""Rebuilds what a complete trace executed: its instructions, call stacks and layers."""

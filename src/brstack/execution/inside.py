@@ -1,0 +1,65 @@
+"""Keeps only the parts of a trace in which some function is on the call stack."""
+
+from collections.abc import Iterator
+
+from brstack.execution.call_stack import CHANGE, CallStack
+from brstack.execution.numbering import SpanTable
+from brstack.execution.stack_effects import Functions
+from brstack.model.events import Comm, Event, Exit, Lost, TraceError
+from brstack.model.runs import ENTRY, STARTS, STOPS, RunBatch
+from brstack.stream.pieces import Cutter, Piece
+from brstack.symbols.blocks import CodeBook
+
+
+class InsideFunction:
+    """`name` is a symbol, with or without its C++ parameters."""
+
+    def __init__(self, name: str, book: CodeBook) -> None:
+        wanted = name.encode(errors="surrogateescape")
+        self._book, self._cutter, self._spans = book, Cutter(), SpanTable(book)
+        self._functions = Functions(self._spans.spans, lambda found: _is_called(found, wanted))
+        self._stacks: dict[int, CallStack] = {}
+
+    @property
+    def was_reached(self) -> bool:
+        return self._functions.has_seen_wanted
+
+    def apply(self, event: Event) -> Iterator[Event]:
+        if isinstance(event, RunBatch):
+            for piece in self._cutter.cut(event):
+                yield from self._parts(piece)
+            return
+        self._book.apply(event)
+        if isinstance(event, Exit) or (isinstance(event, Comm) and event.is_exec):
+            self._stacks.pop(event.tid, None)
+        elif isinstance(event, Lost | TraceError) and event.tid in self._stacks:
+            self._stacks[event.tid].lose_track()
+        yield event
+
+    def _parts(self, piece: Piece) -> Iterator[RunBatch]:
+        if piece.tid not in self._stacks:
+            self._stacks[piece.tid] = CallStack(self._functions, self._spans.spans, True)
+        stack, numbers = self._stacks[piece.tid], self._spans.numbers(piece)
+        first = 0 if stack.is_wanted else None
+        start = piece.start if piece.flags & STARTS else None
+        changes = stack.follow(piece, numbers, self._book.spaces.of(piece.pid))
+        for *_, entries, is_wanted in CHANGE.iter_unpack(changes):
+            if is_wanted:
+                first, start = entries, piece.start
+                if entries:
+                    start = ENTRY.unpack_from(piece.entries, (entries - 1) * ENTRY.size)[1]
+                continue
+            if entries and first is not None:
+                # The branch that leaves has run, but where it leads is not part of the trace.
+                leaving = self._spans.spans[memoryview(numbers).cast("I")[entries - 1]]
+                yield piece.part(first, entries - 1, start, leaving.end)
+            first = None
+        if first is not None:
+            end = piece.end if piece.flags & STOPS else None
+            yield piece.part(first, piece.entry_count, start, end)
+
+
+def _is_called(name: bytes, wanted: bytes) -> bool:
+    """The compiler's copies, such as `f.constprop.0`, count. A PLT stub does not."""
+    rest = name.removeprefix(wanted)
+    return rest != name and rest[:1] in b"(." and not rest.endswith(b"@plt")

@@ -1,0 +1,138 @@
+"""What the chosen threads of a trace executed, as span numbers."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from brstack.execution.numbering import SpanTable
+from brstack.model.errors import FormatError, UsageError, warn
+from brstack.model.events import Comm, Event, Lost, TraceError
+from brstack.model.runs import HEADER, STARTS, STOPS, RunBatch
+from brstack.stream.pieces import Cutter, Piece
+from brstack.symbols.blocks import CodeBook
+
+EVERYTHING = range(2**63)
+_MOST_LISTED = 8
+
+
+class Choice:
+    """One thread, by default the first that ran; or all. It notes what else it has seen."""
+
+    def __init__(self, name: str, tid: int | None = None, takes_all: bool = False) -> None:
+        self.tid, self.takes_all = tid, takes_all
+        self.seen: dict[int, None] = {}
+        # Instructions so far, by thread.
+        self.counts: Counter[int] = Counter()
+        self._name = name
+        self._is_given = tid is not None
+        self._errors = 0
+        self._first_error = ""
+
+    def takes(self, tid: int) -> bool:
+        self.seen[tid] = None
+        if self.tid is None and not self.takes_all:
+            self.tid = tid
+        return self.tid is None or tid == self.tid
+
+    def note_error(self, message: str) -> None:
+        self._errors += 1
+        self._first_error = self._first_error or message
+
+    def require_thread(self) -> None:
+        if self.tid is not None and self.tid not in self.seen:
+            raise UsageError(
+                f"thread {self.tid} was not traced in {self._name}; "
+                f"give --tid one of these: {_listed(self.seen) or '(there are none)'}"
+            )
+
+    def conclude(self) -> None:
+        """Raises or warns, once the trace has been read."""
+        self.require_thread()
+        if self._errors and not self.counts.total():
+            raise FormatError(f"no instruction of {self._name} is known: {self._first_error}")
+        if self._errors:
+            more = f" (and {self._errors - 1:,} more errors)" if self._errors > 1 else ""
+            warn(f"instructions are missing from {self._name}: {self._first_error}{more}")
+        elif not self.counts.total():
+            warn(f"{self._name} has no instructions" + self._is_given * f" of thread {self.tid}")
+        others = [tid for tid in self.seen if tid != self.tid]
+        if others and not self._is_given and not self.takes_all:
+            warn(f"this is thread {self.tid}; choose another with --tid: {_listed(others)}")
+
+
+def _listed(tids: Iterable[int]) -> str:
+    words = list(map(str, tids))
+    more = len(words) - _MOST_LISTED
+    return ", ".join(words[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+class Steps(NamedTuple):
+    """A piece as span numbers. Its first instruction is its thread's number `first`, from 0."""
+
+    piece: Piece
+    numbers: bytes
+    first: int
+
+
+class Execution:
+    """Yields steps, errors, and the names of programs that begin. `within` counts instructions."""
+
+    def __init__(
+        self, events: Iterable[Event], book: CodeBook, choice: Choice, within: range = EVERYTHING
+    ) -> None:
+        self.book, self.choice, self.within = book, choice, within
+        self.table = SpanTable(book)
+        self.spans = self.table.spans
+        self._events = events
+
+    def __iter__(self) -> Iterator[Steps | TraceError | Comm]:
+        cutter, choice = Cutter(), self.choice
+        for event in self._events:
+            if isinstance(event, RunBatch):
+                for piece in cutter.cut(event):
+                    if choice.takes(piece.tid) and (steps := self._steps(piece)):
+                        yield steps
+                if choice.tid is not None and choice.counts[choice.tid] > self.within.stop:
+                    break
+                continue
+            self.book.apply(event)
+            if isinstance(event, Lost) and event.tid in choice.seen:
+                event = TraceError(*event[:3], 0, "the thread ran unrecorded")
+            if isinstance(event, TraceError) and choice.takes(event.tid):
+                choice.note_error(event.message)
+                if self.within.start <= choice.counts[event.tid] <= self.within.stop:
+                    yield event
+            elif isinstance(event, Comm) and event.is_exec:
+                yield event
+        choice.conclude()
+        most = max(choice.counts.values(), default=0)
+        if self.within.start and most <= self.within.start:
+            raise UsageError(f"the range starts after the last of {most:,} instructions")
+
+    def _steps(self, piece: Piece) -> Steps | None:
+        numbers, first = self.table.numbers(piece), self.choice.counts[piece.tid]
+        while self.table.flawed:
+            self.choice.note_error(self.table.flawed.pop(0).error)
+        self.choice.counts[piece.tid] = last = first + self.table.count(numbers)
+        if not numbers and not piece.start:
+            return None
+        if self.within.start <= first and last <= self.within.stop:
+            return Steps(piece, numbers, first)
+        low, high = max(first, self.within.start), min(last, self.within.stop)
+        return self._clipped(Steps(piece, numbers, first), low, high) if low < high else None
+
+    def _clipped(self, steps: Steps, low: int, high: int) -> Steps:
+        piece, numbers, first = steps
+        head, before_head = self.table.locate(numbers, low - first)
+        tail, before_tail = self.table.locate(numbers, high - 1 - first)
+        kept = memoryview(bytearray(numbers)).cast("I")[head : tail + 1]
+        kept[-1] = self.table.add(self.spans[kept[-1]].part(0, high - first - before_tail))
+        kept[0] = self.table.add(self.spans[kept[0]].part(low - first - before_head, 2**32))
+        headers = bytearray()
+        for *fields, start, count, _, _ in HEADER.iter_unpack(piece.headers):
+            if start + count >= head and start <= tail:
+                size = start + count - max(start, head)
+                headers += HEADER.pack(*fields, max(start - head, 0), size, 0, 0)
+        flags = piece.flags & ~(STARTS * (low > first) | STOPS * (high == self.within.stop))
+        piece = piece._replace(flags=flags, start=self.spans[kept[0]].start, headers=headers)
+        return Steps(piece, kept.tobytes(), low)

@@ -1,0 +1,101 @@
+"""What each span of a trace does to a call stack, as flat arrays for frames.py."""
+
+import re
+import struct
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+from brstack.execution.span import INTERRUPTIONS, Span
+from brstack.model.branch import BranchType
+from brstack.symbols.image import Image
+from brstack.symbols.space import Space
+
+_PLACE = struct.Struct("=6Q16x")
+_MOVE = struct.Struct("=4Q")
+# An interruption's site lies this far before the instruction that it resumes at, like a call's.
+SITE_OFFSET = 4
+_COLD_PART = re.compile(rb"\.cold(\.\d+)?$")
+
+
+class Action(IntEnum):
+    NONE = 0
+    JUMP = 1
+    INDIRECT_JUMP = 2
+    CALL = 3
+    INTERRUPT = 4
+    RETURN = 5
+
+
+_T = BranchType
+CALLS = frozenset({_T.CALL, _T.IND_CALL, _T.COND_CALL})
+_ACTIONS = {
+    **dict.fromkeys((_T.COND, _T.UNCOND), Action.JUMP),
+    # A software interrupt has no type of its own.
+    **dict.fromkeys((*CALLS, _T.SYSCALL, _T.UNKNOWN), Action.CALL),
+    **dict.fromkeys(INTERRUPTIONS, Action.INTERRUPT),
+    **dict.fromkeys((_T.RET, _T.COND_RET, _T.SYSRET, _T.ERET), Action.RETURN),
+}
+
+
+def action_of(kind: BranchType | None) -> Action:
+    return Action.NONE if kind is None else _ACTIONS.get(kind, Action.INDIRECT_JUMP)
+
+
+class Label(NamedTuple):
+    """What a frame is called. Code without a symbol is named by the address that entered it."""
+
+    binary: str
+    name: str
+
+
+class Functions:
+    """Numbers functions and labels. `is_wanted` picks out functions by name."""
+
+    def __init__(self, spans: list[Span], is_wanted: Callable[[bytes], bool] | None = None) -> None:
+        self.labels: list[Label] = []
+        self.places, self.moves = bytearray(), bytearray()
+        self.has_seen_wanted = False
+        self._spans = spans
+        self._is_wanted = is_wanted
+        self._places: dict[tuple[Image | None, int], int] = {}
+        self._functions: dict[tuple[Image | None, bytes], int] = {}
+        self._labels: dict[tuple[Image | None, bytes], int] = {}
+
+    def catch_up(self) -> None:
+        """Makes a move for each new span."""
+        for span in self._spans[len(self.moves) // _MOVE.size :]:
+            action, site, place = Action.NONE, 0, 0
+            if branch := span.branch:
+                action, site = action_of(branch.type), branch.source
+                place = self.place(span.space, branch.target)
+                if action == Action.INTERRUPT:
+                    site = (site - SITE_OFFSET) % 2**64
+                elif action == Action.CALL and branch.target == span.end and not span.error:
+                    action = Action.JUMP  # it only fetches its own address
+            self.moves += _MOVE.pack(len(span.sizes), action, site, place)
+
+    def place(self, space: Space, address: int) -> int:
+        region = space.find(address)
+        image = region.image if region else None
+        number = self._places.setdefault((image, address), len(self._places))
+        if number * _PLACE.size < len(self.places):
+            return number
+        name, is_entry, shown = b"", False, address
+        if region and image:
+            position, symbols = region.position(address), image.symbols
+            if symbol := symbols.find(position):
+                name, is_cold = _COLD_PART.subn(b"", symbols.name(symbol))
+                is_entry = symbols.start(symbol) == position and not is_cold
+            else:
+                shown = image.address_of(position) or position
+        function = self._functions.setdefault((image, name), len(self._functions))
+        text = name or b"%#x" % shown
+        label = self._labels.setdefault((image, text), len(self.labels))
+        if label == len(self.labels):
+            binary = space.dso(address).rpartition(b"/")[2]
+            self.labels.append(Label(binary.decode(), text.decode()))
+        is_wanted = bool(name and self._is_wanted and self._is_wanted(name))
+        self.has_seen_wanted |= is_wanted
+        self.places += _PLACE.pack(address, function, label, is_entry, bool(name), is_wanted)
+        return number

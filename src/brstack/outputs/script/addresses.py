@@ -1,0 +1,130 @@
+"""The text of each distinct address and flag word. The printer asks once, and keeps the answer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
+
+from brstack.model.branch import ARM64_NAMES, CYCLES_SHIFT, Branch, BranchType, type_number
+from brstack.model.errors import warn
+from brstack.model.runs import RunBatch
+from brstack.outputs.script.options import ScriptOptions
+from brstack.util.text import printable
+
+if TYPE_CHECKING:
+    from brstack.symbols.space import Space
+    from brstack.symbols.spaces import AddressSpaces
+
+# Text that is made anew for each run, given its batch and index.
+RunSpeller = Callable[[RunBatch, int], bytes]
+
+# Spells an address, given a pid and the mode that the processor was in.
+PlaceSpeller = Callable[[int, int, int], bytes]
+# For a pid and a tid: their text and the key of their mappings, or None if they are not wanted.
+TaskSpeller = Callable[[int, int], tuple[bytes, int] | None]
+# The first and last of some addresses that are spelled alike: as a text, then their distance in
+# hex from a base (unless that is None), and then another text.
+Span = tuple[int, int, bytes, int | None, bytes]
+
+CYCLES = 0xFFFF << CYCLES_SHIFT
+PRINTED_BITS = (1 << 30) - 1 | 1 << 33
+
+
+def tail(flags: int) -> bytes:
+    """What follows an entry's target."""
+    if type_number(flags) >= len(BranchType):
+        warn("some branches are of a type from a later kernel, and are shown as unknown")
+    return _tail_pattern(flags & PRINTED_BITS & ~CYCLES) % ((flags & CYCLES) >> CYCLES_SHIFT)
+
+
+@cache
+def _tail_pattern(flags: int) -> bytes:
+    branch = Branch(0, 0, flags)
+    known = branch.predicted or branch.mispredicted or branch.not_taken
+    prediction = ("P" if branch.predicted else "M") + "N" * branch.not_taken if known else "-"
+    name = branch.type.name if branch.type else ""
+    if os.uname().machine == "aarch64":
+        name = ARM64_NAMES.get(branch.type, name)
+    marks = "-X"[branch.in_transaction], "-A"[branch.abort]
+    speculation = branch.speculation.name if branch.speculation else "-"
+    return "/".join(("", prediction, *marks, "%d", name, f"{speculation} ")).encode()
+
+
+class Spans:
+    """Spells the sources and targets of entries, a symbol or a mapping at a time."""
+
+    def __init__(self, fields: frozenset[str], spaces: AddressSpaces) -> None:
+        self._is_bare = "brstack" in fields
+        self._has_symbol = not self._is_bare and "brstacksym" in fields
+        self._has_dso = "dso" in fields
+        self._spaces = spaces
+
+    def span_of(self, pid: int, address: int) -> Span:
+        space = self._spaces.of(pid)
+        after = b"(%b)" % space.dso(address) if self._has_dso else b""
+        if self._has_symbol:
+            first, last, name, start = space.symbol_extent(address)
+            return first, last, name if start is None else name + b"+0x", start, after
+        first, last, _ = space.extent(address)
+        base = 0 if self._is_bare else (address - space.offset(address)) % 2**64
+        return first, last, b"0x", base, after
+
+
+class Places:
+    """Spells a sample's own address, and the frames of its call chain."""
+
+    def __init__(
+        self, fields: frozenset[str], spaces: AddressSpaces, options: ScriptOptions
+    ) -> None:
+        self._spaces = spaces
+        self._has_offset = "symoff" in fields
+        self._has_symbol = "sym" in fields
+        self._has_dso = "dso" in fields
+        self._has_line = "srcline" in fields
+        self._options = options
+
+    def names(self, space: Space, address: int) -> bytes:
+        symbol = b""
+        if self._has_symbol:
+            symbol = b" " + (space.symoff if self._has_offset else space.symbol)(address)
+        return b"%b (%b)" % (symbol, space.dso(address)) if self._has_dso else symbol
+
+    def ip(self, pid: int, mode: int, address: int) -> bytes:
+        space = self._space(pid, mode, address)
+        return b" %16x%b%b" % (address, self.names(space, address), self.line(space, address))
+
+    def frame(self, pid: int, mode: int, address: int) -> bytes:
+        space = self._space(pid, mode, address)
+        start = b"\t%16x" % space.offset(address)
+        frames = space.frames(address) if self._options.inlined_frames else []
+        lines = []
+        for frame in frames[:-1]:
+            name = b" " + frame.function.encode() if self._has_symbol else b""
+            if self._has_symbol and self._has_offset:
+                name += space.symoff(address).removeprefix(space.symbol(address))
+            lines.append(start + name + self._source(frame.file, frame.line) + b" (inlined)\n")
+        line = self._source(*frames[-1][1:]) if frames else self.line(space, address)
+        return b"".join([*lines, start, self.names(space, address), line, b"\n"])
+
+    def line(self, space: Space, address: int, lead: bytes = b"\n  ") -> bytes:
+        region = space.find(address) if self._has_line else None
+        if region is None:
+            return b""
+        if frames := space.frames(address):
+            return self._source(frames[0].file, frames[0].line, lead)
+        image, position = region.image, region.position(address)
+        is_module = image.binary.in_kernel and not image.path.startswith("[kernel.")
+        inside = None if is_module else image.address_of(position)
+        name = printable(image.short_name).encode()
+        return b"%b%b[%x]" % (lead, name, position if inside is None else inside)
+
+    def _space(self, pid: int, mode: int, address: int) -> Space:
+        # Only a space that has been asked changes its key when the address gets mapped.
+        self._spaces.of(pid).find(address)
+        return self._spaces.of_ip(pid, mode, address)
+
+    def _source(self, path: str, line: int, lead: bytes = b"\n  ") -> bytes:
+        shown = path if self._options.full_source_paths else os.path.basename(path)
+        return b"%b%b:%d" % (lead, shown.encode(), line) if self._has_line else b""

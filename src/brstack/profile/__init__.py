@@ -1,0 +1,1 @@
+"""How often each branch was taken: building those counts, and naming and grouping them."""

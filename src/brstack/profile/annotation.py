@@ -1,0 +1,324 @@
+"""A function's code as basic blocks, with what a profile says of each block and branch.
+
+Counts come from ranges: a block ran once for each range that covers it, and its branch was taken
+once for each range that ends there. A stack of N branches has only N - 1 ranges, so rates compare
+ranges with ranges, and branches with branches.
+"""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from brstack.arch.instruction import Instruction, Processor
+from brstack.execution.span import INTERRUPTIONS
+from brstack.model.branch import BranchType, type_number
+from brstack.model.errors import FormatError, UnsupportedError
+from brstack.profile.counts import (
+    COUNT,
+    DETAIL,
+    MISPREDICTS,
+    SOURCE,
+    SOURCE_BINARY,
+    TARGET,
+    TARGET_BINARY,
+)
+from brstack.profile.functions import Function, FunctionTable, Heat
+from brstack.profile.symbolizer import type_name
+from brstack.symbols.sources import SourceFiles
+from brstack.util.rows import ALL_BITS, Rows
+
+_T = BranchType
+CONDITIONAL = frozenset(kind.name for kind in (_T.COND, _T.COND_CALL, _T.COND_RET))
+JUMPS = frozenset(kind.name for kind in (_T.COND, _T.UNCOND, _T.IND))
+_NEVER_FALL_THROUGH = frozenset({_T.UNCOND, _T.IND, _T.CALL, _T.IND_CALL, _T.RET})
+_RELATIVE_OPERAND = re.compile(r"(-?(?:0x[0-9a-f]+|\d))\(%rip\)")
+_LARGEST_FUNCTION = 4 << 20
+# Assembly code may fall into a function from an entry point that lies this far before it.
+_LONGEST_RUN_UP = 4096
+
+
+class SourceLine(NamedTuple):
+    """`inlined` names the function that the line belongs to, if that is not the annotated one."""
+
+    file: str
+    line: int
+    text: str | None
+    inlined: str | None
+
+
+class Statement(NamedTuple):
+    """One instruction, at its ELF address."""
+
+    address: int
+    size: int
+    text: str
+    source: SourceLine | None
+
+
+class Target(NamedTuple):
+    """`times` counts recorded branches. `address` is None outside the annotated function."""
+
+    name: str
+    address: int | None
+    times: int
+
+
+class Exit(NamedTuple):
+    """The branch that ends a block. A direct one has its target even if it was never taken.
+
+    `mispredicts` is out of `recorded`. `cycles` is the sum over the straight runs that ended here.
+    """
+
+    type: str
+    is_direct: bool
+    taken: int
+    recorded: int
+    mispredicts: int
+    cycles: int
+    targets: list[Target]
+
+
+class Block(NamedTuple):
+    """Instructions that all ran the same number of `times`."""
+
+    times: int
+    instructions: list[Statement]
+    exit: Exit | None
+
+    @property
+    def address(self) -> int:
+        return self.instructions[0].address
+
+    @property
+    def taken_rate(self) -> float | None:
+        """From 0 to 1, for a conditional branch that was reached."""
+        if self.exit and self.exit.type in CONDITIONAL and self.times:
+            return self.exit.taken / self.times
+        return None
+
+
+class Annotation(NamedTuple):
+    """`share` is of all the recorded branches. `ignored` ranges could not have run in this code."""
+
+    name: str
+    path: str
+    share: float
+    calls: int
+    blocks: list[Block]
+    ignored: int
+
+    @property
+    def executed(self) -> int:
+        """The instructions that were seen to run."""
+        return sum(block.times * len(block.instructions) for block in self.blocks)
+
+
+class Annotator:
+    def __init__(self, functions: FunctionTable, sources: SourceFiles) -> None:
+        self.functions, self.sources = functions, sources
+
+    def __call__(self, heat: Heat) -> Annotation:
+        function, profile = heat.function, self.functions.profile
+        name, image = self.functions.name(function), self.functions.places.image(function.binary)
+        processor = self.functions.places.processor(function.binary)
+        if not profile.contiguous:
+            raise UnsupportedError(
+                "block counts need every taken branch, and this recording was filtered: "
+                "record with -b"
+            )
+        if image.elf and not processor:
+            raise UnsupportedError(f"cannot disassemble {image.path}: its processor is unknown")
+        if image.elf and function.end <= function.start:
+            raise UnsupportedError(f"{image.path} has no symbols or unwind tables for this code")
+        if not processor or not image.code(function.start, 1):
+            what = name if function.end else "the code"
+            raise UnsupportedError(f"cannot annotate {what}: {image.why_no_code()}")
+        if function.end - function.start > _LARGEST_FUNCTION:
+            raise UnsupportedError(f"cannot annotate {name}: it is over 4 MiB long")
+        ranges = _rows_in(self._ranges, function, _LONGEST_RUN_UP)
+        code = _Code(self, function, processor, ranges, _rows_in(self._edges, function))
+        share = heat.branches / max(profile.branches, 1)
+        return Annotation(name, image.path, share, heat.calls, code.blocks(), code.ignored)
+
+    @cached_property
+    def _ranges(self) -> Rows:
+        return self.functions.profile.ranges().sorted(0, 1)
+
+    @cached_property
+    def _edges(self) -> Rows:
+        columns = SOURCE_BINARY, SOURCE, TARGET_BINARY, TARGET, DETAIL, COUNT, MISPREDICTS
+        return self.functions.profile.with_sources().select(*columns).summed(5).sorted(0, 1)
+
+
+def _rows_in(rows: Rows, function: Function, margin: int = 0) -> list[tuple[int, ...]]:
+    """Of sorted rows that begin with a binary and a position. The binary is left off."""
+    binaries, positions = rows.words[:: rows.width], rows.words[1 :: rows.width]
+    own = bisect_left(binaries, function.binary), bisect_right(binaries, function.binary)
+    first = bisect_left(positions, function.start - margin, *own)
+    last = bisect_left(positions, function.end, *own)
+    return [row[1:] for row in rows.take(Rows.of(range(first, last)))]
+
+
+class _Code:
+    """One function's instructions, by position, and the counts that fall on them."""
+
+    def __init__(
+        self,
+        annotator: Annotator,
+        function: Function,
+        processor: Processor,
+        ranges: list[tuple[int, ...]],
+        edges: list[tuple[int, ...]],
+    ) -> None:
+        self._functions, self._sources = annotator.functions, annotator.sources
+        self._function, self._processor = function, processor
+        self._image = self._functions.places.image(function.binary)
+        self._shift = self._functions.address(function.binary, function.start) - function.start
+        ranges = [each for each in ranges if each[1] >= function.start]
+        known = {each[0] for each in (*ranges, *edges)}
+        start = min(known | {function.start})
+        self._instructions = dict(self._decode(start, sorted({*known, function.start, ALL_BITS})))
+        self._targets: defaultdict[int, Counter[tuple[int, int]]] = defaultdict(Counter)
+        self._mispredicts: Counter[int] = Counter()
+        self._interrupted: Counter[int] = Counter()
+        self._add_edges(edges)
+        self._times: dict[int, int] = {}
+        self._taken: Counter[int] = Counter()
+        self._cycles: Counter[int] = Counter()
+        self.ignored = 0
+        self._add_ranges(ranges)
+
+    def blocks(self) -> list[Block]:
+        exits = {at: self._exit(at) for at, (found, _) in self._instructions.items() if found.type}
+        heads = {
+            target.address
+            for exit in exits.values()
+            if exit.type in JUMPS
+            for target in exit.targets
+        }
+        blocks: list[Block] = []
+        for position in self._instructions:
+            if position < self._function.start:
+                continue
+            statement, times = self._statement(position), self._times[position]
+            last = blocks[-1] if blocks else None
+            if not last or last.exit or last.times != times or statement.address in heads:
+                blocks.append(Block(times, [], None))
+            blocks[-1].instructions.append(statement)
+            if position in exits:
+                blocks[-1] = blocks[-1]._replace(exit=exits[position])
+        return blocks
+
+    def _decode(
+        self, position: int, known: list[int]
+    ) -> Iterator[tuple[int, tuple[Instruction, bytes]]]:
+        """Starts afresh at each `known` instruction, since code may hold data, or skip a prefix."""
+        longest, following = self._processor.longest_instruction, 0
+        while position < self._function.end:
+            while known[following] <= position:
+                following += 1
+            code = self._image.code(position, longest)
+            found = self._processor.decode(code, self._address(position)) or Instruction(1)
+            yield position, (found, code)
+            position = min(position + found.size, known[following]) if code else known[following]
+
+    def _add_edges(self, edges: list[tuple[int, ...]]) -> None:
+        fitting = unfitting = 0
+        for source, binary, target, flags, count, mispredicts in edges:
+            found = self._instructions[source][0]
+            is_elsewhere = found.target is not None and (
+                binary != self._function.binary or found.target != self._address(target)
+            )
+            if found.type is not None and not is_elsewhere:
+                fitting += count
+                self._targets[source][binary, target] += count
+                self._mispredicts[source] += mispredicts
+                continue
+            self._interrupted[source] += count
+            # Where no type was saved, an interrupt is known by where it leads.
+            is_to_user = binary and not self._functions.profile.binaries[binary].in_kernel
+            if is_to_user and type_number(flags) not in INTERRUPTIONS:
+                unfitting += count
+        if unfitting > fitting and not self._image.binary.in_kernel:
+            raise FormatError(
+                f"{self._image.path} is not the code that ran: most of the recorded branches in "
+                f"{self._functions.name(self._function)} are not in it; give that build with "
+                "--binary or --symfs"
+            )
+
+    def _add_ranges(self, ranges: list[tuple[int, ...]]) -> None:
+        positions = list(self._instructions)
+        # A call of the next instruction only fetches its address, and hardware leaves it out.
+        stops = [
+            position
+            for position, (found, _) in self._instructions.items()
+            if found.type in _NEVER_FALL_THROUGH
+            and found.target != self._address(position + found.size)
+        ]
+        changes: Counter[int] = Counter()
+        for start, end, count, cycles in ranges:
+            last = positions[bisect_right(positions, end) - 1]
+            stop = bisect_left(stops, start)
+            if stop < len(stops) and stops[stop] < last:
+                self.ignored += count * (start >= self._function.start)
+                continue
+            changes[start] += count
+            changes[last + 1] -= count
+            self._taken[end] += count
+            self._cycles[end] += cycles
+        times, previous = 0, -1
+        for position in positions:
+            times += changes[position] + changes[previous + 1] * (previous + 1 < position)
+            # An interrupted instruction runs only after the return from the interrupt.
+            put_off = min(self._taken[position], self._interrupted[position])
+            self._taken[position] -= put_off
+            self._times[position], previous = times - put_off, position
+
+    def _exit(self, position: int) -> Exit:
+        found, binary = self._instructions[position][0], self._function.binary
+        seen = self._targets.get(position, Counter())
+        if found.target is not None:
+            seen = Counter({(binary, (found.target - self._shift) & ALL_BITS): seen.total()})
+        return Exit(
+            type_name(found.type or 0),
+            found.target is not None,
+            self._taken[position],
+            seen.total(),
+            self._mispredicts[position],
+            self._cycles[position],
+            [self._target(*place, times) for place, times in seen.most_common()],
+        )
+
+    def _target(self, binary: int, position: int, times: int) -> Target:
+        own = self._function
+        is_inside = binary == own.binary and own.start <= position < own.end
+        name = self._functions.place_name(binary, position, own.binary)
+        return Target(name, self._address(position) if is_inside else None, times)
+
+    def _statement(self, position: int) -> Statement:
+        (found, code), address = self._instructions[position], self._address(position)
+        source = None
+        if frames := self._image.frames(position):
+            function, file, line = frames[0]
+            binary = self._image.elf.name if self._image.elf else ""
+            inlined = function if frames[1:] else None
+            source = SourceLine(file, line, self._sources.line(file, line, binary), inlined)
+        text = self._processor.text(code, address)
+        if relative := _RELATIVE_OPERAND.search(text):
+            text += self._data_name(address + found.size + int(relative[1], 0))
+        return Statement(address, found.size, text, source)
+
+    def _data_name(self, address: int) -> str:
+        for segment in self._image.elf.segments if self._image.elf else ():
+            position = address - segment.address + segment.offset
+            if 0 <= address - segment.address < segment.memory_size and position <= ALL_BITS:
+                binary = self._function.binary
+                name = self._functions.place_name(binary, position, binary)
+                return f"  # {hex(address) if name.startswith('0x') else name}"
+        return ""
+
+    def _address(self, position: int) -> int:
+        return (position + self._shift) & ALL_BITS

@@ -1,0 +1,189 @@
+"""A flame graph, from the best that a recording has: a trace, call stacks, or counts of calls."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
+
+from brstack.execution.calls import CallStacks, Changes
+from brstack.execution.replay import Execution
+from brstack.execution.stack_effects import Label
+from brstack.model.binary import UNKNOWN
+from brstack.model.description import Description
+from brstack.model.events import Event
+from brstack.model.filters import BranchFilter
+from brstack.model.runs import ENTRY, HEADER, RunBatch
+from brstack.profile.call_tree import CallTree
+from brstack.profile.counts import BinaryNumbers, Profile
+from brstack.profile.functions import Function, FunctionTable
+from brstack.profile.symbolizer import Numbering, Places
+from brstack.symbols.space import Space
+from brstack.symbols.spaces import AddressSpaces
+
+_MOST_FRAMES = 20_000
+# A call chain's words from here up only say whether kernel or user addresses follow.
+_CONTEXT_MARKS = 2**64 - 4095
+# Estimates are fractions, and the tree holds whole numbers.
+_WHOLE = 10**7
+_SMALLEST_ESTIMATE = _WHOLE // 5000
+
+Basis = Literal["instructions", "samples", "estimate"]
+
+
+class Flames(NamedTuple):
+    """`frames` are a depth, a label's number and a total weight, each before its callees."""
+
+    basis: Basis
+    labels: list[Label]
+    frames: list[tuple[int, int, int]]
+
+
+def of_trace(execution: Execution) -> Flames | None:
+    calls, tree = CallStacks(execution), CallTree()
+    threads: dict[int, tuple[list[int], int]] = {}
+    for item in calls:
+        if isinstance(item, Changes):
+            stack, start = threads.get(item.tid) or ([0], 0)
+            tree.follow(stack, item.changes, start, item.instruction)
+            threads[item.tid] = stack, item.instruction
+    return _flames("instructions", tree, calls.labels)
+
+
+def stacked_events(description: Description) -> dict[int, bool]:
+    """The events whose samples hold call stacks, and whether those are the branch stacks."""
+    return {
+        number: is_branches
+        for number, event in enumerate(description.events)
+        if (is_branches := "brstack" in event.fields and BranchFilter.STACK in event.branch_filter)
+        or "callchain" in event.fields
+    }
+
+
+def of_samples(
+    events: Iterable[Event], description: Description, spaces: AddressSpaces, tid: int | None
+) -> Flames | None:
+    """Different events count different things, so only the first with call stacks is drawn."""
+    wanted, is_branches = min(stacked_events(description).items())
+    stacks: Counter[tuple[Space, int, bytes]] = Counter()
+    for event in events:
+        if not isinstance(event, RunBatch):
+            spaces.apply(event)
+            continue
+        for _, pid, thread, _, number, ip, *_, first, count, link, links in HEADER.iter_unpack(
+            event.headers
+        ):
+            if number == wanted and tid in (None, thread):
+                entries = event.entries[first * ENTRY.size : (first + count) * ENTRY.size]
+                words = entries if is_branches else event.chains[8 * link : 8 * (link + links)]
+                stacks[spaces.of(pid), ip if is_branches or not links else 0, bytes(words)] += 1
+    tree, frames = CallTree(), _FrameLabels(spaces)
+    for (space, ip, data), samples in stacks.items():
+        addresses = memoryview(data).cast("Q")
+        node = 0
+        for address in (*(addresses[::3] if is_branches else _outermost_first(addresses)), ip):
+            node = tree.child(node, frames.number(space, address)) if address else node
+        tree.add(node, samples)
+    return _flames("samples", tree, frames.labels.values)
+
+
+def _outermost_first(chain: Iterable[int]) -> list[int]:
+    """A caller is looked up within its call, since its function may end at the return address."""
+    addresses, is_innermost = [], True
+    for word in chain:
+        if 0 < word < _CONTEXT_MARKS:
+            addresses.append(word - (not is_innermost))
+        is_innermost = word >= _CONTEXT_MARKS
+    return addresses[::-1]
+
+
+class _FrameLabels:
+    def __init__(self, spaces: AddressSpaces) -> None:
+        self.labels: Numbering[Label] = Numbering()
+        self._binaries = BinaryNumbers()
+        self._functions = FunctionTable(Profile(), Places(self._binaries.binaries, spaces.images))
+        self._numbers: dict[tuple[int, int], int] = {}
+
+    def number(self, space: Space, address: int) -> int:
+        if (space.key, address) not in self._numbers:
+            region = space.find(address)
+            binary = self._binaries(region.image.binary if region else UNKNOWN)
+            function = self._functions.at(binary, region.position(address) if region else address)
+            self._numbers[space.key, address] = self.labels(label_of(self._functions, function))
+        return self._numbers[space.key, address]
+
+
+def estimated(functions: FunctionTable) -> Flames | None:
+    """Shares each function's branches among its callers by their calls, as gprof does with time."""
+    own = {heat.function: heat.branches for heat in functions.hottest}
+    counted = [call for call in functions.call_counts() if call[0] != call[1] and call[2]]
+    if not counted:
+        return None
+    callees: defaultdict[Function, dict[Function, int]] = defaultdict(dict)
+    for caller, callee, count in sorted(counted, key=lambda call: -call[2]):
+        callees[caller][callee] = count
+    called = {callee for _, callee, _ in counted}
+    order = list(_callees_first(sorted(own, key=called.__contains__), callees))
+    entries: Counter[Function] = Counter()
+    for function in order:
+        entries.update(callees[function])
+    totals: dict[Function, float] = {}
+    for function in order:
+        below = sum(totals[each] * n / entries[each] for each, n in callees[function].items())
+        totals[function] = own[function] + below
+    tree, scale = CallTree(), _WHOLE / max(sum(own.values()), 1)
+    labels: Numbering[Label] = Numbering()
+    waiting = [(0, function, scale) for function in order if not entries[function]]
+    while waiting:
+        parent, function, part = waiting.pop()
+        if totals[function] * part < _SMALLEST_ESTIMATE:
+            tree.add(parent, round(totals[function] * part))
+            continue
+        node = tree.child(parent, labels(label_of(functions, function)))
+        tree.add(node, round(own[function] * part))
+        waiting += [(node, each, part * n / entries[each]) for each, n in callees[function].items()]
+    return _flames("estimate", tree, labels.values)
+
+
+def _callees_first(
+    roots: list[Function], callees: defaultdict[Function, dict[Function, int]]
+) -> Iterator[Function]:
+    """Removes the calls that close a cycle."""
+    is_open: dict[Function, bool] = {}
+    for root in roots:
+        path = [] if root in is_open else [(root, iter(list(callees[root])))]
+        is_open.setdefault(root, True)
+        while path:
+            function, rest = path[-1]
+            callee = next(rest, None)
+            if callee is None:
+                is_open[path.pop()[0]] = False
+                yield function
+            elif callee not in is_open:
+                is_open[callee] = True
+                path.append((callee, iter(list(callees[callee]))))
+            elif is_open[callee]:
+                del callees[function][callee]
+
+
+def label_of(functions: FunctionTable, function: Function) -> Label:
+    return Label(functions.places.dso(function.binary), functions.name(function))
+
+
+def _flames(basis: Basis, tree: CallTree, labels: list[Label]) -> Flames | None:
+    nodes = tree.nodes()
+    parents, numbers, totals = map(nodes.column, range(3))
+    for node in range(len(nodes) - 1, 0, -1):
+        totals[parents[node]] += totals[node]
+    # Ties go to the earlier node, so a kept node's parent is kept too.
+    children: defaultdict[int, list[int]] = defaultdict(list)
+    for node in heapq.nlargest(_MOST_FRAMES, range(1, len(nodes)), key=totals.__getitem__):
+        if totals[node]:
+            children[parents[node]].append(node)
+    used: Numbering[Label] = Numbering()
+    frames, waiting = [], [(0, 0)]
+    while waiting:
+        node, depth = waiting.pop()
+        label = labels[numbers[node]] if node else Label("", "all")
+        frames.append((depth, used(label), totals[node]))
+        waiting += [(child, depth + 1) for child in reversed(children[node])]
+    return Flames(basis, used.values, frames) if children else None

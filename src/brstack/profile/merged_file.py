@@ -1,0 +1,121 @@
+"""The file that `merge` writes. docs/formats.md gives its layout."""
+
+import os
+import struct
+import sys
+import zlib
+from array import array
+from typing import NamedTuple
+
+from brstack.formats.expansion import HELD
+from brstack.model.binary import Binary
+from brstack.model.errors import FormatError
+from brstack.profile.counts import KEY_WIDTH, SOURCE_BINARY, TARGET_BINARY, WIDTH, Profile
+from brstack.util.rows import ALL_BITS, Rows
+
+MAGIC = b"BRSTPROF"
+VERSION = 1
+
+# The magic, the version, the checksum of all that follows, and the size of the JSON header.
+_PREAMBLE = struct.Struct("<8sIIQ")
+# The header has a value for each recording in the sum.
+_MOST_VALUES = 1 << 23
+_LONGEST_NAME = 1 << 24
+
+
+class MergedProfile(NamedTuple):
+    """`recordings` holds a fingerprint of each recording in the sum, so none is added twice."""
+
+    profile: Profile
+    recordings: tuple[str, ...]
+
+
+def is_profile_file(path: str) -> bool:
+    if path == "-" or not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
+def encode(merged: MergedProfile) -> bytes:
+    import json
+
+    import zstandard
+
+    profile = merged.profile
+    header = {
+        "samples": profile.samples,
+        "branches": profile.branches,
+        "contiguous": profile.contiguous,
+        "traces": len(profile.traces),
+        "binaries": [b._asdict() | {"build_id": b.build_id.hex()} for b in profile.binaries],
+        "recordings": merged.recordings,
+    }
+    text = json.dumps(header).encode()
+    traces = profile.traces.sorted(*range(KEY_WIDTH))
+    body = text + zstandard.compress(_little_endian(traces.data))
+    return _PREAMBLE.pack(MAGIC, VERSION, zlib.crc32(body), len(text)) + body
+
+
+def read_profile_file(path: str) -> MergedProfile:
+    import zstandard
+
+    from brstack.formats.json_text import load
+
+    with open(path, "rb") as file:
+        preamble, body = file.read(_PREAMBLE.size), file.read()
+    _, version, checksum, size = _PREAMBLE.unpack(preamble.ljust(_PREAMBLE.size, b"\0"))
+    if version > VERSION:
+        raise FormatError(
+            f"{path} is a version {version} profile, and this brstack reads up to version "
+            f"{VERSION}: upgrade it"
+        )
+    try:
+        if zlib.crc32(body) != checksum:
+            raise ValueError("its checksum is wrong, so it was cut short or altered")
+        header = load(body[:size], path, _MOST_VALUES)
+        binaries = tuple(map(_binary, header["binaries"]))
+        expected = _number(header["traces"]) * WIDTH * 8
+        HELD.check(len(body), expected, path)
+        data = bytearray()
+        with zstandard.ZstdDecompressor().stream_reader(body[size:]) as stream:
+            while len(data) <= expected and (block := stream.read(1 << 20)):
+                data += block
+        if len(data) != expected:
+            raise ValueError("its table is not of the stated size")
+        traces = Rows(WIDTH, _little_endian(data))
+        strays = traces.select(SOURCE_BINARY, TARGET_BINARY).between(len(binaries), ALL_BITS)
+        if strays.total(0) or strays.total(1) or not binaries:
+            raise ValueError("its table names a binary that it does not list")
+        totals = _number(header["samples"]), _number(header["branches"])
+        profile = Profile(binaries, traces, *totals, bool(header["contiguous"]))
+        return MergedProfile(profile, tuple(map(str, header["recordings"])))
+    except (ValueError, TypeError, KeyError, zstandard.ZstdError) as error:
+        raise FormatError(f"{path} is a damaged profile: {error}") from None
+
+
+def _binary(fields: dict[str, object]) -> Binary:
+    from brstack.formats.json_text import as_name
+
+    return Binary(
+        bytes.fromhex(str(fields["build_id"])),
+        as_name(fields["path"], _LONGEST_NAME),
+        bool(fields["in_kernel"]),
+        bool(fields["deleted"]),
+        _number(fields["base"]),
+        as_name(fields["symbol"], _LONGEST_NAME),
+    )
+
+
+def _number(value: object) -> int:
+    if not isinstance(value, int) or not 0 <= value <= ALL_BITS:
+        raise ValueError("its header holds a bad number")
+    return value
+
+
+def _little_endian(data: bytearray) -> bytearray:
+    if sys.byteorder == "little":
+        return data
+    words = array("Q", data)
+    words.byteswap()
+    return bytearray(words)

@@ -1,0 +1,155 @@
+"""Names for the places in a profile, worked out a whole column at a time."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cache
+from typing import Generic, TypeVar, overload
+
+from brstack.arch.instruction import Processor
+from brstack.arch.processors import processor
+from brstack.model.binary import Binary
+from brstack.model.branch import TYPE_BITS, BranchType, type_number
+from brstack.profile.counts import DETAIL, SOURCE, SOURCE_BINARY
+from brstack.symbols import elf
+from brstack.symbols.image import NO_SYMBOLS, Image
+from brstack.symbols.images import Images
+from brstack.symbols.table import locate
+from brstack.util.rows import Rows
+from brstack.util.text import printable
+
+_Value = TypeVar("_Value", bound=Hashable)
+
+_MACHINES = {
+    (elf.EM_X86_64, "<"): "x86_64",
+    (elf.EM_386, "<"): "i686",
+    (elf.EM_AARCH64, "<"): "aarch64",
+    (elf.EM_RISCV, "<"): "riscv64",
+    (elf.EM_PPC64, "<"): "ppc64le",
+    (elf.EM_PPC64, ">"): "ppc64",
+}
+
+
+class Numbering(Generic[_Value]):
+    """Gives each different value a number, so that it can stand in a table."""
+
+    def __init__(self) -> None:
+        self.values: list[_Value] = []
+        self._numbers: dict[_Value, int] = {}
+
+    def __call__(self, value: _Value) -> int:
+        number = self._numbers.setdefault(value, len(self.values))
+        if number == len(self.values):
+            self.values.append(value)
+        return number
+
+
+def labels(rows: Rows, label: Callable[..., _Value]) -> list[_Value]:
+    """A function of each row's words, which is called once for each different row."""
+    different, numbers = rows.distinct()
+    values = [label(*row) for row in different]
+    return list(map(values.__getitem__, numbers.words))
+
+
+class Phrases(Sequence[str]):
+    """Each row's words, joined only when asked for: all of them at once can take a gigabyte."""
+
+    def __init__(self, rows: Rows, words: Sequence[str], separator: str) -> None:
+        self._rows, self._words, self._separator = rows, words, separator
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[str]:
+        words = map(self._words.__getitem__, self._rows.words)
+        return map(self._separator.join, zip(*[words] * self._rows.width, strict=True))
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        numbers = range(len(self))[index]
+        if isinstance(numbers, int):
+            return self[numbers : numbers + 1][0]
+        return list(Phrases(self._rows.take(Rows.of(numbers)), self._words, self._separator))
+
+
+def hexadecimal(column: Rows) -> list[str]:
+    return column.format(b"0x%x ").decode().split()
+
+
+class Places:
+    """A place is a row of (binary, position). `binaries` may be replaced by a longer list.
+
+    `machine` is the recorded processor, for code that lies in no ELF file.
+    """
+
+    def __init__(self, binaries: Sequence[Binary], images: Images, machine: str = "") -> None:
+        self.binaries = binaries
+        self._machine = machine
+        self._images = images
+        self.symbol_name = cache(self._symbol_name)
+        self._type = cache(self._find_type)
+
+    def image(self, binary: int) -> Image:
+        return self._images[self.binaries[binary]]
+
+    def dso(self, binary: int) -> str:
+        return printable(self.image(binary).short_name)
+
+    def processor(self, binary: int) -> Processor | None:
+        file = self.image(binary).elf
+        return processor(_MACHINES.get((file.machine, file.order), "") if file else self._machine)
+
+    def locate(self, places: Rows) -> Rows:
+        """Rows of binary, symbol (or 0), offset in the symbol (or else address), and address."""
+        tables = [NO_SYMBOLS] * len(self.binaries)
+        spans = [Rows(3)] * len(self.binaries)
+        for (binary,) in places.select(0).summed(1):
+            tables[binary], spans[binary] = self.image(binary).symbols, self.image(binary).spans
+        return locate(places, tables, spans)
+
+    def functions(self, places: Rows) -> Rows:
+        """Rows of binary, symbol, and the address only where there is no symbol."""
+        found = self.locate(places)
+        nameless = found.select(1).between(0, 0)
+        return Rows.join(found.select(0, 1), found.select(2).masked(nameless))
+
+    def function_names(self, functions: Rows) -> list[str]:
+        """The symbol, or the address as perf shows it."""
+        addresses = functions.select(2).format(b"0x%X ").decode().split()
+        return [name or at for name, at in zip(self._names(functions), addresses, strict=True)]
+
+    def offset_names(self, located: Rows) -> list[str]:
+        """`symbol+0x1f`, or the address, for rows that start as `locate` gives them."""
+        pairs = zip(self._names(located), hexadecimal(located.select(2)), strict=True)
+        return [f"{name}+{at}" if name else at for name, at in pairs]
+
+    def _names(self, rows: Rows) -> list[str]:
+        return labels(rows.select(0, 1), self.symbol_name)
+
+    def _symbol_name(self, binary: int, symbol: int) -> str:
+        return self.image(binary).symbols.name(symbol).decode() if symbol else ""
+
+    def source_line(self, binary: int, position: int) -> str:
+        for _, file, line in self.image(binary).frames(position):
+            return f"{file.rpartition('/')[2]}:{line}"
+        return "??:0"
+
+    def types(self, traces: Rows) -> Rows:
+        """Each trace's type number: the recorded one, or else that of the code at its source."""
+        recorded = traces.select(DETAIL).bits(0, TYPE_BITS)
+        untyped = traces.select(SOURCE_BINARY, SOURCE).masked(recorded.between(0, 0))
+        return Rows.join(recorded, untyped).map(self._type)
+
+    def _find_type(self, flags: int, binary: int, position: int) -> int:
+        if flags or not binary:
+            return type_number(flags)
+        image, decoder = self.image(binary), self.processor(binary)
+        if not decoder:
+            return BranchType.UNKNOWN
+        instruction = decoder.decode(image.code(position, decoder.longest_instruction), position)
+        return (instruction and instruction.type) or BranchType.UNKNOWN
+
+
+def type_name(number: int) -> str:
+    return BranchType(number).name if number < len(BranchType) else BranchType.UNKNOWN.name
