@@ -1,7 +1,7 @@
 """Compiles every module whose first line is a Cython directive, and the plug-in for QEMU."""
 
 import os
-import platform
+import sysconfig
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -19,7 +19,7 @@ class BuildWithoutRunPaths(build_ext):
 
 
 def is_compiled(path: Path) -> bool:
-    if path.parent.name == "x86_64" and platform.machine() != "x86_64":
+    if path.parent.name == "x86_64" and not sysconfig.get_platform().endswith("x86_64"):
         return False  # the software engine's back end
     return path.read_text(encoding="utf-8").startswith("# cython:")
 
