@@ -2,24 +2,31 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: build test lint clean
+.PHONY: build dev test lint clean
 
 # Sets up the environment, and recompiles the modules that changed.
 build: $(VENV)/installed
 	@$(BIN)/python setup.py --quiet build_ext --inplace
 	@$(BIN)/python -m compileall -q src
 
-# Tools come first, so that one build serves both the install and later rebuilds.
+# The compiler stays in the environment, for later rebuilds.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet 'setuptools>=77' 'Cython>=3.1,<4'
+	$(BIN)/pip install --quiet --no-compile 'setuptools>=77' 'Cython>=3.3,<4'
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation --editable .
+	@touch $@
+
+# Adds what the tests and the linters need.
+dev: $(VENV)/installed-dev
+
+$(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip install --quiet --no-build-isolation --editable '.[dev]'
 	@touch $@
 
-test: build
+test: build dev
 	$(BIN)/pytest
 
-lint: $(VENV)/installed
+lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

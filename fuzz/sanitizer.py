@@ -18,7 +18,8 @@ def build(folder: Path) -> dict[str, str]:
     for source in sorted(generated.rglob("*.c")):
         module = folder / source.relative_to(generated).with_suffix(".so")
         # The engines read no recordings.
-        if "engines" in source.parts or not module.with_suffix(".py").exists():
+        is_current = source.stem == "_cython" or module.with_suffix(".py").exists()
+        if "engines" in source.parts or not is_current:
             continue
         if not module.exists() or module.stat().st_mtime < source.stat().st_mtime:
             print(f"compiling {module.relative_to(folder)}", flush=True)
