@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from brstack.formats.static_elf import CODE_ADDRESS, static_elf
-from brstack.symbols.elf import EM_PPC64
+from brstack.arch.processors import PROCESSORS
+from brstack.formats.elf_writer import CODE_ADDRESS, elf_file
 
 _TEXTS = (
     "-F brstack",
@@ -35,7 +35,7 @@ def make(folder: Path) -> None:
     run("objcopy", "-S", "--add-gnu-debuglink=small.c", "program.elf", "stripped.elf")
     run("gcc", "-m32", "-shared", "-fPIC", "-nostdlib", "small.c", "-o", "narrow.elf")
     functions = {"f": range(CODE_ADDRESS, CODE_ADDRESS + 64)}
-    (folder / "big.elf").write_bytes(static_elf(EM_PPC64, ">", bytes(64), functions, bytes(8)))
+    (folder / "big.elf").write_bytes(elf_file(PROCESSORS["ppc64"], bytes(64), functions, bytes(8)))
     brstack("trace -q --engine software --function work -o program.trace -- ./program.elf")
     brstack("export perf -i program.trace -o program.data -c 19 --depth 12")
     brstack("export intel-pt -i program.trace -o bundle")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support.tools import missing, needs_x86_64, run, tool
 
-from brstack.arch.processors import processor
+from brstack.arch.processors import decoder_for
 from brstack.model.branch import BranchType
 from brstack.model.filters import BranchFilter
 
@@ -85,7 +85,7 @@ def listing(machine, path):
 
 
 def check_listing(machine, path):
-    decoder, seen, meanings = processor(machine), Counter(), {}
+    decoder, seen, meanings = decoder_for(machine), Counter(), {}
     for address, code, mnemonic, operands in listing(machine, path):
         # Data, and the pairs that objdump prints as one: fwait before an x87 instruction.
         if mnemonic.startswith(".") or (machine == "x86_64" and code[0] == 0x9B):
@@ -143,7 +143,7 @@ def test_encodings_that_libc_lacks(machine, tmp_path):
     ],
 )
 def test_kernel_addresses_and_short_code(machine, code, text, target):
-    decoder, code = processor(machine), bytes.fromhex(code)
+    decoder, code = decoder_for(machine), bytes.fromhex(code)
     assert decoder.text(code, 0xFFFFFFFF81000000) == text
     assert decoder.decode(code, 0xFFFFFFFF81000000).target == target
     assert decoder.decode(code[:-1], 0) is None
@@ -151,6 +151,6 @@ def test_kernel_addresses_and_short_code(machine, code, text, target):
 
 
 def test_32_bit_x86_and_unknown_processors():
-    assert processor("i686").decode(b"\x40\xc3", 0).type is None
-    assert processor("x86_64").decode(b"\x40\xc3", 0).type is BranchType.RET
-    assert processor("s390x") is None
+    assert decoder_for("i686").decode(b"\x40\xc3", 0).type is None
+    assert decoder_for("x86_64").decode(b"\x40\xc3", 0).type is BranchType.RET
+    assert decoder_for("s390x") is None

@@ -21,7 +21,7 @@ from support.foreign import (
 from support.tools import BRSTACK, brstack, from_environment, reference_perf, run, tool
 
 import brstack as api
-from brstack.arch.processors import processor
+from brstack.arch.processors import decoder_for
 
 EVERY_BRANCH = "--engine", "emulator", "-c", "32"
 
@@ -69,7 +69,7 @@ def test_riscv_kinds_and_targets_agree_with_objdump(tmp_path):
     program = cross_compile(tmp_path, "riscv64", "mixed.c", "-static")
     listing = run(tool("riscv64-linux-gnu-objdump"), "-d", program).stdout
     types = {"j": "UNCOND", "jal": "CALL", "jalr": "IND_CALL", "jr": "IND", "ret": "RET"}
-    riscv, seen = processor("riscv64"), Counter()
+    riscv, seen = decoder_for("riscv64"), Counter()
     for at, word, name, rest in re.findall(r"(?m)^ *(\w+):\t(\w+) +\t(\S+)\t?([^#<\n]*)", listing):
         code = bytes.fromhex(word)[::-1]
         found = riscv.decode(code, int(at, 16))

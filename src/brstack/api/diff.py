@@ -11,7 +11,7 @@ from brstack.profile.counts import Profile
 from brstack.profile.grouping import PROFILE_KEYS, Grouping, Value, parse_keys
 from brstack.profile.overlap import overlap, with_common_binaries
 from brstack.profile.selection import EVERYTHING, Only
-from brstack.profile.symbolizer import Numbering, Places
+from brstack.profile.symbolizer import Numbering, Symbolizer
 from brstack.symbols.images import Images
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 from brstack.util.rows import Rows
@@ -46,7 +46,7 @@ def diff(
     sources = first, second
     loaded = [source if isinstance(source, Profile) else load_profile(source) for source in sources]
     profiles = with_common_binaries(*loaded)
-    places = Places(profiles[0].binaries, Images(symbols))
+    places = Symbolizer(profiles[0].binaries, Images(symbols))
     chosen = [p._replace(traces=only.traces(p.with_sources(), places)) for p in profiles]
     for source, profile in zip(sources, chosen, strict=True):
         if not profile.edges().total(4):
@@ -74,12 +74,12 @@ def diff(
     return Difference(columns | describe(rows), facts, len(result.rows))
 
 
-def _by_edge(profiles: list[Profile], places: Places) -> _Counted:
+def _by_edge(profiles: list[Profile], places: Symbolizer) -> _Counted:
     tables = [profile.edges().select(0, 1, 2, 3, 4) for profile in profiles]
     return tables, lambda rows: edge_ends(places, rows, "source")
 
 
-def _by_name(profiles: list[Profile], keys: list[str], places: Places) -> _Counted:
+def _by_name(profiles: list[Profile], keys: list[str], places: Symbolizer) -> _Counted:
     number: Numbering[tuple[Value, ...]] = Numbering()
     tables = []
     for profile in profiles:

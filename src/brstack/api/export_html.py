@@ -15,7 +15,7 @@ from brstack.outputs.summary import Summary
 from brstack.profile import flames
 from brstack.profile.annotation import Annotation, Annotator
 from brstack.profile.functions import Function
-from brstack.symbols.blocks import CodeBook
+from brstack.symbols.blocks import ProcessImages
 from brstack.symbols.options import SymbolOptions
 from brstack.symbols.sources import SourceFiles
 from brstack.util import progress
@@ -80,7 +80,7 @@ class _Stacks:
         description, spaces = recording.description, recording.address_spaces()
         if description.is_trace:
             choice = Choice(recording.name, self._tid, takes_all=True)
-            book = CodeBook(spaces, description.arch)
+            book = ProcessImages(spaces, description.arch)
             try:
                 self.flames = flames.of_trace(Execution(self._all_of(events), book, choice))
             except BrstackError as error:

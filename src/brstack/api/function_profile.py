@@ -8,12 +8,12 @@ from brstack.api.profile import Path, as_names, load_profile, only_thread
 from brstack.model.description import Description
 from brstack.model.errors import UsageError
 from brstack.model.events import Event
-from brstack.profile.counting import TraceCounter
+from brstack.profile.counting import ProfileBuilder
 from brstack.profile.counts import Profile
 from brstack.profile.functions import FunctionTable
 from brstack.profile.gaps import LooseEnds
 from brstack.profile.merged_file import is_profile_file
-from brstack.profile.symbolizer import Places
+from brstack.profile.symbolizer import Symbolizer
 from brstack.symbols.images import Images
 from brstack.symbols.options import SymbolOptions
 
@@ -46,14 +46,14 @@ def survey(
             description = recording.description
     if tid is not None and not profile.samples:
         raise UsageError(f"the recording has no samples of thread {tid}")
-    places = Places(profile.binaries, images, description.arch)
+    places = Symbolizer(profile.binaries, images, description.arch)
     return Survey(description, FunctionTable(profile, places))
 
 
 def _count(recording: Recording, tid: int | None, watch: Watcher | None) -> tuple[Profile, Images]:
     recording.require_branches()
     spaces, ends = recording.address_spaces(), LooseEnds(tid)
-    counter = TraceCounter(spaces, only_thread(tid))
+    counter = ProfileBuilder(spaces, only_thread(tid))
 
     def counted() -> Iterator[Event]:
         for event in recording.events():

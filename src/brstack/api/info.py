@@ -11,7 +11,7 @@ from brstack.model.description import Description
 from brstack.model.events import Event, Lost
 from brstack.model.runs import HEADER, RunBatch
 from brstack.outputs.summary import BinarySummary, Summary
-from brstack.profile.counting import TraceCounter
+from brstack.profile.counting import ProfileBuilder
 from brstack.profile.counts import COUNT, CYCLES, DETAIL, MISPREDICTS, TARGET_BINARY, Profile
 from brstack.profile.grouping import FLAG_KEYS
 from brstack.profile.merged_file import VERSION, is_profile_file, read_profile_file
@@ -70,7 +70,7 @@ class _Activity:
 def _of_recording(recording: Recording) -> Summary:
     spaces = recording.address_spaces()
     activity = _Activity()
-    counter = TraceCounter(spaces, activity.context_of, sum(_DETAILS.values()), every_entry=True)
+    counter = ProfileBuilder(spaces, activity.context_of, sum(_DETAILS.values()), every_entry=True)
     landings: Counter[int] = Counter()
     seen = 0
     for profile in parts(map(activity.see, recording.events()), counter):

@@ -8,7 +8,7 @@ from brstack.api.open import Recording
 from brstack.execution.replay import EVERYTHING, Choice, Execution
 from brstack.formats.detect import DEFAULT_TRACE, ThreadReader
 from brstack.model.errors import BrstackError, FormatError, UsageError
-from brstack.symbols.blocks import CodeBook
+from brstack.symbols.blocks import ProcessImages
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Trace(Recording):
         events = (
             reader.events(choice.takes) if isinstance(reader, ThreadReader) else reader.events()
         )
-        book = CodeBook(self.address_spaces(), self.description.arch)
+        book = ProcessImages(self.address_spaces(), self.description.arch)
         return Execution(self._while_intact(events), book, choice, within)
 
     def counts(self, choice: Choice, within: range = EVERYTHING) -> dict[int, int]:

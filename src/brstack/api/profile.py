@@ -13,7 +13,7 @@ from brstack.formats.perf_data.store import BATCH_BYTES
 from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Event
 from brstack.model.runs import RunBatch
-from brstack.profile.counting import ContextOf, TraceCounter
+from brstack.profile.counting import ContextOf, ProfileBuilder
 from brstack.profile.counts import Profile, sum_profiles
 from brstack.profile.merged_file import is_profile_file, read_profile_file
 from brstack.util.workers import shares, usable_cores
@@ -56,10 +56,10 @@ def only_thread(tid: int | None) -> ContextOf | None:
 
 def count(recording: Recording, tid: int | None = None, cores: int = 1) -> Profile:
     recording.require_branches()
-    return counted(recording, TraceCounter(recording.address_spaces(), only_thread(tid)), cores)
+    return counted(recording, ProfileBuilder(recording.address_spaces(), only_thread(tid)), cores)
 
 
-def counted(recording: Recording, counter: TraceCounter, cores: int) -> Profile:
+def counted(recording: Recording, counter: ProfileBuilder, cores: int) -> Profile:
     def add_up(events: Iterable[Event]) -> Iterator[Profile]:
         for event in events:
             counter.add(event)
@@ -95,7 +95,7 @@ def in_halves(
     return shares(lambda number: work(half(number)), 2)
 
 
-def parts(events: Iterable[Event], counter: TraceCounter) -> Iterator[Profile]:
+def parts(events: Iterable[Event], counter: ProfileBuilder) -> Iterator[Profile]:
     """The traces, a bounded number at a time. The last part has the totals."""
     for event in events:
         counter.add(event)

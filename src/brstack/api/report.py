@@ -13,7 +13,7 @@ from brstack.model.events import Event
 from brstack.outputs import views
 from brstack.outputs.table import Report
 from brstack.outputs.views import View
-from brstack.profile.counting import TraceCounter
+from brstack.profile.counting import ProfileBuilder
 from brstack.profile.counts import (
     CROSSES_2M,
     CROSSES_4K,
@@ -25,7 +25,7 @@ from brstack.profile.counts import (
 from brstack.profile.grouping import PROFILE_KEYS, Grouping, Value, flag_mask, parse_keys
 from brstack.profile.merged_file import is_profile_file, read_profile_file
 from brstack.profile.selection import EVERYTHING, Contexts, Only
-from brstack.profile.symbolizer import Places
+from brstack.profile.symbolizer import Symbolizer
 from brstack.symbols.images import Images
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 from brstack.util.rows import Rows
@@ -114,7 +114,7 @@ def _from_profile(
     lost += ["a choice of samples"] if only.picks_samples else []
     if lost:
         raise UsageError(f"{lost[0]} needs a recording: a merged profile keeps only sums")
-    places = Places(profile.binaries, Images(symbols))
+    places = Symbolizer(profile.binaries, Images(symbols))
     if view != "branches":
         return _draw(view, profile, places, only)
     grouping = Grouping(keys, places)
@@ -137,17 +137,17 @@ def _from_recording(
     default = ("event", *_DEFAULT_KEYS) if several else _DEFAULT_KEYS
     keys = default if sort is None else parse_keys(sort, default)
     spaces = recording.address_spaces()
-    places = Places((), spaces.images)
+    places = Symbolizer((), spaces.images)
     contexts = Contexts(keys if view == "branches" else (), only, events, spaces)
 
     if view == "branches":
-        counter = TraceCounter(spaces, contexts, flag_mask(keys), every_entry=True)
+        counter = ProfileBuilder(spaces, contexts, flag_mask(keys), every_entry=True)
         grouping = Grouping(keys, places)
         totals = _group(recording, counter, contexts, only, places, grouping)
         del counter
         return totals, views.groups(grouping)
 
-    counter = TraceCounter(
+    counter = ProfileBuilder(
         spaces,
         contexts if only.picks_samples else None,
         TYPE_BITS | (CROSSES_4K | CROSSES_2M if view == "types" else 0),
@@ -168,10 +168,10 @@ def _from_recording(
 
 def _group(
     recording: Recording,
-    counter: TraceCounter,
+    counter: ProfileBuilder,
     contexts: Contexts,
     only: Only,
-    places: Places,
+    places: Symbolizer,
     grouping: Grouping,
 ) -> Profile:
     """Adds the recording to the grouping a part at a time, and gives only its totals."""
@@ -191,7 +191,7 @@ def _group(
 
 
 def _draw(
-    view: str, profile: Profile, places: Places, only: Only, sequences: Rows | None = None
+    view: str, profile: Profile, places: Symbolizer, only: Only, sequences: Rows | None = None
 ) -> View:
     if view in _NEED_RANGES and not profile.contiguous:
         raise UnsupportedError(

@@ -14,13 +14,14 @@ from typing import Literal, NamedTuple
 from brstack.api.open import Recording
 from brstack.api.record import record
 from brstack.api.subprocess import Path
+from brstack.arch.processors import Processor
 from brstack.engines import hardware
 from brstack.engines.choose import choose
 from brstack.engines.common.request import Request
 from brstack.engines.conformance.checks import Checker
 from brstack.engines.conformance.workloads import build
 from brstack.engines.emulator.guest.boards import kernel_machine
-from brstack.engines.emulator.targets import TARGETS, Target
+from brstack.engines.emulator.targets import TARGETS
 from brstack.formats.whole_file import write_whole
 from brstack.model.errors import BrstackError, BrstackWarning, UnsupportedError, UsageError
 from brstack.model.filters import BranchFilter
@@ -80,7 +81,7 @@ def selftest(
     return SelfTest(bench.engine, target.machine, outcomes)
 
 
-def target_for(arch: str | None, kernel: str | None) -> Target:
+def target_for(arch: str | None, kernel: str | None) -> Processor:
     """By default, the kernel image's processor or else this machine's."""
     name = arch or (kernel_machine(kernel) if kernel else os.uname().machine)
     for target in TARGETS.values():
@@ -89,7 +90,7 @@ def target_for(arch: str | None, kernel: str | None) -> Target:
     raise UsageError(f"there are no workloads for {name}; --arch takes {', '.join(TARGETS)}")
 
 
-def write_workload(path: str, name: str, target: Target, loops: int) -> None:
+def write_workload(path: str, name: str, target: Processor, loops: int) -> None:
     write_whole(path, build(name, target, loops).program, 0o777)
 
 
@@ -107,7 +108,7 @@ def _cases() -> Iterator[tuple[str, str]]:
 
 
 class _Bench:
-    def __init__(self, engine: str, target: Target, kernel: str | None, folder: str) -> None:
+    def __init__(self, engine: str, target: Processor, kernel: str | None, folder: str) -> None:
         self._target, self._kernel, self._folder = target, kernel, folder
         if engine != PERF:
             program = os.path.join(folder, "probe")

@@ -40,13 +40,13 @@ class _Inside:
 
     def __init__(self, function: str, description: Description, sink: Sink) -> None:
         from brstack.execution.inside import InsideFunction
-        from brstack.symbols.blocks import CodeBook
+        from brstack.symbols.blocks import ProcessImages
         from brstack.symbols.options import SymbolOptions
         from brstack.symbols.spaces import AddressSpaces
 
         options = SymbolOptions(demangle=not function.startswith("_Z"), parameters="(" in function)
         spaces = AddressSpaces({}, options, description.os_release)
-        self.filter = InsideFunction(function, CodeBook(spaces, description.arch))
+        self.filter = InsideFunction(function, ProcessImages(spaces, description.arch))
         self._sink, self.background = sink, sink.background
 
     def write(self, event: Event) -> None:

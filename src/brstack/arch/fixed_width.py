@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from brstack.arch.instruction import Instruction
+from brstack.arch.processors import Processor
 
 if TYPE_CHECKING:
     import capstone
@@ -15,8 +16,8 @@ class FixedWidth(ABC):
 
     longest_instruction = 4
 
-    def __init__(self, byte_order: Literal["little", "big"] = "little") -> None:
-        self.byte_order = byte_order
+    def __init__(self, processor: Processor) -> None:
+        self.byte_order: Literal["little", "big"] = "little" if processor.order == "<" else "big"
 
     def decode(self, code: bytes, address: int) -> Instruction | None:
         if len(code) < 4:

@@ -22,7 +22,7 @@ class Instruction(NamedTuple):
     is_far: bool = False
 
 
-class Processor(Protocol):
+class InstructionDecoder(Protocol):
     """Both methods read the instruction at the start of `code`, which lies at `address`."""
 
     longest_instruction: int

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from brstack.arch.instruction import Instruction
+from brstack.arch.processors import Processor
 from brstack.model.branch import BranchType
 from brstack.model.filters import kinds_of
 
@@ -23,6 +24,9 @@ _SHORT_JUMP_BITS = (3, 4, 5, 11, 2, 7, 6, 9, 10, 8, 12)
 
 class RiscV64:
     longest_instruction = 4
+
+    def __init__(self, processor: Processor) -> None:
+        """There is only one kind."""
 
     def decode(self, code: bytes, address: int) -> Instruction | None:
         size = 4 if code and code[0] & 3 == 3 else 2

@@ -4,6 +4,7 @@ import iced_x86
 from iced_x86 import Code, FlowControl, Mnemonic
 
 from brstack.arch.instruction import NO_KINDS, Instruction
+from brstack.arch.processors import Processor
 from brstack.model.branch import BranchType
 from brstack.model.filters import BranchFilter, kinds_of
 
@@ -76,8 +77,8 @@ def _described(instruction: iced_x86.Instruction) -> Instruction | None:
 class X86:
     longest_instruction = 15
 
-    def __init__(self, bits: int = 64) -> None:
-        self._bits = bits
+    def __init__(self, processor: Processor) -> None:
+        self._bits = processor.bits
         self._formatter = iced_x86.Formatter(iced_x86.FormatterSyntax.GAS)
         self._formatter.uppercase_hex = False
         self._formatter.branch_leading_zeros = False

@@ -6,9 +6,10 @@ import signal
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from itertools import takewhile
 
 from brstack.engines.common import launch
+from brstack.engines.common.output import Output
 from brstack.engines.common.request import Notify, Request, Sink
 from brstack.formats.detect import reader_for
 from brstack.formats.input_file import InputFile
@@ -49,11 +50,10 @@ def trace(request: Request, sink: Sink, notify: Notify) -> int:
         if not os.path.exists(path) or not os.path.getsize(path):
             raise BrstackError(f"perf recorded nothing, and ended with status {status}")
         notify(f"decoding {os.path.getsize(path) / 1e6:.1f} MB of Intel PT")
-        errors = []
-        with suppress(OSError):  # the caller reports the sink's failure
-            for event in _events(path):
-                sink.write(event)
-                errors += [event.message] if isinstance(event, TraceError) else []
+        errors, output = [], Output(sink)
+        for event in takewhile(lambda _: not output.has_failed, _events(path)):
+            output.write(event)
+            errors += [event.message] if isinstance(event, TraceError) else []
     if errors:
         warn(f"the trace has {len(errors):,} gaps; the first is because {errors[0]}")
     return status if request.command and not request.pids else 0

@@ -9,7 +9,7 @@ number `instruction`, and after `entries` of the piece's entries.
 import struct
 
 import cython
-from cython.cimports.brstack.execution.frames import Change, Frame, Move, Place
+from cython.cimports.brstack.execution.frames import Change, Effect, Place, StackFrame
 from cython.cimports.brstack.model.layout import Header
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
@@ -50,7 +50,7 @@ class CallStack:
     _spans: list[Span]
     _only_wanted: cython.bint
     _storage: bytearray
-    _frames: cython.pointer[Frame]
+    _frames: cython.pointer[StackFrame]
     _depth: uint64_t
     _changes: bytearray
     _change_count: uint64_t
@@ -106,7 +106,7 @@ class CallStack:
         self, number: cython.pointer[uint32_t], count: uint64_t, end_time: uint64_t
     ) -> cython.void:
         """A run has one time, so its branches are spread evenly since the run before."""
-        moves = cython.cast(cython.pointer[Move], bytearray_start(self._functions.moves))
+        moves = cython.cast(cython.pointer[Effect], bytearray_start(self._functions.moves))
         places = cython.cast(cython.pointer[Place], bytearray_start(self._functions.places))
         start_time: uint64_t = self.time
         elapsed: uint64_t = max(end_time, start_time) - start_time
@@ -218,7 +218,7 @@ class CallStack:
     def _replace(self, place: cython.pointer[Place]) -> cython.void:
         """A tail call: the new frame returns to wherever the old one would have."""
         self._depth -= 1
-        old: Frame = self._frames[self._depth]
+        old: StackFrame = self._frames[self._depth]
         self._open(place, old.site, old.is_interruption != 0)
         self._frames[self._depth - 1].is_wanted |= old.is_wanted
         self._record(1)
@@ -228,13 +228,13 @@ class CallStack:
         self, place: cython.pointer[Place], site: uint64_t, is_interruption: cython.bint
     ) -> cython.void:
         global _serial
-        size: cython.Py_ssize_t = (self._depth + 1) * cython.sizeof(Frame)
+        size: cython.Py_ssize_t = (self._depth + 1) * cython.sizeof(StackFrame)
         if size > len(self._storage):
             if self._depth >= _DEEPEST:
                 raise LimitError(f"the trace's calls nest more than {_DEEPEST:,} deep")
             room: uint64_t = min(2 * self._depth + 2, _DEEPEST)
-            PyByteArray_Resize(self._storage, room * cython.sizeof(Frame))
-            self._frames = cython.cast(cython.pointer[Frame], bytearray_start(self._storage))
+            PyByteArray_Resize(self._storage, room * cython.sizeof(StackFrame))
+            self._frames = cython.cast(cython.pointer[StackFrame], bytearray_start(self._storage))
         frame = self._frames + self._depth
         _serial += 1
         frame[0].serial, frame[0].site, frame[0].is_interruption = _serial, site, is_interruption

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from brstack.execution.call_stack import CHANGE, CallStack
-from brstack.execution.replay import Execution, Steps
+from brstack.execution.replay import ExecutedPiece, Execution
 from brstack.execution.stack_effects import Functions, Label
 from brstack.model.events import Comm, TraceError
 
@@ -44,7 +44,7 @@ class CallStacks:
     def __iter__(self) -> Iterator[Changes | TraceError]:
         stacks: dict[int, CallStack] = {}
         for item in self._execution:
-            if isinstance(item, Steps):
+            if isinstance(item, ExecutedPiece):
                 piece = item.piece
                 if piece.tid not in stacks:
                     stacks[piece.tid] = CallStack(self._functions, self._execution.spans)

@@ -12,7 +12,7 @@ cdef struct Place:
     uint64_t serial
     uint64_t depth
 
-cdef struct Frame:
+cdef struct StackFrame:
     uint64_t site
     uint64_t function
     uint64_t label
@@ -20,7 +20,7 @@ cdef struct Frame:
     uint64_t is_interruption
     uint64_t is_wanted
 
-cdef struct Move:
+cdef struct Effect:
     uint64_t instructions
     uint64_t action
     uint64_t site

@@ -8,13 +8,13 @@ from brstack.execution.stack_effects import Functions
 from brstack.model.events import Comm, Event, Exit, Lost, TraceError
 from brstack.model.runs import ENTRY, STARTS, STOPS, RunBatch
 from brstack.stream.pieces import Cutter, Piece
-from brstack.symbols.blocks import CodeBook
+from brstack.symbols.blocks import ProcessImages
 
 
 class InsideFunction:
     """`name` is a symbol, with or without its C++ parameters."""
 
-    def __init__(self, name: str, book: CodeBook) -> None:
+    def __init__(self, name: str, book: ProcessImages) -> None:
         wanted = name.encode(errors="surrogateescape")
         self._book, self._cutter, self._spans = book, Cutter(), SpanTable(book)
         self._functions = Functions(self._spans.spans, lambda found: _is_called(found, wanted))

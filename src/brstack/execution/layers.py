@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import zstandard
 
-from brstack.execution.replay import Execution, Steps
+from brstack.execution.replay import ExecutedPiece, Execution
 from brstack.execution.span import Span
 from brstack.execution.stack_effects import CALLS
 from brstack.model.branch import Branch
@@ -26,7 +26,7 @@ _ERROR_ID = 0
 _PACKED_AT = 1 << 20
 
 
-class Block(NamedTuple):
+class LayerBlock(NamedTuple):
     """Some units in a row. `calls` counts the functions called from them, most called first."""
 
     address: int
@@ -37,19 +37,21 @@ class Block(NamedTuple):
     def name(self) -> str:
         return f"{self.address:#x}: {self.calls[0][0]}" if self.calls else f"{self.address:#x}"
 
-    def joined(self, later: "Block") -> "Block":
+    def joined(self, later: "LayerBlock") -> "LayerBlock":
         calls = self.calls or later.calls
         if self.calls and later.calls:
             counts = Counter(dict(self.calls)) + Counter(dict(later.calls))
             calls = tuple(sorted(counts.items(), key=lambda call: (-call[1], call[0])))
-        return Block(self.address, self.instructions + later.instructions, calls)
+        return LayerBlock(self.address, self.instructions + later.instructions, calls)
 
 
 class Layer:
     """A sequence of item numbers. An item is a span in layer 0, and one block above it."""
 
     def __init__(
-        self, ids_of: Callable[[int], Sequence[int]], block_of: Callable[[int, int, int], Block]
+        self,
+        ids_of: Callable[[int], Sequence[int]],
+        block_of: Callable[[int, int, int], LayerBlock],
     ) -> None:
         """`ids_of` gives an item's units, and `block_of` joins some of them, from and up to."""
         self.ids_of, self.block_of = ids_of, block_of
@@ -57,11 +59,11 @@ class Layer:
         self._packed: list[bytes] = []
         self._newest = bytearray()
 
-    def __iter__(self) -> Iterator[Block]:
+    def __iter__(self) -> Iterator[LayerBlock]:
         """Each unit as a Python object: convenient, and slow."""
 
         @cache
-        def units(item: int) -> list[Block]:
+        def units(item: int) -> list[LayerBlock]:
             return [self.block_of(item, at, at + 1) for at in range(len(self.ids_of(item)))]
 
         for items in self._pieces():
@@ -100,14 +102,14 @@ def instruction_layer(execution: Execution, check: Callable[[int], None] | None 
         span = spans[item]
         return [*span.addresses, _ERROR_ID] if span.error else span.addresses
 
-    def block_of(item: int, first: int, last: int) -> Block:
+    def block_of(item: int, first: int, last: int) -> LayerBlock:
         span = spans[item]
         address = span.start + sum(span.sizes[:first]) if first < len(span.sizes) else _ERROR_ID
         if last == len(span.sizes) and span.last_type in CALLS and span.branch:
             callee = span.space.symbol(span.branch.target).decode()
             if callee != "[unknown]":
-                return Block(address, last - first, ((callee, 1),))
-        return Block(address, last - first)
+                return LayerBlock(address, last - first, ((callee, 1),))
+        return LayerBlock(address, last - first)
 
     @cache
     def call_across_gap(item: int, target: int) -> bytes:
@@ -121,7 +123,7 @@ def instruction_layer(execution: Execution, check: Callable[[int], None] | None 
         if isinstance(step, TraceError):
             layer.extend(held + _word(error_item), 1)
             held = b""
-        elif isinstance(step, Steps) and step.numbers:
+        elif isinstance(step, ExecutedPiece) and step.numbers:
             if held:
                 layer.extend(call_across_gap(_item(held), step.piece.start), 0)
             last = spans[_item(step.numbers[-4:])]
@@ -141,17 +143,17 @@ def _merged(layer: Layer) -> Layer | None:
     if all(before in tails or after in heads for before, after in neighbours):
         return None
     del neighbours
-    blocks: list[Block] = []
-    numbers: dict[Block, int] = {}
+    blocks: list[LayerBlock] = []
+    numbers: dict[LayerBlock, int] = {}
 
-    def number_of(block: Block) -> int:
+    def number_of(block: LayerBlock) -> int:
         number = numbers.setdefault(block, len(blocks))
         if number == len(blocks):
             blocks.append(block)
         return number
 
     @cache
-    def parts_of(item: int) -> list[tuple[Block, bool, bool]]:
+    def parts_of(item: int) -> list[tuple[LayerBlock, bool, bool]]:
         """The item, cut before each head and after each tail."""
         ids = layer.ids_of(item)
         cuts = [at for at in range(1, len(ids)) if ids[at] in heads or ids[at - 1] in tails]

@@ -13,7 +13,7 @@ from brstack.execution.span import Span, walk
 from brstack.model.branch import TYPE_BITS, Branch
 from brstack.model.runs import CODE_32
 from brstack.stream.pieces import Piece
-from brstack.symbols.blocks import PAGE_SHIFT, BlockTable, CodeBook, pages_in, pages_of
+from brstack.symbols.blocks import PAGE_SHIFT, ProcessImage, ProcessImages, pages_in, pages_of
 
 _TYPE_BITS = cython.declare(uint64_t, TYPE_BITS)
 # A memo's key ends with the table's key, above the branch's type or this.
@@ -34,7 +34,7 @@ class SpanTable:
     spans = cython.declare(list[Span], visibility="readonly")
     # The spans with errors, until the caller takes them.
     flawed = cython.declare(list[Span], visibility="readonly")
-    _book: CodeBook
+    _book: ProcessImages
     _memo: Memo
     _first_kept: cython.Py_ssize_t
     _counts: bytearray
@@ -42,7 +42,7 @@ class SpanTable:
     _changes_seen: dict[int, int]
     _by_page: dict[int, defaultdict[int, list[_Key]]]
 
-    def __init__(self, book: CodeBook) -> None:
+    def __init__(self, book: ProcessImages) -> None:
         self.spans, self.flawed = [], []
         self._book = book
         self._counts, self._has_error = bytearray(), bytearray()
@@ -119,7 +119,12 @@ class SpanTable:
     @cython.inline
     @cython.exceptval(0xFFFFFFFF, check=False)
     def _number(
-        self, table: BlockTable, start: uint64_t, source: uint64_t, target: uint64_t, kind: uint64_t
+        self,
+        table: ProcessImage,
+        start: uint64_t,
+        source: uint64_t,
+        target: uint64_t,
+        kind: uint64_t,
     ) -> uint32_t:
         # The value is the number plus one, and is 0 if the span is new or its code has changed.
         known: uint64_t = find(cython.address(self._memo), start, source, target, kind)[0].values[0]
@@ -127,7 +132,12 @@ class SpanTable:
 
     @cython.cfunc
     def _walk(
-        self, table: BlockTable, start: uint64_t, source: uint64_t, target: uint64_t, kind: uint64_t
+        self,
+        table: ProcessImage,
+        start: uint64_t,
+        source: uint64_t,
+        target: uint64_t,
+        kind: uint64_t,
     ) -> uint32_t:
         branch = None if kind & _NO_BRANCH else Branch(source, target, kind & _TYPE_BITS)
         span = walk(table, start, branch, source)
@@ -141,7 +151,7 @@ class SpanTable:
         return number
 
     @cython.cfunc
-    def _forget_all(self, table: BlockTable) -> cython.void:
+    def _forget_all(self, table: ProcessImage) -> cython.void:
         """Frees the spans of ended processes and old code. Those that recur get new numbers."""
         blank = Span(0, b"", b"", None, None, "", table, table.space)
         self.spans[self._first_kept :] = [blank] * (len(self.spans) - self._first_kept)
@@ -150,7 +160,7 @@ class SpanTable:
         clear(cython.address(self._memo))
 
     @cython.cfunc
-    def _catch_up(self, table: BlockTable) -> cython.void:
+    def _catch_up(self, table: ProcessImage) -> cython.void:
         """Forgets the spans whose code, or whose target's, has changed."""
         if table.key not in self._by_page:
             self._by_page[table.key], self._changes_seen[table.key] = defaultdict(list), 0

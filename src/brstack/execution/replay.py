@@ -9,7 +9,7 @@ from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Comm, Event, Lost, TraceError
 from brstack.model.runs import HEADER, STARTS, STOPS, RunBatch
 from brstack.stream.pieces import Cutter, Piece
-from brstack.symbols.blocks import CodeBook
+from brstack.symbols.blocks import ProcessImages
 
 EVERYTHING = range(2**63)
 _MOST_LISTED = 8
@@ -66,7 +66,7 @@ def _listed(tids: Iterable[int]) -> str:
     return ", ".join(words[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
-class Steps(NamedTuple):
+class ExecutedPiece(NamedTuple):
     """A piece as span numbers. Its first instruction is its thread's number `first`, from 0."""
 
     piece: Piece
@@ -78,14 +78,18 @@ class Execution:
     """Yields steps, errors, and the names of programs that begin. `within` counts instructions."""
 
     def __init__(
-        self, events: Iterable[Event], book: CodeBook, choice: Choice, within: range = EVERYTHING
+        self,
+        events: Iterable[Event],
+        book: ProcessImages,
+        choice: Choice,
+        within: range = EVERYTHING,
     ) -> None:
         self.book, self.choice, self.within = book, choice, within
         self.table = SpanTable(book)
         self.spans = self.table.spans
         self._events = events
 
-    def __iter__(self) -> Iterator[Steps | TraceError | Comm]:
+    def __iter__(self) -> Iterator[ExecutedPiece | TraceError | Comm]:
         cutter, choice = Cutter(), self.choice
         for event in self._events:
             if isinstance(event, RunBatch):
@@ -109,7 +113,7 @@ class Execution:
         if self.within.start and most <= self.within.start:
             raise UsageError(f"the range starts after the last of {most:,} instructions")
 
-    def _steps(self, piece: Piece) -> Steps | None:
+    def _steps(self, piece: Piece) -> ExecutedPiece | None:
         numbers, first = self.table.numbers(piece), self.choice.counts[piece.tid]
         while self.table.flawed:
             self.choice.note_error(self.table.flawed.pop(0).error)
@@ -117,11 +121,13 @@ class Execution:
         if not numbers and not piece.start:
             return None
         if self.within.start <= first and last <= self.within.stop:
-            return Steps(piece, numbers, first)
+            return ExecutedPiece(piece, numbers, first)
         low, high = max(first, self.within.start), min(last, self.within.stop)
-        return self._clipped(Steps(piece, numbers, first), low, high) if low < high else None
+        return (
+            self._clipped(ExecutedPiece(piece, numbers, first), low, high) if low < high else None
+        )
 
-    def _clipped(self, steps: Steps, low: int, high: int) -> Steps:
+    def _clipped(self, steps: ExecutedPiece, low: int, high: int) -> ExecutedPiece:
         piece, numbers, first = steps
         head, before_head = self.table.locate(numbers, low - first)
         tail, before_tail = self.table.locate(numbers, high - 1 - first)
@@ -135,4 +141,4 @@ class Execution:
                 headers += HEADER.pack(*fields, max(start - head, 0), size, 0, 0)
         flags = piece.flags & ~(STARTS * (low > first) | STOPS * (high == self.within.stop))
         piece = piece._replace(flags=flags, start=self.spans[kept[0]].start, headers=headers)
-        return Steps(piece, kept.tobytes(), low)
+        return ExecutedPiece(piece, kept.tobytes(), low)

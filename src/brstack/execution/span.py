@@ -4,7 +4,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from brstack.model.branch import Branch, BranchType
-from brstack.symbols.blocks import Block, BlockTable
+from brstack.symbols.blocks import DecodedBlock, ProcessImage
 from brstack.symbols.space import Space
 
 _T = BranchType
@@ -27,7 +27,7 @@ class Span(NamedTuple):
     branch: Branch | None
     last_type: BranchType | None
     error: str
-    table: BlockTable
+    table: ProcessImage
     space: Space
 
     @property
@@ -49,7 +49,7 @@ class Span(NamedTuple):
         return part._replace(branch=None, last_type=None, error="")
 
 
-def walk(table: BlockTable, start: int, branch: Branch | None, end: int = 0) -> Span:
+def walk(table: ProcessImage, start: int, branch: Branch | None, end: int = 0) -> Span:
     """The span from `start` through a branch, or without one, up to `end`."""
     kind = branch.type if branch else None
     through = kind is not None and kind not in INTERRUPTIONS
@@ -77,7 +77,7 @@ def walk(table: BlockTable, start: int, branch: Branch | None, end: int = 0) -> 
     return Span(start, bytes(sizes), bytes(code), branch, last_type, error, table, table.space)
 
 
-def _shortened(block: Block, start: int, limit: int) -> Block:
+def _shortened(block: DecodedBlock, start: int, limit: int) -> DecodedBlock:
     """The instructions that start below `limit`."""
     if block.end - block.sizes[-1] < limit:
         return block
@@ -85,9 +85,9 @@ def _shortened(block: Block, start: int, limit: int) -> Block:
     while start + size < limit:
         size += block.sizes[count]
         count += 1
-    return Block(block.code[:size], block.sizes[:count], start + size)
+    return DecodedBlock(block.code[:size], block.sizes[:count], start + size)
 
 
-def _mismatch(table: BlockTable, start: int, end: int) -> str:
+def _mismatch(table: ProcessImage, start: int, end: int) -> str:
     where = table.space.dso(start).decode()
     return f"the code at {start:#x} in {where} does not lead to {end:#x}: it is not what ran"

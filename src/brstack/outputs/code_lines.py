@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from brstack.profile.annotation import JUMPS, Annotation, Block, Exit, SourceLine
+from brstack.profile.annotation import JUMPS, Annotation, BasicBlock, BlockExit, SourceLine
 
 # Each figure's heading, by its field in a line.
 FIGURES = {
@@ -91,7 +91,7 @@ def _lines(annotation: Annotation, everything: bool) -> Iterator[Line]:
                     yield line
 
 
-def _was_seen(block: Block) -> bool:
+def _was_seen(block: BasicBlock) -> bool:
     return bool(block.times or (block.exit and block.exit.recorded))
 
 
@@ -101,7 +101,7 @@ def _source_text(source: SourceLine) -> str:
     return f"{place}  {(source.text or '').strip()}".rstrip() + inlined
 
 
-def _exit_lines(line: Line, block: Block, exit: Exit) -> Iterator[Line]:
+def _exit_lines(line: Line, block: BasicBlock, exit: BlockExit) -> Iterator[Line]:
     is_named = exit.is_direct and not exit.targets[0].name.startswith("0x")
     yield line._replace(
         text=f"{line.text} <{exit.targets[0].name}>" if is_named else line.text,

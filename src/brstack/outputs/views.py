@@ -19,7 +19,7 @@ from brstack.profile.counts import (
 )
 from brstack.profile.grouping import Grouping, Value
 from brstack.profile.loops import find_loops
-from brstack.profile.symbolizer import Phrases, Places, hexadecimal, labels, type_name
+from brstack.profile.symbolizer import Phrases, Symbolizer, hexadecimal, labels, type_name
 from brstack.util.rows import Rows
 
 Columns = dict[str, Sequence[Value]]
@@ -55,13 +55,13 @@ def groups(grouping: Grouping) -> View:
     return View(rows, count, rows.total(count), describe)
 
 
-def calls(profile: Profile, places: Places) -> View:
+def calls(profile: Profile, places: Symbolizer) -> View:
     grouping = Grouping(("dso_from", "symbol_from", "dso_to", "symbol_to"), places)
     grouping.add(_of_types(profile, places, _CALLS))
     return groups(grouping)
 
 
-def types(profile: Profile, places: Places) -> View:
+def types(profile: Profile, places: Symbolizer) -> View:
     """As in perf, the shares are of the branches that have a type and a source."""
     traces = profile.with_sources()
     kinds = places.types(traces)
@@ -84,19 +84,19 @@ def types(profile: Profile, places: Places) -> View:
     return View(rows, 1, counts.total(), describe)
 
 
-def untyped(profile: Profile, places: Places) -> int:
+def untyped(profile: Profile, places: Symbolizer) -> int:
     return _of_types(profile, places, [BranchType.UNKNOWN]).total(COUNT)
 
 
-def blocks(profile: Profile, places: Places) -> View:
+def blocks(profile: Profile, places: Symbolizer) -> View:
     return _blocks(profile, places, weight=3)
 
 
-def cycles(profile: Profile, places: Places) -> View:
+def cycles(profile: Profile, places: Symbolizer) -> View:
     return _blocks(profile, places, weight=4)
 
 
-def _blocks(profile: Profile, places: Places, weight: int) -> View:
+def _blocks(profile: Profile, places: Symbolizer, weight: int) -> View:
     def describe(top: Rows) -> Columns:
         starts = places.locate(top.select(0, 1))
         return {
@@ -112,7 +112,7 @@ def _blocks(profile: Profile, places: Places, weight: int) -> View:
     return View.ranked(profile.ranges(), weight, describe)
 
 
-def mispredicts(profile: Profile, places: Places) -> View:
+def mispredicts(profile: Profile, places: Symbolizer) -> View:
     def describe(top: Rows) -> Columns:
         return {
             "mispredicts": top.column(3),
@@ -125,7 +125,7 @@ def mispredicts(profile: Profile, places: Places) -> View:
     return View.ranked(rows.where(rows.select(3)), 3, describe)
 
 
-def indirect(profile: Profile, places: Places) -> View:
+def indirect(profile: Profile, places: Symbolizer) -> View:
     """The busiest sites come first, each with its targets."""
 
     def describe(top: Rows) -> Columns:
@@ -145,7 +145,7 @@ def indirect(profile: Profile, places: Places) -> View:
     return View(rows, 5, rows.total(5), describe)
 
 
-def loops(profile: Profile, places: Places) -> View:
+def loops(profile: Profile, places: Symbolizer) -> View:
     def describe(top: Rows) -> Columns:
         return {
             "iterations": top.column(2),
@@ -159,7 +159,7 @@ def loops(profile: Profile, places: Places) -> View:
     return View.ranked(Rows.of((word for loop in found for word in loop), 5), 2, describe)
 
 
-def paths(profile: Profile, places: Places, sequences: Rows) -> View:
+def paths(profile: Profile, places: Symbolizer, sequences: Rows) -> View:
     """`sequences` are rows of numbers in the profile's traces, each with a count."""
     length = sequences.width - 1
     edges, numbers = profile.traces.select(SOURCE_BINARY, SOURCE, TARGET_BINARY, TARGET).distinct()
@@ -180,19 +180,19 @@ def paths(profile: Profile, places: Places, sequences: Rows) -> View:
     return View.ranked(sequences.translated(length, numbers).summed(length), length, describe)
 
 
-def edge_ends(places: Places, rows: Rows, source_name: str) -> Columns:
+def edge_ends(places: Symbolizer, rows: Rows, source_name: str) -> Columns:
     """For rows that start with a source and a target, each a binary and a position."""
     source = _place(places, rows.select(0, 1), source_name, "_from")
     return source | _place(places, rows.select(2, 3), "target", "_to")
 
 
-def _of_types(profile: Profile, places: Places, wanted: Iterable[BranchType]) -> Rows:
+def _of_types(profile: Profile, places: Symbolizer, wanted: Iterable[BranchType]) -> Rows:
     traces = profile.with_sources()
     kinds = places.types(traces)
     return traces.where(Rows.join(*(kinds.between(kind, kind) for kind in wanted)))
 
 
-def _place(places: Places, rows: Rows, name: str, suffix: str = "") -> Columns:
+def _place(places: Symbolizer, rows: Rows, name: str, suffix: str = "") -> Columns:
     located = places.locate(rows)
     return {
         f"dso{suffix}": labels(rows.select(0), places.dso),

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from brstack.arch.instruction import Instruction, Processor
+from brstack.arch.instruction import Instruction, InstructionDecoder
 from brstack.execution.span import INTERRUPTIONS
 from brstack.model.branch import BranchType, type_number
 from brstack.model.errors import FormatError, UnsupportedError
@@ -25,7 +25,7 @@ from brstack.profile.counts import (
     TARGET,
     TARGET_BINARY,
 )
-from brstack.profile.functions import Function, FunctionTable, Heat
+from brstack.profile.functions import Function, FunctionStats, FunctionTable
 from brstack.profile.symbolizer import type_name
 from brstack.symbols.sources import SourceFiles
 from brstack.util.rows import ALL_BITS, Rows
@@ -58,7 +58,7 @@ class Statement(NamedTuple):
     source: SourceLine | None
 
 
-class Target(NamedTuple):
+class BranchTarget(NamedTuple):
     """`times` counts recorded branches. `address` is None outside the annotated function."""
 
     name: str
@@ -66,7 +66,7 @@ class Target(NamedTuple):
     times: int
 
 
-class Exit(NamedTuple):
+class BlockExit(NamedTuple):
     """The branch that ends a block. A direct one has its target even if it was never taken.
 
     `mispredicts` is out of `recorded`. `cycles` is the sum over the straight runs that ended here.
@@ -78,15 +78,15 @@ class Exit(NamedTuple):
     recorded: int
     mispredicts: int
     cycles: int
-    targets: list[Target]
+    targets: list[BranchTarget]
 
 
-class Block(NamedTuple):
+class BasicBlock(NamedTuple):
     """Instructions that all ran the same number of `times`."""
 
     times: int
     instructions: list[Statement]
-    exit: Exit | None
+    exit: BlockExit | None
 
     @property
     def address(self) -> int:
@@ -107,7 +107,7 @@ class Annotation(NamedTuple):
     path: str
     share: float
     calls: int
-    blocks: list[Block]
+    blocks: list[BasicBlock]
     ignored: int
 
     @property
@@ -120,26 +120,26 @@ class Annotator:
     def __init__(self, functions: FunctionTable, sources: SourceFiles) -> None:
         self.functions, self.sources = functions, sources
 
-    def __call__(self, heat: Heat) -> Annotation:
+    def __call__(self, heat: FunctionStats) -> Annotation:
         function, profile = heat.function, self.functions.profile
         name, image = self.functions.name(function), self.functions.places.image(function.binary)
-        processor = self.functions.places.processor(function.binary)
+        decoder = self.functions.places.decoder(function.binary)
         if not profile.contiguous:
             raise UnsupportedError(
                 "block counts need every taken branch, and this recording was filtered: "
                 "record with -b"
             )
-        if image.elf and not processor:
+        if image.elf and not decoder:
             raise UnsupportedError(f"cannot disassemble {image.path}: its processor is unknown")
         if image.elf and function.end <= function.start:
             raise UnsupportedError(f"{image.path} has no symbols or unwind tables for this code")
-        if not processor or not image.code(function.start, 1):
+        if not decoder or not image.code(function.start, 1):
             what = name if function.end else "the code"
             raise UnsupportedError(f"cannot annotate {what}: {image.why_no_code()}")
         if function.end - function.start > _LARGEST_FUNCTION:
             raise UnsupportedError(f"cannot annotate {name}: it is over 4 MiB long")
         ranges = _rows_in(self._ranges, function, _LONGEST_RUN_UP)
-        code = _Code(self, function, processor, ranges, _rows_in(self._edges, function))
+        code = _Code(self, function, decoder, ranges, _rows_in(self._edges, function))
         share = heat.branches / max(profile.branches, 1)
         return Annotation(name, image.path, share, heat.calls, code.blocks(), code.ignored)
 
@@ -169,12 +169,12 @@ class _Code:
         self,
         annotator: Annotator,
         function: Function,
-        processor: Processor,
+        decoder: InstructionDecoder,
         ranges: list[tuple[int, ...]],
         edges: list[tuple[int, ...]],
     ) -> None:
         self._functions, self._sources = annotator.functions, annotator.sources
-        self._function, self._processor = function, processor
+        self._function, self._decoder = function, decoder
         self._image = self._functions.places.image(function.binary)
         self._shift = self._functions.address(function.binary, function.start) - function.start
         ranges = [each for each in ranges if each[1] >= function.start]
@@ -191,7 +191,7 @@ class _Code:
         self.ignored = 0
         self._add_ranges(ranges)
 
-    def blocks(self) -> list[Block]:
+    def blocks(self) -> list[BasicBlock]:
         exits = {at: self._exit(at) for at, (found, _) in self._instructions.items() if found.type}
         heads = {
             target.address
@@ -199,14 +199,14 @@ class _Code:
             if exit.type in JUMPS
             for target in exit.targets
         }
-        blocks: list[Block] = []
+        blocks: list[BasicBlock] = []
         for position in self._instructions:
             if position < self._function.start:
                 continue
             statement, times = self._statement(position), self._times[position]
             last = blocks[-1] if blocks else None
             if not last or last.exit or last.times != times or statement.address in heads:
-                blocks.append(Block(times, [], None))
+                blocks.append(BasicBlock(times, [], None))
             blocks[-1].instructions.append(statement)
             if position in exits:
                 blocks[-1] = blocks[-1]._replace(exit=exits[position])
@@ -216,12 +216,12 @@ class _Code:
         self, position: int, known: list[int]
     ) -> Iterator[tuple[int, tuple[Instruction, bytes]]]:
         """Starts afresh at each `known` instruction, since code may hold data, or skip a prefix."""
-        longest, following = self._processor.longest_instruction, 0
+        longest, following = self._decoder.longest_instruction, 0
         while position < self._function.end:
             while known[following] <= position:
                 following += 1
             code = self._image.code(position, longest)
-            found = self._processor.decode(code, self._address(position)) or Instruction(1)
+            found = self._decoder.decode(code, self._address(position)) or Instruction(1)
             yield position, (found, code)
             position = min(position + found.size, known[following]) if code else known[following]
 
@@ -277,12 +277,12 @@ class _Code:
             self._taken[position] -= put_off
             self._times[position], previous = times - put_off, position
 
-    def _exit(self, position: int) -> Exit:
+    def _exit(self, position: int) -> BlockExit:
         found, binary = self._instructions[position][0], self._function.binary
         seen = self._targets.get(position, Counter())
         if found.target is not None:
             seen = Counter({(binary, (found.target - self._shift) & ALL_BITS): seen.total()})
-        return Exit(
+        return BlockExit(
             type_name(found.type or 0),
             found.target is not None,
             self._taken[position],
@@ -292,11 +292,11 @@ class _Code:
             [self._target(*place, times) for place, times in seen.most_common()],
         )
 
-    def _target(self, binary: int, position: int, times: int) -> Target:
+    def _target(self, binary: int, position: int, times: int) -> BranchTarget:
         own = self._function
         is_inside = binary == own.binary and own.start <= position < own.end
         name = self._functions.place_name(binary, position, own.binary)
-        return Target(name, self._address(position) if is_inside else None, times)
+        return BranchTarget(name, self._address(position) if is_inside else None, times)
 
     def _statement(self, position: int) -> Statement:
         (found, code), address = self._instructions[position], self._address(position)
@@ -306,7 +306,7 @@ class _Code:
             binary = self._image.elf.name if self._image.elf else ""
             inlined = function if frames[1:] else None
             source = SourceLine(file, line, self._sources.line(file, line, binary), inlined)
-        text = self._processor.text(code, address)
+        text = self._decoder.text(code, address)
         if relative := _RELATIVE_OPERAND.search(text):
             text += self._data_name(address + found.size + int(relative[1], 0))
         return Statement(address, found.size, text, source)

@@ -53,7 +53,7 @@ ContextOf = Callable[[int, int, int, int], int | None]
 
 @cython.final
 @cython.cclass
-class TraceCounter:
+class ProfileBuilder:
     """Takes a recording's events in order, and gives its profile.
 
     With `every_entry` it counts as perf's report does: all entries, and no ranges. With a

@@ -16,7 +16,7 @@ from brstack.model.runs import ENTRY, HEADER, RunBatch
 from brstack.profile.call_tree import CallTree
 from brstack.profile.counts import BinaryNumbers, Profile
 from brstack.profile.functions import Function, FunctionTable
-from brstack.profile.symbolizer import Numbering, Places
+from brstack.profile.symbolizer import Numbering, Symbolizer
 from brstack.symbols.space import Space
 from brstack.symbols.spaces import AddressSpaces
 
@@ -100,7 +100,9 @@ class _FrameLabels:
     def __init__(self, spaces: AddressSpaces) -> None:
         self.labels: Numbering[Label] = Numbering()
         self._binaries = BinaryNumbers()
-        self._functions = FunctionTable(Profile(), Places(self._binaries.binaries, spaces.images))
+        self._functions = FunctionTable(
+            Profile(), Symbolizer(self._binaries.binaries, spaces.images)
+        )
         self._numbers: dict[tuple[int, int], int] = {}
 
     def number(self, space: Space, address: int) -> int:

@@ -15,7 +15,7 @@ from brstack.profile.counts import (
     TARGET_BINARY,
     Profile,
 )
-from brstack.profile.symbolizer import Numbering, Places
+from brstack.profile.symbolizer import Numbering, Symbolizer
 from brstack.symbols.image import NO_SYMBOLS
 from brstack.symbols.table import locate
 from brstack.symbols.unwind import unnamed_functions
@@ -36,7 +36,7 @@ class Function(NamedTuple):
     end: int = 0
 
 
-class Heat(NamedTuple):
+class FunctionStats(NamedTuple):
     """`branches` were taken in the function. `calls` are its entries, by a call or a tail call."""
 
     function: Function
@@ -47,13 +47,13 @@ class Heat(NamedTuple):
 
 
 class FunctionTable:
-    def __init__(self, profile: Profile, places: Places) -> None:
+    def __init__(self, profile: Profile, places: Symbolizer) -> None:
         self.profile, self.places = profile, places
         self._numbers: Numbering[Function] = Numbering()
         self._unnamed = cache(lambda binary: unnamed_functions(places.image(binary).elf))
 
     @cached_property
-    def hottest(self) -> list[Heat]:
+    def hottest(self) -> list[FunctionStats]:
         traces, functions = self.profile.traces, self._numbers.values
         leaves, enters = self._ends
         known = traces.select(SOURCE_BINARY, SOURCE)
@@ -65,7 +65,7 @@ class FunctionTable:
         for number in taken.keys() | cycles.keys():
             count, missed = taken.get(number, (0, 0))
             called, spent = calls.get(number, 0), cycles.get(number, 0)
-            heats.append(Heat(functions[number], count, called, missed, spent))
+            heats.append(FunctionStats(functions[number], count, called, missed, spent))
         return sorted(heats, key=lambda heat: (-heat.branches, heat.function))
 
     def call_counts(self) -> list[tuple[Function, Function, int]]:

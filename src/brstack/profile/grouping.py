@@ -15,7 +15,7 @@ from brstack.profile.counts import (
     TARGET,
     TARGET_BINARY,
 )
-from brstack.profile.symbolizer import Numbering, Places, labels, type_name
+from brstack.profile.symbolizer import Numbering, Symbolizer, labels, type_name
 from brstack.util.rows import ALL_BITS, Rows, Tally
 
 Value = str | int | float | None
@@ -81,7 +81,7 @@ def flag_mask(keys: Sequence[str]) -> int:
 class Grouping:
     """Sums traces, a part at a time, into one row for each combination of the keys' values."""
 
-    def __init__(self, keys: Sequence[str], places: Places) -> None:
+    def __init__(self, keys: Sequence[str], places: Symbolizer) -> None:
         self._places = places
         self._values: Numbering[Value] = Numbering()
         self._widths = {key: 3 if key.startswith(("symbol_", "addr_")) else 1 for key in keys}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from brstack.model.branch import BranchType
 from brstack.profile.counts import COUNT, END, NO_END, SOURCE, SOURCE_BINARY, TARGET, TARGET_BINARY
-from brstack.profile.symbolizer import Places
+from brstack.profile.symbolizer import Symbolizer
 from brstack.util.rows import Rows
 
 _JUMPS = (BranchType.COND, BranchType.UNCOND, BranchType.IND)
@@ -41,7 +41,7 @@ class _Trace(NamedTuple):
     kind: int
 
 
-def find_loops(traces: Rows, places: Places) -> Iterator[Loop]:
+def find_loops(traces: Rows, places: Symbolizer) -> Iterator[Loop]:
     # Branches and ranges are sampled alike only in traces that have both.
     traces = traces.where(traces.select(END).between(0, NO_END - 1))
     rows = Rows.join(

@@ -3,7 +3,7 @@
 import re
 
 from brstack.model.errors import UsageError
-from brstack.profile.functions import Function, FunctionTable, Heat
+from brstack.profile.functions import Function, FunctionStats, FunctionTable
 from brstack.symbols.elf_symbols import symbol_address
 from brstack.symbols.image import ElfImage
 
@@ -12,7 +12,7 @@ _LISTED = 8
 _SEARCHED, _PROBES = 20, 1000
 
 
-def find_function(functions: FunctionTable, wanted: str | None, dso: str | None) -> Heat:
+def find_function(functions: FunctionTable, wanted: str | None, dso: str | None) -> FunctionStats:
     """Takes a name, its last components, or an address within. None means the hottest."""
     heats = functions.hottest if dso is None else _within(functions, dso)
     if not heats:
@@ -39,7 +39,7 @@ def find_function(functions: FunctionTable, wanted: str | None, dso: str | None)
     return found[0]
 
 
-def _within(functions: FunctionTable, dso: str) -> list[Heat]:
+def _within(functions: FunctionTable, dso: str) -> list[FunctionStats]:
     places, binaries = functions.places, _binaries(functions.hottest)
     chosen = {n for n in binaries if dso in (places.image(n).path, places.image(n).short_name)}
     if not chosen:
@@ -48,7 +48,7 @@ def _within(functions: FunctionTable, dso: str) -> list[Heat]:
     return [heat for heat in functions.hottest if heat.function.binary in chosen]
 
 
-def _binaries(heats: list[Heat]) -> list[int]:
+def _binaries(heats: list[FunctionStats]) -> list[int]:
     return list(dict.fromkeys(heat.function.binary for heat in heats))
 
 
@@ -65,7 +65,9 @@ def _is_short_for(short: str, name: str) -> bool:
     return not name.endswith("@plt") and bool(re.search(f"(^|::){re.escape(short)}{ending}", name))
 
 
-def _by_alias(functions: FunctionTable, name: str, heats: list[Heat]) -> list[Heat]:
+def _by_alias(
+    functions: FunctionTable, name: str, heats: list[FunctionStats]
+) -> list[FunctionStats]:
     """A function is shown under only one of its symbols, and never under a mangled one."""
     addresses = {}
     for binary in _binaries(heats):
@@ -80,13 +82,13 @@ def _by_alias(functions: FunctionTable, name: str, heats: list[Heat]) -> list[He
     ]
 
 
-def _describe(functions: FunctionTable, heat: Heat) -> str:
+def _describe(functions: FunctionTable, heat: FunctionStats) -> str:
     binary, _, start, _ = heat.function
     name, dso = functions.name(heat.function), functions.places.dso(binary)
     return f"{functions.address(binary, start):#x} is {name} in {dso} ({heat.branches:,} branches)"
 
 
-def _not_found(functions: FunctionTable, name: str, heats: list[Heat]) -> str:
+def _not_found(functions: FunctionTable, name: str, heats: list[FunctionStats]) -> str:
     import difflib
 
     hottest = [heat.function for heat in heats[:_SEARCHED]]

@@ -7,7 +7,7 @@ from brstack.model.description import SampledEvent
 from brstack.model.runs import ABSENT
 from brstack.profile.counts import SOURCE, SOURCE_BINARY, TARGET, TARGET_BINARY
 from brstack.profile.grouping import SAMPLE_KEYS, Value
-from brstack.profile.symbolizer import Numbering, Places
+from brstack.profile.symbolizer import Numbering, Symbolizer
 from brstack.symbols.spaces import AddressSpaces
 from brstack.util.rows import Rows
 from brstack.util.text import printable
@@ -30,7 +30,7 @@ class Only(NamedTuple):
     def picks_samples(self) -> bool:
         return bool(self.events or self.comms or self.pids or self.tids)
 
-    def flags(self, traces: Rows, places: Places) -> Rows | None:
+    def flags(self, traces: Rows, places: Symbolizer) -> Rows | None:
         """Which traces are wanted, or None if all are."""
         if not self.dsos and not self.functions:
             return None
@@ -44,7 +44,7 @@ class Only(NamedTuple):
         ends = traces.select(SOURCE_BINARY, SOURCE), traces.select(TARGET_BINARY, TARGET)
         return Rows.join(*(places.locate(end).select(0, 1).map(wanted) for end in ends))
 
-    def traces(self, traces: Rows, places: Places) -> Rows:
+    def traces(self, traces: Rows, places: Symbolizer) -> Rows:
         flags = self.flags(traces, places)
         return traces if flags is None else traces.where(flags)
 

@@ -4,12 +4,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
 from typing import Generic, TypeVar, overload
 
-from brstack.arch.instruction import Processor
-from brstack.arch.processors import processor
+from brstack.arch.instruction import InstructionDecoder
 from brstack.model.binary import Binary
 from brstack.model.branch import TYPE_BITS, BranchType, type_number
 from brstack.profile.counts import DETAIL, SOURCE, SOURCE_BINARY
-from brstack.symbols import elf
 from brstack.symbols.image import NO_SYMBOLS, Image
 from brstack.symbols.images import Images
 from brstack.symbols.table import locate
@@ -17,15 +15,6 @@ from brstack.util.rows import Rows
 from brstack.util.text import printable
 
 _Value = TypeVar("_Value", bound=Hashable)
-
-_MACHINES = {
-    (elf.EM_X86_64, "<"): "x86_64",
-    (elf.EM_386, "<"): "i686",
-    (elf.EM_AARCH64, "<"): "aarch64",
-    (elf.EM_RISCV, "<"): "riscv64",
-    (elf.EM_PPC64, "<"): "ppc64le",
-    (elf.EM_PPC64, ">"): "ppc64",
-}
 
 
 class Numbering(Generic[_Value]):
@@ -77,7 +66,7 @@ def hexadecimal(column: Rows) -> list[str]:
     return column.format(b"0x%x ").decode().split()
 
 
-class Places:
+class Symbolizer:
     """A place is a row of (binary, position). `binaries` may be replaced by a longer list.
 
     `machine` is the recorded processor, for code that lies in no ELF file.
@@ -96,9 +85,8 @@ class Places:
     def dso(self, binary: int) -> str:
         return printable(self.image(binary).short_name)
 
-    def processor(self, binary: int) -> Processor | None:
-        file = self.image(binary).elf
-        return processor(_MACHINES.get((file.machine, file.order), "") if file else self._machine)
+    def decoder(self, binary: int) -> InstructionDecoder | None:
+        return self.image(binary).decoder(self._machine)
 
     def locate(self, places: Rows) -> Rows:
         """Rows of binary, symbol (or 0), offset in the symbol (or else address), and address."""
@@ -144,10 +132,7 @@ class Places:
     def _find_type(self, flags: int, binary: int, position: int) -> int:
         if flags or not binary:
             return type_number(flags)
-        image, decoder = self.image(binary), self.processor(binary)
-        if not decoder:
-            return BranchType.UNKNOWN
-        instruction = decoder.decode(image.code(position, decoder.longest_instruction), position)
+        instruction = self.image(binary).instruction(position, self._machine)
         return (instruction and instruction.type) or BranchType.UNKNOWN
 
 

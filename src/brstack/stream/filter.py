@@ -6,12 +6,13 @@ from cython.cimports.brstack.model.layout import Bytes, Entry, Header, WritableB
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memmove, memset
 
+from brstack.arch.processors import kernel_start, processor_named
 from brstack.model import branch, runs
 from brstack.model.branch import BranchType, Privilege
 from brstack.model.errors import warn
 from brstack.model.filters import KINDS, LEVELS, BranchFilter, keeps_every_branch
 from brstack.model.runs import ENTRY, HEADER, RunBatch
-from brstack.stream.classify import KINDS_MASK, Classifier, kernel_start, saved_kinds
+from brstack.stream.classify import KINDS_MASK, kinds_from_code, saved_kinds
 from brstack.symbols.spaces import AddressSpaces
 
 _U = cython.declare(uint64_t, BranchFilter.U)
@@ -53,7 +54,7 @@ class RunFilter:
     """
 
     _spaces: AddressSpaces
-    _classifier: Classifier
+    _machine: str
     _wanted: uint64_t
     _kinds: uint64_t
     _levels: uint64_t
@@ -80,7 +81,7 @@ class RunFilter:
         user_runs_only: bool = False,
     ) -> None:
         self._spaces = spaces
-        self._classifier = Classifier(spaces, machine)
+        self._machine = machine
         self._wanted = wanted
         kinds = wanted & (KINDS | BranchFilter.ABORT_TX)
         self._kinds = kinds or (_ANY_CALL if wanted & BranchFilter.STACK else _ANY)
@@ -90,8 +91,8 @@ class RunFilter:
         self._depth = depth or 2**64 - 1
         self._kernel_start = kernel_start(machine)
         self._user_runs_only = user_runs_only
-        # On POWER one type stands for instructions of different kinds.
-        self._types_suffice = not machine.startswith("ppc")
+        processor = processor_named(machine)
+        self._types_suffice = processor is None or processor.type_gives_kinds
         self._saved_kinds_bytes = saved_kinds()
         self._cache_bytes = bytearray(3 * 8 << _CACHE_BITS)
 
@@ -150,10 +151,13 @@ class RunFilter:
 
     def warn(self) -> None:
         """Warns of the entries that were dropped because their kind could not be told."""
+        reason = "their code could not be read (is the same build of each binary here?)"
+        if processor_named(self._machine) is None:
+            reason = f"brstack cannot decode {self._machine or 'this processor'}'s instructions"
         if self._unclassified:
             warn(
                 f"left out {self._unclassified:,} branches of unknown kind: they have no saved "
-                f"type, and {self._classifier.obstacle}"
+                f"type, and {reason}"
             )
 
     @cython.cfunc
@@ -245,7 +249,7 @@ class RunFilter:
 
     @cython.cfunc
     def _instruction_at(self, address: uint64_t) -> uint64_t:
-        """The classifier's answer, through an open-addressed table of (space, address, answer)."""
+        """`kinds_from_code`, through an open-addressed table of (space, address, answer)."""
         if not self._space_key:
             self._space_key = self._spaces.of(self._pid).key
         cache = cython.cast(cython.pointer[uint64_t], cython.address(self._cache_bytes[0]))
@@ -258,7 +262,7 @@ class RunFilter:
             if cache[3 * at] == self._space_key and cache[3 * at + 1] == address:
                 return cache[3 * at + 2]
             at = (at + 1) & (slots - 1)
-        cache[3 * at + 2] = self._classifier.classify(self._pid, address)
+        cache[3 * at + 2] = kinds_from_code(self._spaces.of(self._pid), address, self._machine)
         cache[3 * at], cache[3 * at + 1] = self._space_key, address
         self._cached += 1
         return cache[3 * at + 2]

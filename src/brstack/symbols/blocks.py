@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple
 
 from brstack.arch.instruction import Instruction
-from brstack.arch.processors import processor
+from brstack.arch.processors import decoder_for
 from brstack.model.branch import BranchType
 from brstack.model.errors import UnsupportedError
 from brstack.model.events import KERNEL_PID, Code, Event, Exit, Fork, Mapping
@@ -26,7 +26,7 @@ _keys = count(1)
 _Pages = dict[int, tuple[bytes, bytes]]
 
 
-class Block(NamedTuple):
+class DecodedBlock(NamedTuple):
     """Instructions up to `end`, of which only the last can branch. The rest describes that one."""
 
     code: bytes
@@ -41,14 +41,14 @@ def pages_of(start: int, end: int) -> range:
     return range(start >> PAGE_SHIFT, (end + _PAGE - 1) >> PAGE_SHIFT)
 
 
-class BlockTable:
+class ProcessImage:
     """One process's blocks. `changes` lists the ranges in which any were forgotten."""
 
-    def __init__(self, book: "CodeBook", pid: int, machine: str) -> None:
-        decoder = processor(machine)
+    def __init__(self, book: "ProcessImages", pid: int, machine: str) -> None:
+        decoder = decoder_for(machine)
         if decoder is None:
             raise UnsupportedError(f"cannot follow the instructions of a {machine!r} processor")
-        self.processor = decoder
+        self.decoder = decoder
         self.key = next(_keys)
         self.changes: list[tuple[int, int]] = []
         self._book, self._pid = book, pid
@@ -57,14 +57,14 @@ class BlockTable:
         )
         # Some recent pages, each with the start of the next.
         self._windows: dict[int, bytes] = {}
-        self._blocks: dict[int, Block | None] = {}
+        self._blocks: dict[int, DecodedBlock | None] = {}
         self._by_page: defaultdict[int, list[int]] = defaultdict(list)
 
     @property
     def space(self) -> Space:
         return self._book.spaces.of(self._pid)
 
-    def block(self, address: int) -> Block | None:
+    def block(self, address: int) -> DecodedBlock | None:
         """None if there is no instruction at the address: `explain` says why."""
         block = self._blocks.get(address)
         if block is None and address not in self._blocks:
@@ -102,7 +102,7 @@ class BlockTable:
                 self.changes.append((start, end))
             self._by_page[page] = kept
 
-    def _decode(self, start: int) -> Block | None:
+    def _decode(self, start: int) -> DecodedBlock | None:
         code = self._window(start)
         sizes, found = self._leading(code, start)
         at = sum(sizes)
@@ -111,9 +111,9 @@ class BlockTable:
             sizes.append(size)
             at += size
             if kind is not None or is_far:
-                return Block(code[:at], bytes(sizes), start + at, kind, target, is_far)
-            found = self.processor.decode(code[at:], start + at)
-        return Block(code[:at], bytes(sizes), start + at) if at else None
+                return DecodedBlock(code[:at], bytes(sizes), start + at, kind, target, is_far)
+            found = self.decoder.decode(code[at:], start + at)
+        return DecodedBlock(code[:at], bytes(sizes), start + at) if at else None
 
     def _window(self, start: int) -> bytes:
         page, skip = start >> PAGE_SHIFT, start & _PAGE - 1
@@ -125,7 +125,7 @@ class BlockTable:
         return code if len(code) == _WINDOW else self.code(start, _WINDOW)
 
 
-class CodeBook:
+class ProcessImages:
     """Follows a trace's events, and passes them on to `spaces`."""
 
     def __init__(self, spaces: AddressSpaces, machine: str) -> None:
@@ -133,12 +133,12 @@ class CodeBook:
         self._machine = machine or os.uname().machine
         self._ended: deque[int] = deque()
         self._pages: defaultdict[int, _Pages] = defaultdict(dict)
-        self._tables: defaultdict[int, dict[str, BlockTable]] = defaultdict(dict)
+        self._tables: defaultdict[int, dict[str, ProcessImage]] = defaultdict(dict)
 
-    def table(self, pid: int, is_32_bit: bool = False) -> BlockTable:
+    def table(self, pid: int, is_32_bit: bool = False) -> ProcessImage:
         machine, tables = "i686" if is_32_bit else self._machine, self._tables[pid]
         if machine not in tables:
-            tables[machine] = BlockTable(self, pid, machine)
+            tables[machine] = ProcessImage(self, pid, machine)
         return tables[machine]
 
     def apply(self, event: Event) -> None:

@@ -12,17 +12,11 @@ from io import BytesIO
 from itertools import islice
 from typing import BinaryIO, NamedTuple, Self
 
+from brstack.arch.processors import PROCESSORS, Processor
 from brstack.model.errors import FormatError
 
 ET_EXEC = 2
 ET_DYN = 3
-
-EM_386 = 3
-EM_PPC64 = 21
-EM_ARM = 40
-EM_X86_64 = 62
-EM_AARCH64 = 183
-EM_RISCV = 243
 
 SHT_SYMTAB = 2
 SHT_NOTE = 7
@@ -175,6 +169,12 @@ class Elf:
         row = struct.Struct(self.order + layout)
         table = self.read(offset, count * row.size)
         return row.iter_unpack(table[: len(table) - len(table) % row.size])
+
+    @cached_property
+    def processor(self) -> Processor | None:
+        """None if it is not supported."""
+        own = self.machine, self.order
+        return next((p for p in PROCESSORS.values() if (p.elf_machine, p.order) == own), None)
 
     @cached_property
     def _program_headers(self) -> list[Segment]:

@@ -4,6 +4,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
+from brstack.arch.processors import EM_AARCH64, EM_ARM, EM_PPC64, EM_RISCV
 from brstack.symbols import elf as abi
 from brstack.symbols.elf import Elf, Section, Segment
 from brstack.symbols.plt import Stubs
@@ -42,8 +43,8 @@ def read_symbols(
         shift = shift_of(section) if section.flags & abi.SHF_ALLOC else None
         allowed = LABELS_TOO if "text" in section.name or "data" in section.name else TYPED
         rules += [NOTHING, 0] if shift is None else [allowed, shift & ALL_BITS]
-    marked = names.machine in (abi.EM_ARM, abi.EM_AARCH64, abi.EM_RISCV)
-    thumb = names.machine == abi.EM_ARM
+    marked = names.machine in (EM_ARM, EM_AARCH64, EM_RISCV)
+    thumb = names.machine == EM_ARM
     rows = Rows(4)
     strings = []
     for source, kind in enumerate((abi.SHT_SYMTAB, abi.SHT_DYNSYM)):
@@ -92,7 +93,7 @@ def _symbols_and_strings(elf: Elf, kind: int) -> tuple[Rows, bytes]:
         return Rows(3, table[: len(table) - len(table) % 24]), strings
     if elf.is_64_bit:
         fields = elf.rows("IBBHQQ", section.offset, section.size // 24)
-        fields = _past_descriptors(elf, fields) if elf.machine == abi.EM_PPC64 else fields
+        fields = _past_descriptors(elf, fields) if elf.machine == EM_PPC64 else fields
     else:
         narrow = elf.rows("IIIBBH", section.offset, section.size // 16)
         fields = ((name, *rest, value, size) for name, value, size, *rest in narrow)

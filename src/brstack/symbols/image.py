@@ -6,9 +6,12 @@ offset in an ELF file, an offset from a reference in the kernel, and the address
 
 import os
 import re
+from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
+from brstack.arch.instruction import Instruction, InstructionDecoder
+from brstack.arch.processors import decoder_for
 from brstack.model.binary import UNKNOWN, Binary
 from brstack.model.errors import FormatError
 from brstack.symbols.demangle import spell
@@ -68,6 +71,18 @@ class Image:
     def code(self, position: int, size: int) -> bytes:
         return b""
 
+    def decoder(self, machine: str) -> InstructionDecoder | None:
+        """The file's own processor decides, or else `machine`, the recorded one."""
+        if self.elf is None:
+            return decoder_for(machine)
+        return self.elf.processor and decoder_for(self.elf.processor.machine)
+
+    def instruction(self, position: int, machine: str) -> Instruction | None:
+        """Gives a type and kinds to a branch that was recorded without. Its target is unusable."""
+        if decoder := self.decoder(machine):
+            return _decode(decoder.decode, self.code(position, decoder.longest_instruction))
+        return None
+
     def why_no_code(self) -> str:
         """With the remedy, if there is one."""
         if self.binary.symbol:
@@ -91,6 +106,12 @@ class Image:
                 return file.read()
         except (OSError, FormatError):
             return b""
+
+
+@lru_cache(1 << 18)
+def _decode(decode: Callable[[bytes, int], Instruction | None], code: bytes) -> Instruction | None:
+    """Cached by the bytes, so that the many processes of one program decode it only once."""
+    return decode(code, 0)
 
 
 class ElfImage(Image):

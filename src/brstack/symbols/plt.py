@@ -4,14 +4,15 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
+from brstack.arch.processors import EM_386, EM_AARCH64, EM_ARM, EM_RISCV, EM_X86_64
 from brstack.symbols import elf as abi
 from brstack.symbols.elf import Elf, Section
 from brstack.symbols.table import SymbolTable
 
 _SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
 # The sizes of the table's header and of a stub. On x86 the section gives them.
-_SIZES = {abi.EM_ARM: (20, 12), abi.EM_AARCH64: (32, 16), abi.EM_RISCV: (32, 16)}
-_X86 = (abi.EM_X86_64, abi.EM_386)
+_SIZES = {EM_ARM: (20, 12), EM_AARCH64: (32, 16), EM_RISCV: (32, 16)}
+_X86 = (EM_X86_64, EM_386)
 _JUMP_THROUGH_SLOT = b"\xff\x25"
 
 
@@ -69,7 +70,7 @@ class Stubs:
             return b".plt"
         offset = offsets[number - first]
         relocation = None
-        if self._elf.machine == abi.EM_X86_64:
+        if self._elf.machine == EM_X86_64:
             relocation = self._by_slot(section, offset - section.offset, offsets.step)
         elif section.name in (".plt", ".plt.sec") and self._jumps:
             relocation = self._jumps, (number - first) * self._jumps.entry_size

@@ -9,7 +9,7 @@ from cython.cimports.brstack.model.layout import WritableBytes
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes, text_length
 from cython.cimports.brstack.util.decimal import put_decimal
 from cython.cimports.brstack.util.memo import Memo, claim, clear, find, release
-from cython.cimports.brstack.util.transition import Move
+from cython.cimports.brstack.util.transition import Transition
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
@@ -41,7 +41,7 @@ class Transducer:
     _memo: Memo
     # Each symbol's two latest moves. Unlike the memo's, their place does not wait for the state,
     # and symbols that come together lie together.
-    _recent: cython.pointer[Move]
+    _recent: cython.pointer[Transition]
     _recent_storage: WritableBytes
     _outputs: bytearray
     _buffer: bytearray
@@ -55,9 +55,11 @@ class Transducer:
     def _forget(self) -> None:
         clear(cython.address(self._memo))
         self._outputs = bytearray(_SLACK)
-        size = 2 * _RECENT_SYMBOLS * cython.sizeof(Move)
+        size = 2 * _RECENT_SYMBOLS * cython.sizeof(Transition)
         self._recent_storage = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
-        self._recent = cython.cast(cython.pointer[Move], cython.address(self._recent_storage[0]))
+        self._recent = cython.cast(
+            cython.pointer[Transition], cython.address(self._recent_storage[0])
+        )
 
     def __dealloc__(self) -> None:
         release(cython.address(self._memo))
@@ -67,7 +69,7 @@ class Transducer:
         symbol = cython.cast(cython.pointer[uint32_t], bytes_start(symbols))
         outputs: cython.p_char = bytearray_start(self._outputs)
         out: cython.p_char = bytearray_start(self._buffer)
-        move: cython.pointer[Move]
+        move: cython.pointer[Transition]
         state: uint64_t = self.state
         size: uint64_t = 0
         index: uint64_t
@@ -93,7 +95,7 @@ class Transducer:
             self._emit(new_bytes(out, size))
 
     @cython.cfunc
-    def _recall(self, state: uint64_t, symbol: uint64_t) -> cython.pointer[Move]:
+    def _recall(self, state: uint64_t, symbol: uint64_t) -> cython.pointer[Transition]:
         cell = find(cython.address(self._memo), state, symbol, 0, 1)
         if not cell[0].owner:
             self._learn(state, symbol)

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from enum import IntEnum
 from typing import ClassVar, Literal, NamedTuple
 
-from brstack.engines.emulator.targets import Target
+from brstack.arch.processors import Processor
 
 # `taken` and `not_taken` are conditional, and `loop` counts down and branches until zero.
 Direct = Literal["jump", "call", "taken", "not_taken", "loop"]
@@ -25,20 +25,20 @@ class Register(IntEnum):
     THIRD = 5
 
 
-class Code(NamedTuple):
+class MachineCode(NamedTuple):
     """Some instructions. If one branches or traps, it is `last`."""
 
     before: bytes
     last: bytes = b""
 
 
-class Encoder(ABC):
+class InstructionEncoder(ABC):
     """`plain` holds the instructions with no operand but the pointer register."""
 
     registers: tuple[int, ...]
     plain: ClassVar[dict[str, tuple[int, ...]]]
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Processor) -> None:
         self._order = target.order
 
     @abstractmethod
@@ -46,18 +46,18 @@ class Encoder(ABC):
         """Takes a value below 2^31 - 2^11."""
 
     @abstractmethod
-    def direct(self, kind: Direct, distance: int) -> Code:
+    def direct(self, kind: Direct, distance: int) -> MachineCode:
         """`distance` is from the branch instruction to its target."""
 
-    def simple(self, name: str) -> Code:
+    def simple(self, name: str) -> MachineCode:
         return self._words(*self.plain[name])
 
-    def _words(self, *words: int) -> Code:
+    def _words(self, *words: int) -> MachineCode:
         code = struct.pack(f"{self._order}{len(words)}I", *words)
-        return Code(code[:-4], code[-4:])
+        return MachineCode(code[:-4], code[-4:])
 
 
-class _X86(Encoder):
+class _X86(InstructionEncoder):
     registers = 3, 5, 0, 7, 6, 2
     plain: ClassVar = {
         "nop": (0x90,),
@@ -73,7 +73,7 @@ class _X86(Encoder):
     def load(self, register: Register, value: int) -> bytes:
         return struct.pack("<BI", 0xB8 + self.registers[register], value)
 
-    def direct(self, kind: Direct, distance: int) -> Code:
+    def direct(self, kind: Direct, distance: int) -> MachineCode:
         before, opcode = {
             "jump": (b"", b"\xe9"),
             "call": (b"", b"\xe8"),
@@ -82,13 +82,13 @@ class _X86(Encoder):
             "loop": (b"\xff\xcb\x90", b"\x0f\x85"),  # dec ebx; nop; jne
         }[kind]
         # The nop keeps the processor from fusing the pair, which would blur the branch's address.
-        return Code(before, opcode + struct.pack("<i", distance - len(opcode) - 4))
+        return MachineCode(before, opcode + struct.pack("<i", distance - len(opcode) - 4))
 
-    def simple(self, name: str) -> Code:
-        return Code(b"", bytes(self.plain[name]))
+    def simple(self, name: str) -> MachineCode:
+        return MachineCode(b"", bytes(self.plain[name]))
 
 
-class _Arm64(Encoder):
+class _Arm64(InstructionEncoder):
     registers = 19, 9, 8, 0, 1, 2
     plain: ClassVar = {
         "nop": (0xD503201F,),
@@ -109,7 +109,7 @@ class _Arm64(Encoder):
             self._words(0xD2800000 | low << 5 | number, 0xF2A00000 | high << 5 | number)
         )
 
-    def direct(self, kind: Direct, distance: int) -> Code:
+    def direct(self, kind: Direct, distance: int) -> MachineCode:
         far, near = distance >> 2 & 0x3FFFFFF, (distance >> 2 & 0x7FFFF) << 5
         words = {
             "jump": (0x14000000 | far,),
@@ -124,7 +124,7 @@ class _Arm64(Encoder):
 _EQUAL, _TO_COUNTER, _TO_LINK = 0x7C200000, 0x7D8903A6, 0x7D8803A6  # cmpd r0, r0; mtctr, mtlr r12
 
 
-class Power(Encoder):
+class PowerEncoder(InstructionEncoder):
     registers = 30, 12, 0, 3, 4, 5
     plain: ClassVar = {
         "nop": (0x60000000,),
@@ -146,7 +146,7 @@ class Power(Encoder):
         lis, ori = 0x3C000000 | number << 21 | high, 0x60000000 | number << 21 | number << 16 | low
         return b"".join(self._words(lis, ori))
 
-    def direct(self, kind: Direct, distance: int) -> Code:
+    def direct(self, kind: Direct, distance: int) -> MachineCode:
         far, near = distance & 0x3FFFFFC, distance & 0xFFFC
         words = {
             "jump": (0x48000000 | far,),
@@ -157,11 +157,11 @@ class Power(Encoder):
         }
         return self._words(*words[kind])
 
-    def bcl(self, distance: int) -> Code:
+    def bcl(self, distance: int) -> MachineCode:
         return self._words(_EQUAL, 0x41820001 | distance & 0xFFFC)
 
 
-class _RiscV(Encoder):
+class _RiscV(InstructionEncoder):
     registers = 9, 6, 17, 10, 11, 12
     plain: ClassVar = {
         "nop": (0x00000013,),
@@ -179,7 +179,7 @@ class _RiscV(Encoder):
         lui = value + 0x800 & 0xFFFFF000 | number << 7 | 0x37
         return b"".join(self._words(lui, (value & 0xFFF) << 20 | number << 15 | number << 7 | 0x13))
 
-    def direct(self, kind: Direct, distance: int) -> Code:
+    def direct(self, kind: Direct, distance: int) -> MachineCode:
         def bits(low: int, count: int, place: int) -> int:
             return (distance >> low & (1 << count) - 1) << place
 
@@ -195,6 +195,10 @@ class _RiscV(Encoder):
         return self._words(*words[kind])
 
 
-def encoder_for(target: Target) -> Encoder:
-    kinds: dict[str, type[Encoder]] = {"x86_64": _X86, "aarch64": _Arm64, "riscv64": _RiscV}
-    return kinds.get(target.machine, Power)(target)
+def encoder_for(target: Processor) -> InstructionEncoder:
+    kinds: dict[str, type[InstructionEncoder]] = {
+        "x86_64": _X86,
+        "aarch64": _Arm64,
+        "riscv64": _RiscV,
+    }
+    return kinds.get(target.machine, PowerEncoder)(target)

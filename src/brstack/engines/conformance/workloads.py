@@ -4,9 +4,15 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from brstack.engines.conformance.encodings import Code, Direct, Power, Register, encoder_for
-from brstack.engines.emulator.targets import Target
-from brstack.formats.static_elf import CODE_ADDRESS, DATA_ADDRESS, static_elf
+from brstack.arch.processors import Processor
+from brstack.engines.conformance.encodings import (
+    Direct,
+    MachineCode,
+    PowerEncoder,
+    Register,
+    encoder_for,
+)
+from brstack.formats.elf_writer import CODE_ADDRESS, DATA_ADDRESS, elf_file
 from brstack.model.branch import BranchType
 from brstack.model.errors import UnsupportedError, UsageError
 from brstack.model.filters import BranchFilter
@@ -46,7 +52,7 @@ class Workload(NamedTuple):
     functions: dict[str, range]
 
 
-def build(name: str, target: Target, loops: int) -> Workload:
+def build(name: str, target: Processor, loops: int) -> Workload:
     if name not in WORKLOADS:
         raise UsageError(f"unknown workload {name!r}; the workloads are {', '.join(WORKLOADS)}")
     if not 0 < loops <= MOST_LOOPS:
@@ -56,16 +62,14 @@ def build(name: str, target: Target, loops: int) -> Workload:
     bench = builder.bench(name)
     builder.main(bench, loops)
     code = bytes(builder.code)
-    program = static_elf(
-        target.elf_machine, target.order, code, builder.functions, bytes(8), builder.entry
-    )
+    program = elf_file(target, code, builder.functions, bytes(8), builder.entry)
     return Workload(program, tuple(builder.round), loops, builder.functions)
 
 
 class _Builder:
     """Callees come first, so the only branches to unknown places are short hops forward."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Processor) -> None:
         self.code = bytearray()
         self.round: list[Known] = []
         self.functions: dict[str, range] = {}
@@ -80,7 +84,7 @@ class _Builder:
     def leaves(self) -> None:
         self._leaf_return = self._simple("return")
         self.functions["leaf"] = range(CODE_ADDRESS, self._here)
-        if isinstance(self._encoder, Power):
+        if isinstance(self._encoder, PowerEncoder):
             start, self._maybe_return = self._here, self._simple("bclr")
             self.functions["conditional_leaf"] = range(start, self._here)
 
@@ -95,7 +99,7 @@ class _Builder:
             "traps": [self._trap],
             "faults": [self._fault],
         }
-        parts["branches"] += [self._power] if isinstance(self._encoder, Power) else []
+        parts["branches"] += [self._power] if isinstance(self._encoder, PowerEncoder) else []
         start = self._here
         self._simple("save_link")
         for part in parts[name]:
@@ -139,7 +143,7 @@ class _Builder:
 
     def _power(self) -> None:
         encoder = self._encoder
-        if not isinstance(encoder, Power):
+        if not isinstance(encoder, PowerEncoder):
             raise UnsupportedError(f"{self._target.machine} has no conditional calls")
         distance = CODE_ADDRESS - self._here - len(encoder.bcl(0).before)
         self._know_call(self._emit(encoder.bcl(distance)), _T.COND_CALL, "call,cond")
@@ -207,7 +211,7 @@ class _Builder:
     def _load(self, register: Register, value: int) -> None:
         self.code += self._encoder.load(register, value)
 
-    def _emit(self, code: Code) -> int:
+    def _emit(self, code: MachineCode) -> int:
         """Returns the address of the last instruction."""
         self.code += code.before + code.last
         return self._here - len(code.last)

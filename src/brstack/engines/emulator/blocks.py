@@ -3,7 +3,7 @@
 import struct
 from functools import cache
 
-from brstack.arch.processors import processor
+from brstack.arch.processors import decoder_for
 from brstack.engines.emulator.follow import KERNEL, NOWHERE, USER
 from brstack.engines.emulator.log import CELL
 from brstack.model.branch import PRIVILEGE_SHIFT, BranchType, Privilege
@@ -24,7 +24,7 @@ class Blocks:
     def __init__(
         self, heap: memoryview, machine: str, wanted: BranchFilter, is_for_sampler: bool
     ) -> None:
-        found = processor(machine)
+        found = decoder_for(machine)
         assert found
         self._decode = found.decode
         self._heap = heap

@@ -4,13 +4,14 @@ import os
 import shutil
 from typing import NamedTuple
 
-from brstack.engines.emulator.targets import TARGETS, Target, target_of
+from brstack.arch.processors import EM_386, EM_ARM, Processor
+from brstack.engines.emulator.targets import TARGETS, target_of
 from brstack.model.errors import CommandError, FormatError, UnsupportedError, UsageError
 from brstack.symbols import elf
 from brstack.symbols.elf import Elf
 
 # The 32-bit programs that a 64-bit processor also runs.
-_ALSO_RUNS = {"x86_64": elf.EM_386, "aarch64": elf.EM_ARM}
+_ALSO_RUNS = {"x86_64": EM_386, "aarch64": EM_ARM}
 _MOST_INTERPRETERS = 4
 _MOST_LINKS = 40
 
@@ -23,7 +24,7 @@ class Program(NamedTuple):
 
     files: tuple[str, ...]
     arguments: tuple[str, ...]
-    target: Target
+    target: Processor
     sysroot: str
 
 
@@ -105,12 +106,12 @@ def _interpreter_line(path: str) -> list[str]:
     return [os.fsdecode(word) for word in words]
 
 
-def _usual_roots(target: Target) -> list[str]:
+def _usual_roots(target: Processor) -> list[str]:
     prefix = os.environ.get("QEMU_LD_PREFIX")
     return [*([os.path.abspath(prefix)] if prefix else ()), "", f"/usr/{target.triplet}"]
 
 
-def _root_with(loader: str, target: Target, roots: list[str]) -> str:
+def _root_with(loader: str, target: Processor, roots: list[str]) -> str:
     for root in roots:
         if os.path.isfile(inside(root, os.path.abspath(loader))):
             return root

@@ -7,6 +7,7 @@ import os
 import struct
 from typing import NamedTuple
 
+from brstack.arch.processors import processor_named
 from brstack.formats.perf_data.abi import ReadFormat
 from brstack.formats.perf_data.attr import Attr
 
@@ -16,11 +17,10 @@ ENABLE_ON_EXEC = 1 << 12
 BUILD_ID = 1 << 34
 READ_LOST = ReadFormat.LOST
 
-_SYSCALL_NUMBERS = {"x86_64": 298, "i686": 336, "aarch64": 241, "riscv64": 241, "ppc64le": 319}
+_HOST = processor_named(os.uname().machine)
 _CLOSE_ON_EXEC = 8
 _CONFIG1_OFFSET = 56
-# POWER encodes an ioctl that has no argument differently.
-_IOCTL = (0x20000000 if os.uname().machine.startswith("ppc") else 0) | ord("$") << 8
+_IOCTL = (_HOST.ioctl_none if _HOST else 0) | ord("$") << 8
 _ENABLE, _DISABLE, _SET_OUTPUT = _IOCTL, _IOCTL | 1, _IOCTL | 5
 
 
@@ -42,12 +42,12 @@ _syscall = ctypes.CDLL(None, use_errno=True).syscall
 
 
 def open_event(event: KernelAttr, tid: int, cpu: int) -> int:
-    number = _SYSCALL_NUMBERS.get(os.uname().machine)
-    if number is None:
+    if _HOST is None:
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    number = ctypes.c_long(_HOST.system_call("perf_event_open"))
     packed = ctypes.create_string_buffer(bytes(event.pack()))
     arguments = map(ctypes.c_long, (tid, cpu, -1, _CLOSE_ON_EXEC))
-    descriptor: int = _syscall(ctypes.c_long(number), packed, *arguments)
+    descriptor: int = _syscall(number, packed, *arguments)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor

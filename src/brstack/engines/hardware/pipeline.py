@@ -1,7 +1,9 @@
 """Carries records from the rings to the sink: parsed, put in order, filtered and counted."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Iterable
 
+from brstack.engines.common.output import Output
 from brstack.engines.common.request import Sink
 from brstack.engines.hardware.existing import BuildIds
 from brstack.engines.hardware.plan import Plan
@@ -14,13 +16,9 @@ from brstack.stream.filter import RunFilter
 from brstack.symbols.spaces import AddressSpaces
 
 
-class SinkFailed(Exception):
-    """The sink can take no more. Its owner knows why, and reports it."""
-
-
 class Pipeline:
     def __init__(self, plan: Plan, depth: int | None, sink: Sink) -> None:
-        self._sink = sink
+        self.output = Output(sink)
         self._decoder = Decoder([plan.events[0].attr])
         self._build_ids = BuildIds()
         self._spaces = AddressSpaces({})
@@ -39,7 +37,7 @@ class Pipeline:
         for event in events:
             if isinstance(event, RunBatch):
                 self._samples += len(event)
-                _to_sink(self._sink.write, self._filter.apply(event))
+                self.output.write(self._filter.apply(event))
                 continue
             if isinstance(event, Mapping):
                 if event.pid < 0 and not self._sees_kernel:
@@ -48,21 +46,21 @@ class Pipeline:
             elif isinstance(event, Lost):
                 self._lost += event.number
             self._spaces.apply(event)
-            _to_sink(self._sink.write, event)
+            self.output.write(event)
 
     def round(self, drained: Iterable[bytes]) -> None:
         """Takes what one pass over all the CPUs' rings found."""
         for records in drained:
             self._decoder.feed(records)
         self.write(self._decoder.end_round())
-        _to_sink(self._sink.end_round)
+        self.output.end_round(time.monotonic_ns())
 
     def finish(self, lost_in_all: int = 0) -> None:
         self.write(self._decoder.finish())
         if lost_in_all > self._lost:
             # The kernel reports a loss only when a later record finds room.
             self.write([Lost(0, 0, 0, lost_in_all - self._lost)])
-        _to_sink(self._sink.end_round)
+        self.output.end_round(time.monotonic_ns())
         self._filter.warn()
         if self._lost:
             share = self._lost / (self._lost + self._samples)
@@ -72,10 +70,3 @@ class Pipeline:
                 f"the kernel paused sampling {throttled:,} times: sample less often, "
                 "or raise kernel.perf_event_max_sample_rate"
             )
-
-
-def _to_sink(method: Callable[..., None], *events: Event) -> None:
-    try:
-        method(*events)
-    except OSError as error:
-        raise SinkFailed from error

@@ -6,14 +6,14 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 
 from brstack.engines.common.launch import Command, HeldSignals, sent_by_terminal
 from brstack.engines.common.request import Request, Sink
 from brstack.engines.hardware import existing
 from brstack.engines.hardware.counters import RING_SIZE, Counters
 from brstack.engines.hardware.kernel import EVERY_PROCESS
-from brstack.engines.hardware.pipeline import Pipeline, SinkFailed
+from brstack.engines.hardware.pipeline import Pipeline
 from brstack.engines.hardware.plan import Plan
 from brstack.model.errors import BrstackError
 from brstack.model.events import Event
@@ -35,8 +35,7 @@ def run(request: Request, plan: Plan, sink: Sink, ring_size: int = RING_SIZE) ->
             raise
         session = _Session(request, command, signals)
         try:
-            # With nowhere to record to, the command runs on unrecorded.
-            with closing(counters), suppress(SinkFailed):
+            with closing(counters):
                 session.record(counters, pipeline, _already_there(request, plan))
         finally:
             status = session.finish()
@@ -88,6 +87,8 @@ class _Session:
             counters.wait(max(0, min(pause, deadline - time.monotonic())))
             if self._is_over(counters) or time.monotonic() >= deadline:
                 break
+            if pipeline.output.has_failed:
+                return  # with nowhere to record to, the command runs on unrecorded
             records = list(counters.drain())
             # Until the command has surely started, an earlier recording must stay in place.
             if has_begun := has_begun or bool(records):

@@ -12,7 +12,7 @@ from brstack.formats.intel_pt.walker import MismatchError, Walker, mismatch
 from brstack.model.branch import ABORT, IN_TRANSACTION, BranchType
 from brstack.model.events import TraceError
 from brstack.model.runs import CODE_32, RunBatch
-from brstack.symbols.blocks import CodeBook
+from brstack.symbols.blocks import ProcessImages
 
 _PADDING = bytes(LONGEST)
 _KERNEL_START = 1 << 63
@@ -54,7 +54,7 @@ class Flow:
         parts: Iterator[Part],
         stop: int,
         walker: Walker,
-        book: CodeBook,
+        book: ProcessImages,
         settings: Settings,
         thread_at: Callable[[int], Thread | None],
     ) -> None:

@@ -14,7 +14,7 @@ from brstack.model.description import Description, SampledEvent
 from brstack.model.events import Event, SideBand, TraceError
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import ABSENT, CONTIGUOUS, MODE_USER, STARTS, STOPS, TRACED, Run, RunBatch
-from brstack.symbols.blocks import CodeBook
+from brstack.symbols.blocks import ProcessImages
 from brstack.symbols.options import SymbolOptions
 from brstack.symbols.spaces import AddressSpaces
 from brstack.util.workers import shares, usable_cores
@@ -122,7 +122,7 @@ class PtReader:
         """With `counts`, it only adds to those, and makes no runs."""
         described, settings, steps = self.description, self._settings, Steps()
         spaces = AddressSpaces(described.build_ids, self._symbols, described.os_release)
-        book, flows = CodeBook(spaces, "x86_64"), []
+        book, flows = ProcessImages(spaces, "x86_64"), []
         for buffer in self._buffers:
             only = buffer.threads[0] if len(buffer.threads) == 1 else None
             if not buffer.size or (only and not takes(only.tid)):

@@ -6,13 +6,13 @@ from itertools import accumulate
 from brstack.formats.intel_pt.settings import Settings
 from brstack.formats.intel_pt.walker import MismatchError, Walker, mismatch
 from brstack.model.branch import BranchType
-from brstack.symbols.blocks import Block, BlockTable
+from brstack.symbols.blocks import DecodedBlock, ProcessImage
 
 _MOST_BLOCKS = 1 << 16
 _MOVE_TO_CR3 = tuple(bytes([0x0F, 0x22, 0xD8 + register]) for register in range(8))
 
 
-def walk_to(walker: Walker, table: BlockTable, address: int) -> None:
+def walk_to(walker: Walker, table: ProcessImage, address: int) -> None:
     """Stops before the instruction at the address."""
     if walker.ip == address:
         return
@@ -27,7 +27,7 @@ def walk_to(walker: Walker, table: BlockTable, address: int) -> None:
     raise mismatch(table, walker.ip, f"does not lead to {address:#x}, where the trace goes on")
 
 
-def walk_out(walker: Walker, table: BlockTable, target: int | None, settings: Settings) -> None:
+def walk_out(walker: Walker, table: ProcessImage, target: int | None, settings: Settings) -> None:
     """Stops after the instruction that turned tracing off. The packet may give its target."""
     is_at_first_branch = target is None and _hides_exit(walker.ip, table, settings)
     for block in _blocks(walker, table):
@@ -48,14 +48,14 @@ def walk_out(walker: Walker, table: BlockTable, target: int | None, settings: Se
     raise mismatch(table, walker.ip, "loops for ever")
 
 
-def pass_vm_entry(walker: Walker, table: BlockTable) -> None:
+def pass_vm_entry(walker: Walker, table: ProcessImage) -> None:
     """Erratum SKD022: a VM entry that ends tracing looks as if it had been interrupted."""
     if table.code(walker.ip, 3) in (b"\x0f\x01\xc2", b"\x0f\x01\xc3"):
         walker.ip += 3
         walker.instructions += 1
 
 
-def _blocks(walker: Walker, table: BlockTable) -> Iterator[Block]:
+def _blocks(walker: Walker, table: ProcessImage) -> Iterator[DecodedBlock]:
     if not walker.is_settled:
         raise mismatch(table, walker.ip, "has an indirect branch where the trace has none")
     for _ in range(_MOST_BLOCKS):
@@ -65,13 +65,13 @@ def _blocks(walker: Walker, table: BlockTable) -> Iterator[Block]:
         yield block
 
 
-def _needs_packet(block: Block) -> bool:
+def _needs_packet(block: DecodedBlock) -> bool:
     if block.type is None:
         return block.is_far
     return block.target is None or block.type == BranchType.COND
 
 
-def _enter(walker: Walker, block: Block, address: int) -> bool:
+def _enter(walker: Walker, block: DecodedBlock, address: int) -> bool:
     """Runs the block's instructions up to an address, unless that lies inside one."""
     starts = list(accumulate(block.sizes, initial=walker.ip))
     if address in starts:
@@ -80,7 +80,7 @@ def _enter(walker: Walker, block: Block, address: int) -> bool:
     return address in starts
 
 
-def _leave(walker: Walker, block: Block) -> None:
+def _leave(walker: Walker, block: DecodedBlock) -> None:
     walker.instructions += len(block.sizes)
     walker.ip = block.end
     if block.type is not None and block.target is not None:
@@ -89,7 +89,7 @@ def _leave(walker: Walker, block: Block) -> None:
         walker.jump(block.end - block.sizes[-1], block.target, block.type.flags)
 
 
-def _end_of_cr3_change(block: Block, start: int) -> int:
+def _end_of_cr3_change(block: DecodedBlock, start: int) -> int:
     if b"\x0f\x22" in block.code:
         for size, end in zip(block.sizes, accumulate(block.sizes), strict=True):
             if size <= 4 and block.code.endswith(_MOVE_TO_CR3, end - size, end):
@@ -97,7 +97,7 @@ def _end_of_cr3_change(block: Block, start: int) -> int:
     return 0
 
 
-def _is_untraced(address: int, table: BlockTable, settings: Settings) -> bool:
+def _is_untraced(address: int, table: ProcessImage, settings: Settings) -> bool:
     if not settings.hides_filter_exit:
         return False
     if settings.is_filtered_out:
@@ -105,7 +105,7 @@ def _is_untraced(address: int, table: BlockTable, settings: Settings) -> bool:
     return table.block(address) is None
 
 
-def _hides_exit(address: int, table: BlockTable, settings: Settings) -> bool:
+def _hides_exit(address: int, table: ProcessImage, settings: Settings) -> bool:
     """Whether a direct branch left an unknown filter. Only the first such branch surely ran.
 
     Any other near branch would have given its target, and a far one explains the packet.

@@ -40,7 +40,7 @@ from cython.cimports.libc.string import memcpy, memset
 from brstack.model import runs
 from brstack.model.branch import BranchType
 from brstack.model.runs import RunBatch
-from brstack.symbols.blocks import BlockTable
+from brstack.symbols.blocks import ProcessImage
 
 _CALL, _IND_CALL = BranchType.CALL, BranchType.IND_CALL
 _EXITS = {
@@ -90,7 +90,9 @@ class Steps:
         self.pool = bytearray()
 
     @cython.cfunc
-    def learn(self, table: BlockTable, owner: uint64_t, at: uint64_t, key: uint64_t) -> cython.void:
+    def learn(
+        self, table: ProcessImage, owner: uint64_t, at: uint64_t, key: uint64_t
+    ) -> cython.void:
         """`key` holds the bits, oldest highest, below a leading 1."""
         if self.memo.used >= _MOST_STEPS:
             self.forget()
@@ -113,7 +115,7 @@ class Steps:
         memcpy(cell[0].values, cython.address(step), cython.sizeof(Step))
 
     @cython.cfunc
-    def _fetch(self, table: BlockTable, owner: uint64_t, at: uint64_t) -> cython.pointer[Leg]:
+    def _fetch(self, table: ProcessImage, owner: uint64_t, at: uint64_t) -> cython.pointer[Leg]:
         """A leg is kept as a step is, under the key 0."""
         block = table.block(at)
         cell = claim(cython.address(self.memo), at, 0, 0, owner)
@@ -193,7 +195,7 @@ class Walker:
     mtc_mask = cython.declare(uint64_t, visibility="public")
 
     _steps: Steps
-    _table: BlockTable
+    _table: ProcessImage
     _owner: uint64_t
     _keeps_runs: cython.bint
     _checks_cyc: cython.bint
@@ -233,7 +235,7 @@ class Walker:
     def is_full(self) -> bool:
         return self._count >= _BATCH or len(self._headers) > 1 << 16
 
-    def use(self, table: BlockTable) -> None:
+    def use(self, table: ProcessImage) -> None:
         """Steps from before a change to the code are not found again."""
         self._table, self._owner = table, table.key << 32 | len(table.changes)
 
@@ -463,6 +465,6 @@ class Walker:
         run[0].first, run[0].addr = self._count, run[0].ip
 
 
-def mismatch(table: BlockTable, address: int, what: str) -> MismatchError:
+def mismatch(table: ProcessImage, address: int, what: str) -> MismatchError:
     where = table.space.dso(address).decode()
     return MismatchError(f"the code at {address:#x} in {where} {what}")

@@ -8,7 +8,7 @@ from itertools import islice
 
 from brstack.formats.perf_data import abi
 from brstack.formats.perf_data.abi import Record
-from brstack.formats.perf_data.header import DataSection, Header, is_pipe_mode
+from brstack.formats.perf_data.header import DataSection, FileHeader, is_pipe_mode
 from brstack.model.errors import FormatError
 
 _INTEL_PT = struct.pack("<I", 1)
@@ -55,7 +55,7 @@ class AuxFile:
             )
 
     def _begin(self) -> DataSection:
-        self.header = Header("<", "perf.data with Intel PT", {})
+        self.header = FileHeader("<", "perf.data with Intel PT", {})
         if self._is_pipe:
             return DataSection(abi.PIPE_HEADER_SIZE, len(self.data))
         try:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.side_band import DECODED_TYPES, SideBandDecoder
-from brstack.formats.perf_data.store import RecordStore, Segment
+from brstack.formats.perf_data.store import RecordBuffer, RecordStore
 from brstack.model.errors import FormatError
 from brstack.model.events import Event
 from brstack.model.runs import Buffer
@@ -51,7 +51,7 @@ class Decoder:
         if end != len(records):
             raise FormatError(f"no whole record of the kernel's at offset {end}")
 
-    def scan(self, segment: Segment, at: int) -> int:
+    def scan(self, segment: RecordBuffer, at: int) -> int:
         """Queues records up to one that is not whole or is the tool's, and gives its offset."""
         end, tickets = self.store.scan(segment, at)
         self.order.add(tickets)

@@ -47,7 +47,7 @@ class DataSection(NamedTuple):
     flaw: str = ""
 
 
-class Header:
+class FileHeader:
     """Gathers the facts. A damaged optional section is passed over: the samples matter more."""
 
     def __init__(self, order: str, form: str, build_ids: dict[str, bytes]) -> None:

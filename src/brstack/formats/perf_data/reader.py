@@ -8,7 +8,7 @@ from functools import partial
 
 from brstack.formats.input_file import InputFile
 from brstack.formats.perf_data import abi
-from brstack.formats.perf_data.header import DataSection, Header, byte_order, is_pipe_mode
+from brstack.formats.perf_data.header import DataSection, FileHeader, byte_order, is_pipe_mode
 from brstack.formats.perf_data.walk import DamageError, Steps, Walk
 from brstack.model.description import Description
 from brstack.model.errors import FormatError, warn
@@ -57,7 +57,7 @@ class PerfDataReader:
 
     def _begin(self) -> tuple[Walk, Iterator[None]]:
         form = "perf.data pipe" if self._is_pipe_mode else "perf.data"
-        self._header = Header(self._order, form, self._build_ids)
+        self._header = FileHeader(self._order, form, self._build_ids)
         try:
             if self._map is None or self._is_pipe_mode:
                 return self._begin_pipe()

@@ -32,7 +32,7 @@ BATCH_BYTES = 300_000
 
 @cython.final
 @cython.cclass
-class Segment:
+class RecordBuffer:
     """Some bytes of records. `on_done` is called once no ticket or reader needs them."""
 
     _view: Bytes
@@ -63,7 +63,7 @@ class RecordStore:
     _by_id: dict[int, int]
     _recent_id: uint64_t
     _recent_event: int64_t
-    _segments: list[Segment | None]
+    _segments: list[RecordBuffer | None]
     _free_slots: list[int]
     _located: bytearray
 
@@ -93,8 +93,8 @@ class RecordStore:
         self._samples.add_event(attr)
         self._event_count += 1
 
-    def open(self, data: Buffer, on_done: Callable[[], None]) -> Segment:
-        segment: Segment = Segment()
+    def open(self, data: Buffer, on_done: Callable[[], None]) -> RecordBuffer:
+        segment: RecordBuffer = RecordBuffer()
         segment._view = data
         segment._start = cython.address(segment._view[0])
         segment._size = len(data)
@@ -108,14 +108,14 @@ class RecordStore:
         return segment
 
     @cython.ccall
-    def let_go(self, segment: Segment) -> cython.void:
+    def let_go(self, segment: RecordBuffer) -> cython.void:
         segment._users -= 1
         if not segment._users:
             self._segments[segment._slot] = None
             self._free_slots.append(segment._slot)
             segment._on_done()
 
-    def scan(self, segment: Segment, at: int64_t) -> tuple[int, bytearray]:
+    def scan(self, segment: RecordBuffer, at: int64_t) -> tuple[int, bytearray]:
         """Makes tickets up to a record that is not whole, or is the tool's. Gives its offset."""
         tickets = bytearray()
         count: int64_t = 0
@@ -194,8 +194,8 @@ class RecordStore:
 
     @cython.cfunc
     @cython.inline
-    def _segment(self, reference: uint64_t) -> Segment:
-        return cython.cast(Segment, self._segments[reference >> 32])
+    def _segment(self, reference: uint64_t) -> RecordBuffer:
+        return cython.cast(RecordBuffer, self._segments[reference >> 32])
 
     @cython.cfunc
     @cython.inline

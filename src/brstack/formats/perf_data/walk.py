@@ -9,7 +9,7 @@ from functools import partial
 from brstack.formats.expansion import STREAMED
 from brstack.formats.perf_data.abi import Record
 from brstack.formats.perf_data.decoder import Decoder
-from brstack.formats.perf_data.header import Header
+from brstack.formats.perf_data.header import FileHeader
 from brstack.model.events import Event
 from brstack.model.runs import Buffer
 
@@ -37,7 +37,7 @@ class DamageError(Exception):
 class Walk:
     """Feeds a decoder from mapped files and streams, and acts on the tool's own records."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: FileHeader) -> None:
         self.decoder = Decoder(byte_order=header.order)
         self.overflowed = self.has_trace = False
         self.walked = 0

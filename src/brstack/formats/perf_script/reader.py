@@ -49,7 +49,7 @@ class PerfScriptReader:
 
     def _begin(self) -> Iterator[None]:
         self._collector = Collector()
-        parser = _Parser(self._source, self._collector)
+        parser = _LineParser(self._source, self._collector)
         steps = parser.steps()
         for _ in steps:
             is_strange = self._collector.is_empty and parser.strange_lines > _MOST_STRANGE_LINES
@@ -62,7 +62,7 @@ class PerfScriptReader:
         return steps
 
 
-class _Parser:
+class _LineParser:
     """A sample is a first line, perhaps lines of frames, and then perhaps a line of entries."""
 
     def __init__(self, source: InputFile, collector: Collector) -> None:

@@ -75,7 +75,7 @@ class _Cursor:
 
 @cython.final
 @cython.cclass
-class _Stream:
+class _ByteReader:
     _misses: _Cursor
     _numbers: _Cursor
     # Words and their tags have room for any number that a file can hold.
@@ -145,8 +145,8 @@ class ChunkDecoder:
 
     runs = cython.declare(uint64_t, visibility="readonly")
     _runs: _Cursor
-    _pairs: _Stream
-    _targets: _Stream
+    _pairs: _ByteReader
+    _targets: _ByteReader
     _edge_storage: bytearray
     _header_storage: bytearray
     # One run's sites, and then its targets.
@@ -156,7 +156,7 @@ class ChunkDecoder:
 
     def __init__(self, running: set[int]) -> None:
         self._running = running
-        self._pairs, self._targets = _Stream(), _Stream()
+        self._pairs, self._targets = _ByteReader(), _ByteReader()
         self._log_storage = bytearray((4 + 8) * LONGEST_RUN + 8)
         self._edge_storage = bytearray(NUMBERS * cython.sizeof(Entry))
         self._header_storage = bytearray(_BATCH_RUNS * cython.sizeof(Header))

@@ -132,7 +132,7 @@ class _Numbering:
 
 @cython.final
 @cython.cclass
-class _Stream:
+class _ByteWriter:
     """Guesses each 64-bit word from those before it, and keeps the numbers of the unforeseen."""
 
     numbering: _Numbering
@@ -250,8 +250,8 @@ class ChunkEncoder:
     _edges: _Section
     _edge_numbering: _Numbering
     _newest_target: uint64_t
-    _pairs: _Stream
-    _targets: _Stream
+    _pairs: _ByteWriter
+    _targets: _ByteWriter
     _edge_storage: bytearray
     # A salt for each table of sites and its origins. Holding the table keeps its id its own.
     _salts: dict[tuple[int, bytes], tuple[int, bytearray]]
@@ -278,7 +278,7 @@ class ChunkEncoder:
     def __init__(self, capacity: int = LARGEST_CHUNK) -> None:
         self._capacity = capacity
         self._runs, self._edges = _Section(capacity), _Section(capacity)
-        self._pairs, self._targets = _Stream(capacity), _Stream(capacity)
+        self._pairs, self._targets = _ByteWriter(capacity), _ByteWriter(capacity)
         self._edge_numbering, self._salts = _Numbering(), {}
         self._edge_storage = bytearray(NUMBERS * cython.sizeof(Entry))
         self._site_storage = bytearray(4 * LONGEST_RUN)
@@ -351,7 +351,7 @@ class ChunkEncoder:
         self._add_sites(log.site, size, salt)
         targets: uint64_t = odd_sites(log.site, size)
         self._targets.add(log.target, targets, 0)
-        pairs: _Stream = self._pairs
+        pairs: _ByteWriter = self._pairs
         sites = cython.cast(cython.pointer[Site], bytearray_start(self._sites))
         new = cython.cast(cython.p_uint, pairs.numbering.words)
         index: uint64_t

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pygraphviz
 
 from brstack.model.branch import BranchType
-from brstack.profile.annotation import CONDITIONAL, JUMPS, Annotation, Block
+from brstack.profile.annotation import CONDITIONAL, JUMPS, Annotation, BasicBlock
 
 # More would be slow to lay out, and no easier to read.
 _MOST_NODES, _MOST_EDGES = 80, 200
@@ -87,10 +87,10 @@ def flow_graph(annotation: Annotation) -> Graph:
     return Graph(width, height, nodes, edges, len(seen) - len(shown))
 
 
-def _groups(blocks: list[Block]) -> list[list[Block]]:
+def _groups(blocks: list[BasicBlock]) -> list[list[BasicBlock]]:
     jumps = (block.exit for block in blocks if block.exit and block.exit.type in JUMPS)
     heads = {target.address for exit in jumps for target in exit.targets}
-    groups: list[list[Block]] = []
+    groups: list[list[BasicBlock]] = []
     for block in blocks:
         exit = groups[-1][-1].exit if groups else None
         if not groups or block.address in heads or (exit and exit.type not in _CALLS):
@@ -100,7 +100,7 @@ def _groups(blocks: list[Block]) -> list[list[Block]]:
 
 
 def _flows(
-    groups: list[list[Block]], numbers: dict[int, int]
+    groups: list[list[BasicBlock]], numbers: dict[int, int]
 ) -> list[tuple[tuple[int, int, bool], int]]:
     """Each edge's two nodes and whether it is a jump, with its count."""
     flows: Counter[tuple[int, int, bool]] = Counter()
@@ -138,7 +138,7 @@ def _dot(sizes: list[tuple[float, float]], flows: list[tuple[tuple[int, int, boo
     return "\n".join([*lines, "}"])
 
 
-def _text(group: list[Block]) -> list[str]:
+def _text(group: list[BasicBlock]) -> list[str]:
     lines = [f"{_start(group):x}  \N{MULTIPLICATION SIGN}{group[0].times:,}"]
     source = group[0].instructions[0].source
     if source and source.line:
@@ -151,11 +151,11 @@ def _text(group: list[Block]) -> list[str]:
     return [line[: _LONGEST_TEXT - 1] + "…" if line[_LONGEST_TEXT:] else line for line in lines]
 
 
-def _start(group: list[Block]) -> int:
+def _start(group: list[BasicBlock]) -> int:
     return group[0].address
 
 
-def _weight(group: list[Block]) -> int:
+def _weight(group: list[BasicBlock]) -> int:
     return sum(block.times * len(block.instructions) for block in group)
 
 

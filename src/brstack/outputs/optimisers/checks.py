@@ -2,10 +2,11 @@
 
 import re
 
+from brstack.arch.processors import EM_AARCH64, EM_RISCV, EM_X86_64
 from brstack.model.errors import UsageError, warn
 from brstack.profile.counts import Profile
 from brstack.profile.one_binary import BinaryCounts
-from brstack.symbols.elf import EM_AARCH64, EM_RISCV, EM_X86_64, ET_DYN, ET_EXEC, Elf
+from brstack.symbols.elf import ET_DYN, ET_EXEC, Elf
 from brstack.symbols.files import has_code, has_section
 
 RELOCATIONS_CURE = "link it with -Wl,--emit-relocs"

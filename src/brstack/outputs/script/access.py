@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from brstack.model.description import SampledEvent
 from brstack.model.runs import RunBatch
-from brstack.outputs.script.addresses import Places
+from brstack.outputs.script.addresses import AddressFormatter
 from brstack.symbols.spaces import AddressSpaces
 
 # The types and configs of the page faults, the only events whose address perf names.
@@ -25,7 +25,11 @@ _HOPS = {1: "core, same node", 2: "node, same socket", 3: "socket, same board", 
 
 class AccessSpeller:
     def __init__(
-        self, event: SampledEvent, fields: frozenset[str], places: Places, spaces: AddressSpaces
+        self,
+        event: SampledEvent,
+        fields: frozenset[str],
+        places: AddressFormatter,
+        spaces: AddressSpaces,
     ) -> None:
         self._fields = fields
         self._places = places if (event.type, event.config) in _FAULTS else None

@@ -1,7 +1,7 @@
-# Some addresses that are spelled alike, as stacks.py keeps them: see Span in addresses.py.
+# Some addresses that are spelled alike, as stacks.py keeps them: see AddressRange in addresses.py.
 from libc.stdint cimport int16_t, uint16_t, uint32_t, uint64_t
 
-cdef struct Span:
+cdef struct AddressRange:
     uint64_t first
     uint64_t base
     uint64_t key

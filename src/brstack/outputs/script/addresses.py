@@ -72,7 +72,7 @@ class Spans:
         return first, last, b"0x", base, after
 
 
-class Places:
+class AddressFormatter:
     """Spells a sample's own address, and the frames of its call chain."""
 
     def __init__(

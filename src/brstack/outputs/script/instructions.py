@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from brstack.arch.processors import processor
+from brstack.arch.processors import decoder_for
 from brstack.model.branch import Branch
 from brstack.model.errors import UnsupportedError
 from brstack.model.runs import ENTRY, RunBatch
-from brstack.outputs.script.addresses import Places
+from brstack.outputs.script.addresses import AddressFormatter
 from brstack.symbols.space import Space
 from brstack.symbols.spaces import AddressSpaces
 
@@ -31,11 +31,11 @@ class _Block(NamedTuple):
 
 
 class InstructionSpeller:
-    def __init__(self, arch: str, places: Places, spaces: AddressSpaces) -> None:
-        found = processor(arch or os.uname().machine)
+    def __init__(self, arch: str, places: AddressFormatter, spaces: AddressSpaces) -> None:
+        found = decoder_for(arch or os.uname().machine)
         if found is None:
             raise UnsupportedError(f"brstackinsn cannot decode the instructions of {arch}")
-        self._processor = found
+        self._decoder = found
         self._places = places
         self._spaces = spaces
         self._block = lru_cache(maxsize=1 << 16)(self._decode_block)
@@ -98,10 +98,10 @@ class InstructionSpeller:
         """The address and text of each that starts up to `end`, and whether it is a branch."""
         if not start or not 0 <= end - start <= _LONGEST_BLOCK:
             return
-        longest = self._processor.longest_instruction
+        longest = self._decoder.longest_instruction
         code, at = space.code(start, end - start + longest), 0
         while at < len(code) and start + at <= end:
-            instruction = self._processor.decode(code[at : at + longest], start + at)
+            instruction = self._decoder.decode(code[at : at + longest], start + at)
             if instruction is None:
                 yield start + at, b"<bad>", False
                 return

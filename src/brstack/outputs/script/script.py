@@ -47,7 +47,7 @@ class Script:
         self._options = options
         self._fields = cache(lambda index: options.fields.of(self._event(index)))
         # Events with the same fields share their texts.
-        self._places = cache(partial(addresses.Places, options=options))
+        self._places = cache(partial(addresses.AddressFormatter, options=options))
         self._texts = cache(AddressTexts)
         self._printer = Printer(write, self._stack_writer(write), cache(self._layout), options)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, WritableBytes
-from cython.cimports.brstack.outputs.script.address_range import Span
+from cython.cimports.brstack.outputs.script.address_range import AddressRange
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, leading_zeros, prefetch
 from cython.cimports.brstack.util.memo import Memo, claim, clear, release
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
@@ -89,26 +89,28 @@ class _Spans:
     @cython.cfunc
     @cython.inline
     @cython.exceptval(check=False)
-    def hinted(self, key: uint64_t, address: uint64_t) -> cython.pointer[Span]:
+    def hinted(self, key: uint64_t, address: uint64_t) -> cython.pointer[AddressRange]:
         return self._at(self.hint(key, address)[0])
 
     @cython.cfunc
     @cython.inline
     @cython.exceptval(check=False)
-    def _at(self, place: uint64_t) -> cython.pointer[Span]:
-        return cython.cast(cython.pointer[Span], self.store + place)
+    def _at(self, place: uint64_t) -> cython.pointer[AddressRange]:
+        return cython.cast(cython.pointer[AddressRange], self.store + place)
 
     @cython.cfunc
     def _forget(self, extra: int64_t) -> cython.void:
         self.retired.append(self._storage)
         self._storage = _Memory(_MOST_SPAN_BYTES + extra + _SPARE)
         self._hint_storage = _Memory(4 * _HINTS)
-        self.store, self._used = self._storage.start, cython.sizeof(Span)
+        self.store, self._used = self._storage.start, cython.sizeof(AddressRange)
         self.hints = cython.cast(cython.pointer[uint32_t], self._hint_storage.start)
         clear(cython.address(self._pages))
 
     @cython.cfunc
-    def search(self, pid: uint64_t, key: uint64_t, address: uint64_t) -> cython.pointer[Span]:
+    def search(
+        self, pid: uint64_t, key: uint64_t, address: uint64_t
+    ) -> cython.pointer[AddressRange]:
         place: uint64_t = self._list(key, address)[0]
         while place and not _covers(self._at(place), key, address):
             place = self._at(place)[0].next
@@ -130,7 +132,7 @@ class _Spans:
         last: uint64_t
         first, last, before, base, after = self._span_of(pid, address)
         first, last = max(first, address >> 12 << 12), min(last, address | 0xFFF)
-        size: int64_t = cython.sizeof(Span) + (len(before) + len(after) + 7 & -8)
+        size: int64_t = cython.sizeof(AddressRange) + (len(before) + len(after) + 7 & -8)
         if self._used + size > _MOST_SPAN_BYTES or self._pages.used > _MOST_PAGES:
             self._forget(size)
         place, self._used = self._used, self._used + size
@@ -348,7 +350,7 @@ class StackWriter:
 
     @cython.cfunc
     def put_long_name(
-        self, out: cython.p_char, span: cython.pointer[Span], address: uint64_t
+        self, out: cython.p_char, span: cython.pointer[AddressRange], address: uint64_t
     ) -> cython.p_char:
         self._used = out - self._output.start
         self._put(_texts(span), span[0].before)
@@ -363,7 +365,9 @@ class StackWriter:
 # These two are not methods, since Cython asks Python for an error after each method's pointer.
 @cython.cfunc
 @cython.inline
-def _find(spans: _Spans, pid: uint64_t, key: uint64_t, address: uint64_t) -> cython.pointer[Span]:
+def _find(
+    spans: _Spans, pid: uint64_t, key: uint64_t, address: uint64_t
+) -> cython.pointer[AddressRange]:
     span = spans.hinted(key, address)
     return span if _covers(span, key, address) else spans.search(pid, key, address)
 
@@ -373,7 +377,7 @@ def _find(spans: _Spans, pid: uint64_t, key: uint64_t, address: uint64_t) -> cyt
 def _put_name(
     writer: StackWriter,
     out: cython.p_char,
-    span: cython.pointer[Span],
+    span: cython.pointer[AddressRange],
     address: uint64_t,
     digits: cython.p_char,
 ) -> cython.p_char:
@@ -404,14 +408,14 @@ def _words(start: cython.p_char) -> cython.pointer[uint64_t]:
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def _texts(span: cython.pointer[Span]) -> cython.p_char:
+def _texts(span: cython.pointer[AddressRange]) -> cython.p_char:
     return cython.cast(cython.p_char, span + 1)
 
 
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def _covers(span: cython.pointer[Span], key: uint64_t, address: uint64_t) -> cython.bint:
+def _covers(span: cython.pointer[AddressRange], key: uint64_t, address: uint64_t) -> cython.bint:
     return span[0].key == key and address - span[0].first <= span[0].extent
 
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import count
 
-from brstack.execution.replay import Execution, Steps
+from brstack.execution.replay import ExecutedPiece, Execution
 from brstack.execution.span import INTERRUPTIONS, Span
 from brstack.formats.intel_pt.encoder import OP, Encoder, Op
 from brstack.model.branch import BranchType
 from brstack.model.errors import BrstackError, UsageError, warn
 from brstack.model.runs import CODE_32, HEADER, STARTS, STOPS
-from brstack.outputs.traces.modules import Memory, ModuleStore
-from brstack.symbols.blocks import Block
+from brstack.outputs.traces.modules import ExecutedCode, ModuleStore
+from brstack.symbols.blocks import DecodedBlock
 
 _T = BranchType
 _MOST_VERSIONS = 1000
@@ -35,7 +35,7 @@ def write_bundle(execution: Execution, folder: str) -> int:
     draft = os.path.join(os.path.dirname(target), f".brstack-{os.urandom(6).hex()}")
     try:
         os.mkdir(draft, 0o700)
-        size = _Bundle(execution, draft).write()
+        size = _BundleWriter(execution, draft).write()
         os.replace(draft, target)
     except OSError as error:
         raise BrstackError(f"cannot write {folder}: {error.strerror}") from None
@@ -48,16 +48,16 @@ def _is_replaceable(path: str) -> bool:
     return os.path.isdir(path) and not os.listdir(path)
 
 
-class _Process:
+class _BundledProcess:
     """A bundle gives a process one image, so each version of its code is a process of its own."""
 
     def __init__(self, pid: int, version: object) -> None:
         self.pid, self.version = pid, version
-        self.memory = Memory()
-        self.threads: dict[int, _Thread] = {}
+        self.memory = ExecutedCode()
+        self.threads: dict[int, _BundledThread] = {}
 
 
-class _Thread:
+class _BundledThread:
     def __init__(self, tid: int, encoder: Encoder, folder: str) -> None:
         self.tid, self.encoder, self.file = tid, encoder, f"{tid}.intelpt"
         self.end = self.size = 0
@@ -72,18 +72,18 @@ class _Thread:
             self._waiting.clear()
 
 
-class _Bundle:
+class _BundleWriter:
     def __init__(self, execution: Execution, folder: str) -> None:
         self._execution, self._folder = execution, folder
-        self._processes: list[_Process] = []
-        self._current: dict[int, _Process] = {}
+        self._processes: list[_BundledProcess] = []
+        self._current: dict[int, _BundledProcess] = {}
         self._tids: set[int] = set()
         self._made_up = count(_FIRST_MADE_UP_ID)
         self._versions = self._zero = 0
 
     def write(self) -> int:
         for steps in self._execution:
-            if isinstance(steps, Steps):
+            if isinstance(steps, ExecutedPiece):
                 self._add(steps)
         store, processes, size = ModuleStore(self._folder), [], 0
         for process in self._processes:
@@ -110,13 +110,13 @@ class _Bundle:
             )
         return size
 
-    def _add(self, steps: Steps) -> None:
+    def _add(self, steps: ExecutedPiece) -> None:
         piece, process = steps.piece, self._process(steps)
         if piece.tid not in process.threads:
             tid = next(self._made_up) if piece.tid in self._tids else piece.tid
             self._tids.add(tid)
             encoder = Encoder(partial(self._program, process.memory))
-            process.threads[piece.tid] = _Thread(tid, encoder, self._folder)
+            process.threads[piece.tid] = _BundledThread(tid, encoder, self._folder)
         thread = process.threads[piece.tid]
         encoder, numbers = thread.encoder, steps.numbers
         if piece.flags & STARTS:
@@ -132,7 +132,7 @@ class _Bundle:
             encoder.stop(thread.end)
         thread.flush(_WRITE_SIZE)
 
-    def _process(self, steps: Steps) -> _Process:
+    def _process(self, steps: ExecutedPiece) -> _BundledProcess:
         pid, table = steps.piece.pid, self._execution.book.table(steps.piece.pid)
         known, version = self._current.get(pid), (table.key, len(table.changes))
         if known and known.version == version:
@@ -143,11 +143,11 @@ class _Bundle:
                 f"code was replaced over {_MOST_VERSIONS} times, which a bundle cannot show: "
                 "trace less of the program, with --function or --last"
             )
-        self._current[pid] = _Process(next(self._made_up) if known else pid, version)
+        self._current[pid] = _BundledProcess(next(self._made_up) if known else pid, version)
         self._processes.append(self._current[pid])
         return self._current[pid]
 
-    def _program(self, memory: Memory, number: int) -> bytes:
+    def _program(self, memory: ExecutedCode, number: int) -> bytes:
         span = self._execution.spans[number]
         memory.add(span)
         return b"".join(OP.pack(*operation) for operation in _operations(span))
@@ -178,7 +178,7 @@ def _operations(span: Span) -> Iterator[tuple[Op, int]]:
         yield from ((Op.FUP, span.end), (Op.DISABLE, 0))
 
 
-def _taken(block: Block, target: int) -> Iterator[tuple[Op, int]]:
+def _taken(block: DecodedBlock, target: int) -> Iterator[tuple[Op, int]]:
     kind = None if block.is_far else block.type
     if kind == _T.IND_CALL or (kind == _T.CALL and target != block.end):
         yield Op.CALL, block.end

@@ -4,10 +4,10 @@ from array import array
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from brstack.execution.replay import Execution, Steps
+from brstack.execution.replay import ExecutedPiece, Execution
 from brstack.model.events import TraceError
 from brstack.model.runs import STOPS
-from brstack.symbols.blocks import BlockTable
+from brstack.symbols.blocks import ProcessImage
 from brstack.symbols.space import Space
 from brstack.util.text import printable
 from brstack.util.transducer import Transducer, counter_mark
@@ -21,7 +21,7 @@ def address_arrays(execution: Execution) -> Iterator["array[int]"]:
     spans = execution.spans
     copier = Transducer(lambda _, item: (0, bytes(array("Q", spans[item].addresses))), found.append)
     for steps in execution:
-        if isinstance(steps, Steps):
+        if isinstance(steps, ExecutedPiece):
             copier.feed(steps.numbers)
             yield from (array("Q", data) for data in found)
             found.clear()
@@ -34,7 +34,7 @@ def print_addresses(execution: Execution, write: Write) -> None:
 
     printer = Transducer(lines, write)
     for steps in execution:
-        if isinstance(steps, Steps):
+        if isinstance(steps, ExecutedPiece):
             printer.feed(steps.numbers)
 
 
@@ -47,13 +47,15 @@ def print_listing(execution: Execution, write: Write, source_lines: bool = False
     groups: dict[object, int] = {}
 
     @lru_cache(maxsize=1 << 16)
-    def describe(table: BlockTable, space: Space, at: int, code: bytes) -> tuple[int, bytes, bytes]:
+    def describe(
+        table: ProcessImage, space: Space, at: int, code: bytes
+    ) -> tuple[int, bytes, bytes]:
         frames = space.frames(at) if source_lines else []
         source = f" at {frames[0].file.rpartition('/')[2]}:{frames[0].line}" if frames else ""
         binary = space.dso(at).rpartition(b"/")[2]
         group = groups.setdefault((binary, space.symbol(at), source), len(groups) + 1)
         place = b"  %b`%b%b\n" % (binary, space.symoff(at), printable(source).encode())
-        text = table.processor.text(code, at).encode()
+        text = table.decoder.text(code, at).encode()
         return group, place, b"%b: %#018x    %b\n" % (_NUMBER, at, text)
 
     def lines(group: int, item: int) -> tuple[int, bytes]:
@@ -69,9 +71,9 @@ def print_listing(execution: Execution, write: Write, source_lines: bool = False
 
     printer, tid = Transducer(lines, write, counts=True), None
     for item in execution:
-        if not isinstance(item, Steps | TraceError):
+        if not isinstance(item, ExecutedPiece | TraceError):
             continue
-        own = item.piece.tid if isinstance(item, Steps) else item.tid
+        own = item.piece.tid if isinstance(item, ExecutedPiece) else item.tid
         if own != tid:
             tid, printer.state = own, 0
             write(heading(execution, own))

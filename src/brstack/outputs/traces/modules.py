@@ -1,12 +1,13 @@
 """The modules of an exported bundle: copies of the files that ran, and of other code as ELF."""
 
 import os
-import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
+from brstack.arch.processors import PROCESSORS
 from brstack.execution.span import Span
+from brstack.formats.elf_writer import elf_file
 from brstack.symbols.blocks import PAGE_SHIFT, pages_of
 from brstack.symbols.elf import Elf
 from brstack.symbols.image import Image
@@ -14,7 +15,6 @@ from brstack.symbols.image import Image
 _PAGE = 1 << PAGE_SHIFT
 _PART = 1 << 20
 _HALT = b"\xf4"
-_NAMES = b"\0.text\0.shstrtab\0"
 Module = dict[str, object]
 
 
@@ -37,7 +37,7 @@ class _Loaded:
         return pages
 
 
-class Memory:
+class ExecutedCode:
     """The code that one process ran."""
 
     def __init__(self) -> None:
@@ -89,7 +89,8 @@ class ModuleStore:
 
     def wrap(self, address: int, code: bytes) -> Module:
         name = f"code-{address:x}"
-        file = self._save((address, code), name, [_elf_of(address, code)])
+        library = elf_file(PROCESSORS["x86_64"], code, {}, entry=None, address=address)
+        file = self._save((address, code), name, [library])
         return {"systemPath": file, "file": file, "loadAddress": f"{address:#x}"}
 
     def _save(self, key: object, name: str, parts: Iterable[bytes]) -> str:
@@ -99,15 +100,3 @@ class ModuleStore:
             with open(f"{self._folder}/{file}", "xb") as copy:
                 copy.writelines(parts)
         return self._files[key]
-
-
-def _elf_of(address: int, code: bytes) -> bytes:
-    """A shared object with one segment, which is its one section of code."""
-    names_at = _PAGE + len(code)
-    table_at = names_at + 32
-    header = struct.pack("<4s4B8xHHI", b"\x7fELF", 2, 1, 1, 0, 3, 62, 1)
-    header += struct.pack("<3QI6H", 0, 64, table_at, 0, 64, 56, 1, 64, 3, 2)
-    header += struct.pack("<II6Q", 1, 5, _PAGE, address, address, len(code), len(code), _PAGE)
-    text = struct.pack("<II4QII2Q", 1, 1, 6, address, _PAGE, len(code), 0, 0, 1, 0)
-    names = struct.pack("<II4QII2Q", 7, 3, 0, 0, names_at, len(_NAMES), 0, 0, 1, 0)
-    return header.ljust(_PAGE, b"\0") + code + _NAMES.ljust(32, b"\0") + bytes(64) + text + names

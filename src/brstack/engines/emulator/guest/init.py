@@ -7,8 +7,8 @@ the two sides of a fork can share a step. Steps lie in a mailbox that the host c
 
 import struct
 
-from brstack.engines.emulator.targets import Target
-from brstack.formats.static_elf import DATA_ADDRESS, static_elf
+from brstack.arch.processors import Processor
+from brstack.formats.elf_writer import DATA_ADDRESS, elf_file
 
 STEP = struct.Struct("<10q")
 RESULT, SUCCESSORS = 56, 64
@@ -83,12 +83,12 @@ _CODE = {
 }
 
 
-def step(target: Target, call: str, arguments: tuple[int, ...], successor: int) -> bytes:
+def step(target: Processor, call: str, arguments: tuple[int, ...], successor: int) -> bytes:
     padding = (0,) * (7 - len(arguments))
     return STEP.pack(target.system_call(call), *arguments, *padding, successor, successor)
 
 
-def program(target: Target) -> bytes:
+def program(target: Processor) -> bytes:
     """Its own steps map the mailbox, say so on the console, and go to the first rest."""
     path = DATA_ADDRESS + PAGE
     message = path + len(MAILBOX_PATH) + 1
@@ -102,15 +102,15 @@ def program(target: Target) -> bytes:
     successors = (*(DATA_ADDRESS + STEP.size * n for n in range(1, len(calls))), MAILBOX + RESTS[0])
     steps = (step(target, c[0], c[1:], at) for c, at in zip(calls, successors, strict=True))
     data = b"".join(steps).ljust(PAGE, b"\0") + MAILBOX_PATH.encode() + b"\0" + READY + b"\n"
-    return static_elf(target.elf_machine, target.order, _CODE[target.machine], {}, data)
+    return elf_file(target, _CODE[target.machine], {}, data)
 
 
-def rest(target: Target, at: int) -> bytes:
+def rest(target: Processor, at: int) -> bytes:
     nap = MAILBOX + at + STEP.size
     return step(target, "getpid", (), nap) + step(target, "nanosleep", (MAILBOX + _NAP,), nap)
 
 
-def mailbox(target: Target, stamp: bytes) -> bytes:
+def mailbox(target: Processor, stamp: bytes) -> bytes:
     """Each page starts with the stamp and its own number, by which the host finds it."""
     pages = (stamp + struct.pack("<Q", number) for number in range(MAILBOX_SIZE // PAGE))
     data = bytearray().join(page.ljust(PAGE, b"\0") for page in pages)

@@ -4,10 +4,10 @@ import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 
+from brstack.arch.processors import Processor
 from brstack.engines.emulator.guest import init
 from brstack.engines.emulator.guest.init import MAILBOX, PAGE, RESULT, STEP, SUCCESSORS
 from brstack.engines.emulator.log import SharedFile
-from brstack.engines.emulator.targets import Target
 from brstack.model.errors import BrstackError, UsageError
 
 # A call's name and arguments. Bytes are copied to the guest, with a 0 after them.
@@ -30,7 +30,7 @@ class Remote:
     """`wait` is called over and over while the guest works. Addresses are init's own."""
 
     def __init__(
-        self, memory: SharedFile, target: Target, stamp: bytes, wait: Callable[[], None]
+        self, memory: SharedFile, target: Processor, stamp: bytes, wait: Callable[[], None]
     ) -> None:
         self.memory = memory
         self._target, self._wait = target, wait

@@ -8,7 +8,7 @@ class Place:
     serial: int
     depth: int
 
-class Frame:
+class StackFrame:
     site: int
     function: int
     label: int
@@ -16,7 +16,7 @@ class Frame:
     is_interruption: int
     is_wanted: int
 
-class Move:
+class Effect:
     instructions: int
     action: int
     site: int

@@ -1,4 +1,4 @@
-class Move:
+class Transition:
     state: int
     following: int
     start: int

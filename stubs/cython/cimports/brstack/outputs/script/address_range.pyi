@@ -1,4 +1,4 @@
-class Span:
+class AddressRange:
     first: int
     base: int
     key: int
