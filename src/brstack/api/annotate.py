@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 from brstack.api.function_profile import survey
 from brstack.api.profile import Path, as_names
@@ -35,6 +36,7 @@ def annotate(
     files.warn()
     if not listing.executed:
         warn(f"all counts are 0: no stack holds two branches in a row around {listing.name}'s code")
-    if not any(each.source for block in listing.blocks for each in block.instructions):
+    has_lines = any(each.source for block in listing.blocks for each in block.instructions)
+    if not has_lines and find_spec("symbolic"):
         warn(f"no source lines for {listing.name}: build with -g, or give --binary a debug file")
     return listing

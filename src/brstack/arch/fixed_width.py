@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from brstack.arch.instruction import Instruction
 from brstack.arch.processors import Processor
+from brstack.util.libraries import needs_library
 
 if TYPE_CHECKING:
     import capstone
@@ -31,7 +32,8 @@ class FixedWidth(ABC):
 
     @cached_property
     def _disassembler(self) -> "capstone.Cs":
-        return self._make_disassembler()
+        with needs_library("capstone", "disassembly"):
+            return self._make_disassembler()
 
     @abstractmethod
     def _decode_word(self, word: int, address: int) -> Instruction: ...

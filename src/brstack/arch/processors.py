@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 from brstack.arch.instruction import InstructionDecoder
 from brstack.arch.system_calls import GENERIC, I386, POWER, X86_64
+from brstack.util.libraries import needs_library
 
 # ELF's numbers for processors.
 EM_386 = 3
@@ -88,7 +89,9 @@ def decoder_for(machine: str) -> InstructionDecoder | None:
     if found is None:
         return None
     module, name = found.decoder.split(".")
-    kind = getattr(importlib.import_module(f"brstack.arch.{module}"), name)
+    # The other processors' modules import no library.
+    with needs_library("iced-x86", "decoding x86 code"):
+        kind = getattr(importlib.import_module(f"brstack.arch.{module}"), name)
     return cast(InstructionDecoder, kind(found))
 
 

@@ -10,16 +10,14 @@ import numpy
 from brstack.model import branch
 from brstack.model.branch import BranchType, Privilege, Speculation
 from brstack.model.description import Description
-from brstack.model.errors import UnsupportedError
 from brstack.model.events import Event
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import CONTIGUOUS, RunBatch
+from brstack.util.libraries import needs_library
 from brstack.util.text import printable
 
-try:
+with needs_library("pyarrow", "writing Arrow or Parquet"):
     import pyarrow
-except ImportError:
-    raise UnsupportedError("Arrow and Parquet need pyarrow: pip install 'brstack[arrow]'") from None
 
 if TYPE_CHECKING:
     from brstack.symbols.spaces import AddressSpaces

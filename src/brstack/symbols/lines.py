@@ -4,8 +4,9 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from brstack.model.errors import warn
+from brstack.model.errors import UnsupportedError, warn
 from brstack.symbols.elf import Elf
+from brstack.util.libraries import needs_library
 from brstack.util.text import printable
 
 
@@ -17,13 +18,17 @@ class Frame(NamedTuple):
 
 class LineTable:
     def __init__(self, elf: Elf, spell: Callable[[bytes], bytes]) -> None:
-        from symbolic.debuginfo import Archive
-        from symbolic.exceptions import SymbolicError
-
         self._spell = spell
         self._base = elf.segments[0].address if elf.segments else 0
         self._cache = None
         if not os.path.isfile(elf.name):  # a vDSO
+            return
+        try:
+            with needs_library("symbolic", "finding source lines"):
+                from symbolic.debuginfo import Archive
+                from symbolic.exceptions import SymbolicError
+        except UnsupportedError as error:
+            warn(str(error))
             return
         try:
             for image in Archive.open(os.fsencode(elf.name)).iter_objects():
@@ -31,6 +36,11 @@ class LineTable:
         except SymbolicError as error:
             reason = str(error).partition("\n")[0]
             warn(f"no source lines from {elf.name!r}: {reason}")
+
+    @property
+    def was_read(self) -> bool:
+        """If not, a warning has said why."""
+        return self._cache is not None
 
     def frames(self, address: int) -> list[Frame]:
         """The innermost comes first, and each later one is where the previous was inlined."""
