@@ -1,13 +1,11 @@
-"""A function's control-flow graph. Graphviz places it, and is given only numbers."""
+"""A function's control-flow graph, as the page draws it: boxes of code and counted arrows."""
 
 import heapq
-import json
 from collections import Counter
 from typing import NamedTuple
 
-import pygraphviz
-
 from brstack.model.branch import BranchType
+from brstack.outputs.html.layout import Arrow, Point, lay_out
 from brstack.profile.annotation import CONDITIONAL, JUMPS, Annotation, BasicBlock
 
 # More would be slow to lay out, and no easier to read.
@@ -15,7 +13,6 @@ _MOST_NODES, _MOST_EDGES = 80, 200
 _LONGEST_TEXT, _MOST_CALLS = 30, 2
 # In points, for page.css's font.
 _CHARACTER, _LINE, _PADDING = 6.7, 14, 12
-_INCH = 72
 _CALLS = {kind.name for kind in (BranchType.CALL, BranchType.IND_CALL, BranchType.SYSCALL)}
 
 
@@ -39,9 +36,9 @@ class Edge(NamedTuple):
     target: int
     times: int
     is_taken: bool
-    points: list[list[float]]
+    points: list[Point]
     label: str
-    label_at: list[float]
+    label_at: Point
 
 
 class Graph(NamedTuple):
@@ -63,28 +60,22 @@ def flow_graph(annotation: Annotation) -> Graph:
         (max(map(len, text)) * _CHARACTER + _PADDING, len(text) * _LINE + _PADDING / 2)
         for text in texts
     ]
-    layout = json.loads(pygraphviz.AGraph(string=_dot(sizes, flows)).draw(None, "json0", "dot"))
-    width, height = map(float, layout["bb"].split(",")[2:])
-
-    def point(text: str) -> list[float]:
-        x, y = map(float, text.split(",")[-2:])
-        return [round(x, 1), round(height - y, 1)]
+    arrows = [
+        Arrow(source, target, len(_short(times)) * _CHARACTER + 4)
+        for (source, target, _), times in flows
+    ]
+    layout = lay_out(sizes, arrows)
 
     nodes = []
-    for group, text, size, placed in zip(
-        shown, texts, sizes, layout.get("objects", ()), strict=True
-    ):
+    for group, text, size, centre in zip(shown, texts, sizes, layout.centres, strict=True):
         ends = f"{_start(group):x}", f"{group[-1].instructions[-1].address:x}"
-        x, y = point(placed["pos"])
-        nodes.append(Node(*ends, 100 * _weight(group) / annotation.executed, text, x, y, *size))
+        percent = 100 * _weight(group) / annotation.executed
+        nodes.append(Node(*ends, percent, text, *_rounded(centre), *_rounded(size)))
     edges = []
-    for placed in layout.get("edges", ()):
-        (source, target, is_taken), times = flows[int(placed["id"])]
-        if "pos" in placed:
-            tip, *spline = map(point, placed["pos"].split())
-            label = _short(times), point(placed["lp"])
-            edges.append(Edge(source, target, times, is_taken, [*spline, tip], *label))
-    return Graph(width, height, nodes, edges, len(seen) - len(shown))
+    for ((source, target, is_taken), times), route in zip(flows, layout.routes, strict=True):
+        points, label_at = list(map(_rounded, route.points)), _rounded(route.label_at)
+        edges.append(Edge(source, target, times, is_taken, points, _short(times), label_at))
+    return Graph(layout.width, layout.height, nodes, edges, len(seen) - len(shown))
 
 
 def _groups(blocks: list[BasicBlock]) -> list[list[BasicBlock]]:
@@ -120,22 +111,8 @@ def _flows(
     return (+flows).most_common(_MOST_EDGES)
 
 
-def _dot(sizes: list[tuple[float, float]], flows: list[tuple[tuple[int, int, bool], int]]) -> str:
-    lines = [
-        'digraph { nodesep=0.2; ranksep=0.2; node [shape=box, fixedsize=true, label=""];',
-        "edge [arrowsize=0.7];",
-        *(
-            f"{n} [width={w / _INCH:.3f}, height={h / _INCH:.3f}];"
-            for n, (w, h) in enumerate(sizes)
-        ),
-    ]
-    for number, ((source, target, _), times) in enumerate(flows):
-        # An empty table keeps room for the count. Text would make Graphviz look for fonts.
-        room = f'width="{int(len(_short(times)) * _CHARACTER) + 4}" height="{_LINE}"'
-        label = f'<<table fixedsize="true" border="0" {room}><tr><td></td></tr></table>>'
-        weight = 1 + 9 * times // flows[0][1]
-        lines.append(f"{source} -> {target} [id={number}, weight={weight}, label={label}];")
-    return "\n".join([*lines, "}"])
+def _rounded(point: Point) -> Point:
+    return round(point[0], 1), round(point[1], 1)
 
 
 def _text(group: list[BasicBlock]) -> list[str]:
