@@ -22,6 +22,9 @@ NOT_RUN = {"performance.md"}
 LINKS = {"clang": "clang-19", "llvm-profgen": "llvm-profgen-19", "lldb": "lldb-22"}
 LINKS["perf2bolt"] = "/usr/lib/llvm-19/bin/perf2bolt"
 OTHER_TOOLS = ("aarch64-linux-gnu-gcc", "create_gcov", "gcc-11")
+ATTACHED = """touch started
+timeout 100 sh -c 'until [ "$(find perf.data* -newer started)" ]; do sleep 0.1; done' 2>&- & PID=$!
+"""
 
 
 def blocks(page, language, untested=False):
@@ -39,8 +42,8 @@ def has_examples(page):
 
 
 def shell(text, folder):
-    # A line with $PID gets a process of the test's own to attach to.
-    text = re.sub(r"(?m)^(?=.*\$PID)", "sleep 1.5 & PID=$!\n", text)
+    # A line with $PID gets a process of the test's own, which ends once it has been recorded.
+    text = re.sub(r"(?m)^(?=.*\$PID)", ATTACHED, text)
     assert not re.search(r"brstack (record|trace).* (-p \d|-a )", text)
     path = f"{folder}/links:{Path(BRSTACK).parent}:{os.environ['PATH']}"
     env = os.environ | {"PATH": path, "HOME": str(folder), "XDG_CACHE_HOME": str(folder)}

@@ -12,6 +12,9 @@ import brstack as api
 
 pytestmark = needs_x86_64
 
+# Bursts come by processor time, so training takes a second of that on any machine.
+TRAIN = "(ulimit -t 1; ./work 2000000000; true) 2>/dev/null"
+
 
 def copy(subject, folder):
     return shutil.copy(subject.binary, folder / "work")
@@ -25,7 +28,7 @@ def test_the_result_lies_beside_the_original_and_does_the_same(build, tmp_path):
     tool("llvm-bolt-19")
     binary = copy(build("pie"), tmp_path)
     original = binary.read_bytes()
-    done = brstack("optimize", "work", "--", "./work", "400000", cwd=tmp_path)
+    done = brstack("optimize", "work", "--", "sh", "-c", f"{TRAIN}; ./work 400000", cwd=tmp_path)
     assert "wrote work.bolt" in done.stderr
     assert sorted(os.listdir(tmp_path)) == ["work", "work.bolt"]
     assert binary.read_bytes() == original
@@ -53,7 +56,8 @@ def test_a_library_from_an_earlier_recording(build, tmp_path, version):
 
 
 def test_a_function_that_bolt_cannot_rewrite_is_left_alone(tmp_path):
-    source = """volatile int total;
+    source = """#include <time.h>
+        volatile int total;
         __attribute__((noinline)) static void interpret(int n) {
           static void *const table[] = {&&add, &&flip, &&shift};
           next: if (!n--) return;
@@ -62,7 +66,9 @@ def test_a_function_that_bolt_cannot_rewrite_is_left_alone(tmp_path):
           flip: total ^= n; goto next;
           shift: total >>= 1; goto next;
         }
-        int main(void) { for (int i = 0; i < 9000000; i++) interpret(i & 15); return 0; }"""
+        int main(void) {
+          while (clock() < CLOCKS_PER_SEC / 2) for (int i = 0; i < 90000; i++) interpret(i & 15);
+        }"""
     flags = "-O2", "-fPIE", "-pie", "-Wl,--emit-relocs"
     program = compile_program(tmp_path, source, *flags, compiler="clang-19")
     done = brstack("optimize", "--bolt", tool("llvm-bolt-19"), program, "--", program)
@@ -96,7 +102,7 @@ def test_what_would_fail_is_refused_before_the_run(build, tmp_path, options, rel
 )
 def test_a_failure_keeps_the_recording(build, tmp_path, options, ending, message):
     copy(build("pie"), tmp_path)
-    command = "sh", "-c", f"./work 400000; {ending}"
+    command = "sh", "-c", f"{TRAIN}; {ending}"
     done = brstack("optimize", *options, "work", "--", *command, cwd=tmp_path, check=False)
     assert done.returncode == 1 and message in done.stderr
     assert sorted(os.listdir(tmp_path)) == ["work", "work.bolt.data"]
@@ -112,7 +118,7 @@ def test_options_stand_on_either_side_and_the_command_stays_whole(build, tmp_pat
 
 def test_ctrl_c_ends_the_training_and_not_the_work(build, tmp_path):
     copy(build("pie"), tmp_path)
-    server = "sh", "-c", "./work 400000; exec sleep 60"
+    server = "sh", "-c", f"{TRAIN}; echo trained; exec sleep 60"
     command = BRSTACK, "optimize", "work", "--", *server
     with subprocess.Popen(
         command, cwd=tmp_path, stdout=subprocess.PIPE, process_group=0

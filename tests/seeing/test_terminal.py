@@ -1,6 +1,7 @@
 """Help, completion, colour and progress."""
 
 import argparse
+import fcntl
 import os
 import pty
 import re
@@ -12,6 +13,7 @@ import time
 from contextlib import suppress
 
 import pytest
+from support.lifetime import wait_until
 from support.tools import BRSTACK, brstack, needs_x86_64, run, tool
 
 from brstack.cli.main import COMMANDS, command_module, main
@@ -105,6 +107,8 @@ def test_a_bar_appears_only_for_long_work_on_a_terminal(trips, tmp_path):
         for _ in range(6):
             pipe.write(text)
             pipe.flush()
+            # The pauses must come after the command has started, however long that takes.
+            wait_until(lambda: not any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4))))
             time.sleep(0.2)
 
     shown = on_terminal(BRSTACK, "info", "-", feed=slowly)
@@ -115,5 +119,7 @@ def test_a_bar_appears_only_for_long_work_on_a_terminal(trips, tmp_path):
         redirected = "sh", "-c", f'"$0" info - 2>{shlex.quote(errors.name)}', BRSTACK
         assert on_terminal(*redirected, feed=slowly) == result
     assert (tmp_path / "errors").read_text() == ""
-    imports = on_terminal(sys.executable, "-X", "importtime", "-m", "brstack", "info", cwd=trips)
+    # With the clock stopped, all work is short.
+    instant = "import time; time.monotonic = float; from brstack.cli.main import main; main()"
+    imports = on_terminal(sys.executable, "-X", "importtime", "-c", instant, "info", cwd=trips)
     assert "brstack.util.progress" in imports and "tqdm" not in imports

@@ -21,7 +21,7 @@ def started(*command, **options):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 12
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
