@@ -25,6 +25,9 @@ def tool(name):
 
 
 def from_environment(variable, what):
+    """An empty variable says that the thing cannot be had here, and skips even in CI."""
+    if os.environ.get(variable) == "":
+        pytest.skip(f"{variable} is empty: it would be {what}")
     return os.environ.get(variable) or missing(f"set {variable} to {what}")
 
 
