@@ -4,7 +4,7 @@ from random import Random
 
 from mutate import NUMBERS, few, mutated
 
-from brstack.formats.intel_pt.packets import LONGEST, PSB, expand, parse
+from brstack.formats.intel_pt.packets import PSB_BYTES, split
 
 _TIP, _ENABLE, _DISABLE, _FUP = 0x0D, 0x11, 0x01, 0x1D
 _PSB_END, _OVERFLOW = b"\x02\x23", b"\x02\xf3"
@@ -16,17 +16,12 @@ def damaged(random: Random, data: bytes) -> bytes:
         at = random.randrange(len(packets) + 1)
         packets[at : at + random.choice((0, 0, 1, 9))] = [_invented(random, addresses)]
     result = b"".join(packets)
-    return mutated(random, result, packets or [PSB]) if random.random() < 0.3 else result
+    return mutated(random, result, packets or [PSB_BYTES]) if random.random() < 0.3 else result
 
 
 def _split(data: bytes) -> tuple[list[bytes], list[int]]:
-    packets, addresses, at, padded = [], [0], 0, data + bytes(LONGEST)
-    while at < len(data):
-        _, size, payload = parse(padded, at)
-        if data[at] & 31 in (_TIP, _ENABLE, _FUP):
-            addresses.append(expand(data[at], payload, addresses[-1]) or 0)
-        packets.append(data[at : (at := at + size)])
-    return packets, addresses
+    found = list(split(data))
+    return [packet for packet, _ in found], [0, *dict.fromkeys(ip for _, ip in found)]
 
 
 def _invented(random: Random, addresses: list[int]) -> bytes:
@@ -50,7 +45,11 @@ def _invented(random: Random, addresses: list[int]) -> bytes:
             with_address(_DISABLE) + with_address(_ENABLE),
             _OVERFLOW + with_address(random.choice((_FUP, _TIP, _ENABLE))),
             mode + with_address(_FUP) + with_address(_TIP),
-            PSB + clock + mode + with_address(_FUP) + random.choice((_PSB_END, _OVERFLOW, b"")),
+            PSB_BYTES
+            + clock
+            + mode
+            + with_address(_FUP)
+            + random.choice((_PSB_END, _OVERFLOW, b"")),
             clock + ticks,
             random.choice((mode, ticks, time)),
             extended(0xA3, 6) * random.choice((1, 40)),

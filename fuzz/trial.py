@@ -73,5 +73,5 @@ def _piecemeal() -> Iterator[None]:
 
         return walk.streamed(records(start), start)
 
-    with mock.patch.object(Walk, "mapped", by_record), mock.patch.object(session, "_PART", 23):
+    with mock.patch.object(Walk, "mapped", by_record), mock.patch.object(session, "_CHUNK", 23):
         yield

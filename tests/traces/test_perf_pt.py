@@ -9,6 +9,7 @@ import sys
 import pytest
 from support import pt
 from support.pt import fup, pgd, pge, psb, tnt, tsc
+from support.pt_perf import NO_CPU, aux, kernels, perf_data
 from support.synthetic import mapping
 from support.tools import brstack as command
 from support.tools import corpus, reference_perf, run
@@ -18,45 +19,6 @@ from brstack.model.events import TraceError
 from brstack.model.runs import STARTS
 
 SOURCE = "top: nop\nagain: jnz top\nleave: jmp away\naway: nop\nedge: jz away\nend: hlt"
-PMU, TSC_BIT, MTC_BIT, MTC_BITS = 8, 1 << 10, 1 << 9, 15 << 14
-NO_CPU = 2**32 - 1
-
-
-def record(kind, body, misc=0):
-    body += bytes(-len(body) % 8)
-    return struct.pack("<IHH", kind, misc, 8 + len(body)) + body
-
-
-def kernels(kind, body, time, tid=7, cpu=0, misc=0):
-    body += bytes(-len(body) % 8)
-    return record(kind, body + struct.pack("<IIQQQ", 7, tid, time, cpu, 1), misc)
-
-
-def aux(packets, offset=0, cpu=0):
-    packets += bytes(-len(packets) % 8)
-    header = struct.pack("<3Q4I", len(packets), offset, 1, cpu % 64, 7, cpu, 0)
-    return record(71, header) + packets
-
-
-def perf_data(program, *records, snapshot=0, filters=b""):
-    """A pipe's records. A tick is a nanosecond, and an MTC period is 8 crystal ticks of 100."""
-    config, sample_type = TSC_BIT | MTC_BIT | 3 << 14, 1 << 16 | 1 << 7 | 7
-    attr = struct.pack("<II5Q", PMU, 136, config, 1, sample_type, 0, 1 << 18 | 1 << 5)
-    info = 1, PMU, 0, 1, 0, 1, TSC_BIT, 0, 2, snapshot, 1, MTC_BIT, MTC_BITS, 100, 1, 2, 10
-    code = mapping(program.path, base=0)
-    where = struct.pack("<II3Q", 7, 7, code.start, code.size, code.offset)
-    start = [
-        b"PERFILE2" + struct.pack("<Q", 16),
-        record(64, attr.ljust(136, b"\0") + struct.pack("<Q", 1)),
-        record(80, struct.pack("<QI", 9, 24) + b"GenuineIntel,6,94,3".ljust(24, b"\0")),
-        record(70, struct.pack("<18Q", *info, len(filters)) + filters + b"\0"),
-        kernels(3, struct.pack("<II", 7, 7) + b"a.out\0", 1),
-        kernels(1, where + code.path.encode() + b"\0", 2, misc=2),
-        kernels(12, struct.pack("<II", 7, 7), 3),
-    ]
-    path = program.path.with_name("perf.data")
-    path.write_bytes(b"".join([*start, *records]))
-    return path
 
 
 @pytest.fixture
@@ -87,6 +49,29 @@ def test_threads_come_from_the_switches_and_times_from_mtc_and_cyc(p):
     )
     assert piped.stdout == b"14\n"
     assert f"{p.again:#x}/{p.top:#x}" in command("script", "-F", "brstack", "-i", path).stdout
+
+
+def start_times(path):
+    with brstack.open(path) as recording:
+        return [run.time for run in recording if run.flags & STARTS]
+
+
+def test_an_mtc_that_repeats_has_gone_all_the_way_round(p):
+    clock = pt.PSB + tsc(1000) + b"\x02\x73\x08" + bytes(4) + pt.PSBEND
+    packets = clock + (b"\x59\x02" + spin(p, 1)) * 2
+    assert start_times(perf_data(p, aux(packets))) == [1800, 1800 + 256 * 800]
+
+
+def test_the_top_byte_of_the_tsc_comes_from_the_records_reference(p):
+    times = [(3 << 56) - 500, (3 << 56) + 500]
+    packets = b"".join(psb(time=time % 2**56) + spin(p, 1) for time in times)
+    for reference in times:
+        assert start_times(perf_data(p, aux(packets, reference=reference))) == times
+
+
+def test_after_missing_code_decoding_goes_on_at_the_next_fup(p):
+    packets = psb(0x999000, 10) + pt.TSX_BEGIN + fup(p.top) + tnt("n") + fup(p.leave) + pgd()
+    assert pt.raw(perf_data(p, aux(packets))) == [hex(p.top), hex(p.again)]
 
 
 def test_a_packet_may_be_split_between_records(p):

@@ -36,6 +36,9 @@ narrow:  .byte 0x40, 0x90   # two instructions in 32-bit code, and one in 64-bit
 wide:    nop
 entry:   vmlaunch
 spin:    jmp spin
+chain:   .rept 100
+         jmp .+2
+         .endr
 outside: nop
 edge:    jz outside
 end:     hlt
@@ -88,6 +91,8 @@ AGREED = {
     "overflow mid-trace": lambda p: psb(p.top) + tnt("tt") + OVF + fup(p.leaf) + tip(p.back)
     + out(p.own),
     "unmapped target": lambda p: psb(p.jump) + tip(0x999000) + tnt("t") + psb(p.top) + out(p.again),
+    "TIP for a condition": lambda p: psb(p.top) + tip(p.leaf) + psb(p.leaf) + out(p.leave),
+    "long step": lambda p: psb(p.chain) + tnt("n") + out(p.end),
     "BDM70": lambda p: (psb(p.top) + pge(p.top) + out(p.again), pt.BROADWELL),
     "SKD022": lambda p: (psb(p.wide) + out(p.entry), pt.SKYLAKE),
     "SKD007": lambda p: (psb(p.top) + tnt("t") + b"\x0f" + OVF + fup(p.leaf) + out(p.leave), 0x5E),
@@ -159,7 +164,7 @@ def test_skd010_overflow_without_its_fup(program):
         (PSB + pt.MODE_64 + tnt("t"), "a PSB has no PSBEND, at offset 0x1c"),
         (PSB + pt.MODE_64, "a PSB has no PSBEND, at offset 0x1c"),
         (b"\x02\xff", "no packet starts with 02 ff, at offset 0x1c"),
-        (tip(0x401000), "has a conditional branch where the trace has none"),
+        (PSB + pt.MODE_32 + fup(0x401001) + PSBEND, "contradicts the code's mode, at offset 0x1c"),
     ],
 )
 def test_damage_is_reported_and_decoding_resumes_at_the_next_psb(program, damage, message):
@@ -168,6 +173,11 @@ def test_damage_is_reported_and_decoding_resumes_at_the_next_psb(program, damage
     found, (error,), _ = decode(pt.write_bundle(p, packets))
     assert found == [p.top, p.loop, p.again, p.leaf]
     assert message in error
+
+
+def test_a_pip_at_the_end_vouches_for_its_move_to_cr3(program):
+    p = program
+    assert decode(pt.write_bundle(p, psb(p.paging) + PIP)) == ([p.paging], [], 1)
 
 
 def test_an_endless_loop_of_jumps_ends(program):

@@ -11,7 +11,7 @@ from functools import partial
 
 from brstack.formats.input_file import InputFile
 from brstack.formats.intel_pt.flow import Thread
-from brstack.formats.intel_pt.packets import PSB
+from brstack.formats.intel_pt.packets import PSB_BYTES
 from brstack.formats.intel_pt.session import (
     Buffer,
     Extent,
@@ -60,12 +60,12 @@ def read_auxtrace(source: InputFile, file: AuxFile, symbols: SymbolOptions) -> P
 
 
 def _settings(info: dict[str, int], attr: Attr, cpuid: str, filters: str) -> Settings:
-    model = re.match(r"GenuineIntel[,-]6[,-](\d{1,3})", cpuid)
+    model = re.match(r"GenuineIntel[,-](\d{1,3})[,-](\d{1,3})", cpuid)
     clock = Clock(info["multiplier"] % 2**32, info["shift"] % 64, info["zero"])
     mtc_bits = info["mtc_bits"] or 1
     ranges = [(int(at, 0), int(size, 0), path) for at, size, path in _FILTER.findall(filters)]
     return Settings(
-        model=int(model[1]) if model else 0,
+        cpu=(int(model[1]), int(model[2])) if model else (0, 0),
         clock=clock if info["has_zero"] and attr.config & info["tsc_bit"] else None,
         crystal_ratio=info["ratio_n"] / info["ratio_d"] if info["ratio_d"] else 0,
         mtc_shift=(attr.config & info["mtc_bits"]) // (mtc_bits & -mtc_bits) % 16,
@@ -86,6 +86,8 @@ def _is_outside(ranges: list[tuple[int, int, str]], space: Space, address: int) 
 
 
 class _Records:
+    """Sorts a file's records into side band, context switches, losses and pieces of buffers."""
+
     def __init__(self, file: AuxFile) -> None:
         self.side_band: list[SideBand] = []
         self._file = file
@@ -107,9 +109,10 @@ class _Records:
         for kind, record, end in self._file.records():
             with contextlib.suppress(struct.error, IndexError):
                 if kind == Record.AUXTRACE:
-                    size, offset, _, _, tid, cpu = struct.unpack_from("<3Q3I", record, 8)
-                    extent = Extent(self._file.data, end, min(size, len(self._file.data) - end))
-                    self._pieces[_lane(cpu, tid)].append((offset, extent))
+                    size, offset, reference, _, tid, cpu = struct.unpack_from("<3Q3I", record, 8)
+                    size = min(size, len(self._file.data) - end)
+                    extent = Extent(self._file.data, end, size, reference=reference)
+                    self._pieces[_buffer_key(cpu, tid)].append((offset, extent))
                 elif kind in handlers:
                     handlers[kind](record)
         return self._file.flaw
@@ -158,11 +161,11 @@ class _Records:
         offset, size, flags = struct.unpack_from("<3Q", record, 8)
         _, origin = self._decoder(record).trailer(record)
         if flags & _TRUNCATED and origin:
-            self._losses[_lane(origin.cpu % 2**32, origin.tid)].add(offset + size)
-            self._losses[_lane(_NO_CPU, origin.tid)].add(offset + size)
+            self._losses[_buffer_key(origin.cpu % 2**32, origin.tid)].add(offset + size)
+            self._losses[_buffer_key(_NO_CPU, origin.tid)].add(offset + size)
 
 
-def _lane(cpu: int, tid: int) -> tuple[int, int]:
+def _buffer_key(cpu: int, tid: int) -> tuple[int, int]:
     return cpu, tid if cpu == _NO_CPU else 0
 
 
@@ -180,10 +183,10 @@ def _joined(
             loss = "" if done else "the time between two snapshots was not traced"
         first, last = (bisect_right(losses, offset + bound) for bound in (done, size))
         for cut in (at - offset for at in losses[first:last]):
-            yield Extent(extent.file, extent.start + done, cut - done, loss)
+            yield extent._replace(start=extent.start + done, size=cut - done, loss=loss)
             done, loss = cut, _LOST
         if done < size:
-            yield Extent(extent.file, extent.start + done, size - done, loss)
+            yield extent._replace(start=extent.start + done, size=size - done, loss=loss)
             loss = ""
         loss = loss if goes_on else _LOST
 
@@ -191,7 +194,7 @@ def _joined(
 def _overlap(old: Extent, new: Extent) -> int:
     """How much of a snapshot was in the one before. A PSB with its timestamp is unique."""
     file: mmap.mmap = new.file
-    first = file.find(PSB, new.start, new.start + new.size)
+    first = file.find(PSB_BYTES, new.start, new.start + new.size)
     again = file.rfind(file[first : first + 64], old.start, old.start + old.size)
     if first < 0 or again < 0:
         return 0

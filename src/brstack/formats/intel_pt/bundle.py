@@ -48,6 +48,8 @@ def read_bundle(source: InputFile, symbols: SymbolOptions) -> PtReader:
 
 
 class _Bundle:
+    """Gathers a bundle's buffers, threads and mappings from its description."""
+
     def __init__(self, source: InputFile, symbols: SymbolOptions) -> None:
         self._source, self._symbols, self._images = source, symbols, Images(symbols)
         self._folder = os.path.dirname(os.path.abspath(source.path))
@@ -59,7 +61,7 @@ class _Bundle:
         if root["type"].text() != "intel-pt":
             raise root["type"].error('must be "intel-pt"')
         cpus, kernel, conversion = root["cpus"], root["kernel"], root["tscPerfZeroConversion"]
-        settings = Settings(_model(root["cpuInfo"]), _clock(conversion) if conversion else None)
+        settings = Settings(_cpu(root["cpuInfo"]), _clock(conversion) if conversion else None)
         processes = root["processes"].items() if root["processes"] or not kernel else []
         if kernel and processes:
             raise root["processes"].error("must be empty when there is a kernel")
@@ -79,7 +81,7 @@ class _Bundle:
             address = kernel["loadAddress"].address() if kernel["loadAddress"] else _KERNEL_ADDRESS
             self._add_module(_KERNEL_PID, self._path(kernel["file"]), address, b"")
         for cpu in cpus.items() if cpus else []:
-            self._add_cpu(cpu, None if kernel else set(pids))
+            self._add_cpu(cpu, None if kernel else set(pids), settings.clock)
         event = traced_event(BranchFilter.K if kernel else BranchFilter.U)
         description = Description((event,), format="LLDB Intel PT bundle", arch="x86_64")
         parts = self._buffers, self._side_band, list(self._threads)
@@ -109,10 +111,12 @@ class _Bundle:
             spans = [((each.address + bias) % 2**64, each.file_size, each.offset) for each in code]
         self._side_band += (Mapping(0, pid, pid, *span, path, build_id=build_id) for span in spans)
 
-    def _add_cpu(self, cpu: Node, pids: set[int] | None) -> None:
+    def _add_cpu(self, cpu: Node, pids: set[int] | None, clock: Clock | None) -> None:
         number, extents = cpu["id"].integer(32), self._extents(cpu["iptTrace"])
         switches = list(self._switches(cpu["contextSwitchTrace"]))
         times, threads = schedule_of(switches)
+        if switches and clock:
+            extents = [each._replace(reference=clock.tsc_at(switches[0].time)) for each in extents]
         if pids is None:
             times, threads = [0], [Thread(_KERNEL_PID, number)]
             self._side_band.append(Comm(0, _KERNEL_PID, number, f"kernel_cpu_{number}"))
@@ -123,7 +127,7 @@ class _Bundle:
 
     def _switches(self, node: Node) -> Iterator[Switch]:
         """Each record ends with the thread that it is about, and the time."""
-        for file, at, end, _ in self._extents(node):
+        for file, at, end, *_ in self._extents(node):
             while at < end:
                 kind, misc, size = struct.unpack("<IHH", file[at : at + 8].ljust(8, b"\0"))
                 if not 8 <= size <= end - at:
@@ -166,11 +170,11 @@ def _check_process(process: Node, is_per_cpu: bool) -> int:
     return pid
 
 
-def _model(info: Node) -> int:
+def _cpu(info: Node) -> tuple[int, int]:
     vendor = info["vendor"].text()
     family, model = info["family"].integer(16), info["model"].integer(8)
     info["stepping"].integer(8)
-    return model if vendor == "GenuineIntel" and family == 6 else 0
+    return (family, model) if vendor == "GenuineIntel" else (0, 0)
 
 
 def _clock(conversion: Node) -> Clock:

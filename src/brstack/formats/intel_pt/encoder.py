@@ -12,7 +12,7 @@ from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
-from brstack.formats.intel_pt.packets import PSB
+from brstack.formats.intel_pt.packets import PSB_BYTES
 
 
 class Op(IntEnum):
@@ -39,7 +39,7 @@ _FUP = cython.declare(uint64_t, Op.FUP)
 _ENABLE = cython.declare(uint64_t, Op.ENABLE)
 _DISABLE = cython.declare(uint64_t, Op.DISABLE)
 _PSB_PERIOD = cython.declare(cython.Py_ssize_t, 4096)
-_HALF_PSB = cython.declare(uint64_t, int.from_bytes(PSB[:8], "little"))
+_HALF_PSB = cython.declare(uint64_t, int.from_bytes(PSB_BYTES[:8], "little"))
 # More than one operation can write.
 _MOST_BYTES = cython.declare(uint64_t, 96)
 

@@ -1,122 +1,145 @@
-"""Parses one packet. The walker parses the common ones itself, as they come."""
+# cython: boundscheck=False
+"""Tells the kind, size and payload of an Intel PT packet from its bytes.
 
-from enum import IntEnum, auto
-from typing import NamedTuple
+The walker parses the most common packets itself, as they come.
+"""
 
-PSB = b"\x02\x82" * 8
-LONGEST = len(PSB)
+from __future__ import annotations
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-class Kind(IntEnum):
-    IGNORED = auto()
-    # Taken/not-taken bits, a branch's target, tracing enabled and disabled, and a position.
-    TNT = auto()
-    TIP = auto()
-    TIP_PGE = auto()
-    TIP_PGD = auto()
-    FUP = auto()
-    # PTW, EXSTOP, BEP, CFE or TRIG, saying that the next FUP is its own.
-    CLAIMS_FUP = auto()
-    MODE_EXEC = auto()
-    MODE_TSX = auto()
-    PSB = auto()
-    PSBEND = auto()
-    OVF = auto()
-    STOP = auto()
-    TSC = auto()
-    TMA = auto()
-    CBR = auto()
-    # MTC and CYC.
-    TICK = auto()
-    # A block of processor state begins, with items of 4 or 8 bytes, or ends.
-    BBP = auto()
-    BEP = auto()
-    UNKNOWN = auto()
+import cython
+from cython.cimports.brstack.util.bits import bytearray_start, bytes_start
+from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.string import memcpy
 
+if TYPE_CHECKING:  # the compiler has these from packets.pxd
+    from cython.cimports.brstack.formats.intel_pt.packets import (
+        BBP,
+        BEP,
+        CBR,
+        CLAIMS_FUP,
+        FUP,
+        IGNORED,
+        MODE_EXEC,
+        MODE_TSX,
+        MTC_OR_CYC,
+        OVF,
+        PIP,
+        PSB,
+        PSBEND,
+        STOP,
+        TIP,
+        TIP_PGD,
+        TIP_PGE,
+        TMA,
+        TNT,
+        TSC,
+        UNKNOWN,
+        Packet,
+        expand_ip,
+        ip_size,
+    )
 
-class Packet(NamedTuple):
-    """`payload` is what follows the opcode, as a little-endian number."""
+PSB_BYTES = b"\x02\x82" * 8
+# No packet is longer than a PSB. Parsers may read this far from a packet's start.
+PADDING = bytes(len(PSB_BYTES))
 
-    kind: Kind
-    size: int
-    payload: int = 0
-
-
-_K = Kind
-_IP_KINDS = {0x0D: _K.TIP, 0x11: _K.TIP_PGE, 0x01: _K.TIP_PGD, 0x1D: _K.FUP}
-_IP_SIZES = {0: 0, 1: 2, 2: 4, 3: 6, 4: 6, 6: 8}
-# By the first byte.
+# Each packet's kind and size, by its first byte.
 _PLAIN = {
-    **dict.fromkeys(range(4, 256, 2), (_K.TNT, 1)),
+    **dict.fromkeys(range(4, 256, 2), (TNT, 1)),
     **{
-        low | form << 5: (kind, 1 + size)
-        for low, kind in _IP_KINDS.items()
-        for form, size in _IP_SIZES.items()
+        low | form << 5: (kind, 1 + ip_size(form << 5))
+        for low, kind in {0x0D: TIP, 0x11: TIP_PGE, 0x01: TIP_PGD, 0x1D: FUP}.items()
+        for form in (0, 1, 2, 3, 4, 6)
     },
-    0x00: (_K.IGNORED, 1),  # PAD
-    0x19: (_K.TSC, 8),
-    0x59: (_K.TICK, 2),
+    0x00: (IGNORED, 1),  # PAD
+    0x19: (TSC, 8),
+    0x59: (MTC_OR_CYC, 2),
 }
 # By the byte after 0x02.
 _EXTENDED = {
-    0x03: (_K.CBR, 4),
-    0x12: (_K.IGNORED, 6),  # PTW
-    0x22: (_K.IGNORED, 4),  # PWRE
-    0x23: (_K.PSBEND, 2),
-    0x32: (_K.IGNORED, 10),  # PTW
-    0x33: (_K.BEP, 2),
-    0x43: (_K.IGNORED, 8),  # PIP
-    0x53: (_K.IGNORED, 11),  # EVD
-    0x62: (_K.IGNORED, 2),  # EXSTOP
-    0x63: (_K.BBP, 3),
-    0x73: (_K.TMA, 7),
-    0x83: (_K.STOP, 2),
-    0x92: (_K.CLAIMS_FUP, 6),  # PTW
-    0xA2: (_K.IGNORED, 7),  # PWRX
-    0xA3: (_K.TNT, 8),
-    0xB2: (_K.CLAIMS_FUP, 10),  # PTW
-    0xB3: (_K.CLAIMS_FUP, 2),  # BEP
-    0xC2: (_K.IGNORED, 10),  # MWAIT
-    0xC3: (_K.IGNORED, 11),  # MNT
-    0xC8: (_K.IGNORED, 7),  # VMCS
-    0xE2: (_K.CLAIMS_FUP, 2),  # EXSTOP
-    0xF3: (_K.OVF, 2),
+    0x03: (CBR, 4),
+    0x12: (IGNORED, 6),  # PTW
+    0x13: (IGNORED, 4),  # CFE
+    0x22: (IGNORED, 4),  # PWRE
+    0x23: (PSBEND, 2),
+    0x32: (IGNORED, 10),  # PTW
+    0x33: (BEP, 2),
+    0x43: (PIP, 8),
+    0x53: (IGNORED, 11),  # EVD
+    0x62: (IGNORED, 2),  # EXSTOP
+    0x63: (BBP, 3),
+    0x73: (TMA, 7),
+    0x82: (PSB, 16),
+    0x83: (STOP, 2),
+    0x92: (CLAIMS_FUP, 6),  # PTW
+    0xA2: (IGNORED, 7),  # PWRX
+    0xA3: (TNT, 8),
+    0xB2: (CLAIMS_FUP, 10),  # PTW
+    0xB3: (CLAIMS_FUP, 2),  # BEP
+    0xC2: (IGNORED, 10),  # MWAIT
+    0xC3: (IGNORED, 11),  # MNT
+    0xC8: (IGNORED, 7),  # VMCS
+    0xE2: (CLAIMS_FUP, 2),  # EXSTOP
+    0xF3: (OVF, 2),
 }
-_MODES = {0: _K.MODE_EXEC, 1: _K.MODE_TSX}
-_UNKNOWN = _K.UNKNOWN, 1
-_MODE, _TRIG, _CFE = 0x99, 0xD9, 0x13
+_table = bytearray(
+    number
+    for packets, opcode_size in ((_PLAIN, 1), (_EXTENDED, 2))
+    for byte in range(256)
+    for number in packets.get(byte, (UNKNOWN, opcode_size))
+)
+_TABLE = cython.declare(cython.p_uchar, cython.cast(cython.p_uchar, bytearray_start(_table)))
+_HALF_PSB = cython.declare(uint64_t, int.from_bytes(PSB_BYTES[:8], "little"))
 
 
-def parse(data: bytes, at: int, item_size: int = 0) -> Packet:
-    """`data` must go on for LONGEST bytes. `item_size` is set within a block of state."""
-    first, second = data[at], data[at + 1]
-    if item_size and first & 7 == 4:
-        return Packet(_K.IGNORED, 1 + item_size)  # BIP
-    if first & 3 == 3:
-        size, goes_on = 1, first & 4
-        while goes_on and size < 10:
-            size, goes_on = size + 1, data[at + size] & 1
-        return Packet(_K.UNKNOWN if goes_on else _K.TICK, size)
-    if first == _MODE:
-        return Packet(_MODES.get(second >> 5, _K.UNKNOWN), 2, second & 31)
-    if first == _TRIG:
-        has_count = second & 0x40
-        return Packet(_K.CLAIMS_FUP if second & 0x80 else _K.IGNORED, 5 if has_count else 3)
-    if first != 2:
-        kind, size = _PLAIN.get(first, _UNKNOWN)
-        return Packet(kind, size, int.from_bytes(data[at + 1 : at + size], "little"))
-    if second == PSB[1]:
-        return Packet(_K.PSB if data.startswith(PSB, at) else _K.UNKNOWN, LONGEST)
-    if second == _CFE:
-        return Packet(_K.CLAIMS_FUP if data[at + 2] & 0x80 else _K.IGNORED, 4)
-    kind, size = _EXTENDED.get(second, (_K.UNKNOWN, 2))
-    return Packet(kind, size, int.from_bytes(data[at + 2 : at + size], "little"))
+@cython.cfunc
+@cython.exceptval(check=False)
+def parse(data: cython.p_const_uchar, item_size: cython.uint) -> Packet:
+    """`item_size` is set within a block of processor state, whose items look like TNTs."""
+    first: uint64_t = data[0]
+    second: uint64_t = data[1]
+    opcode_size: cython.uint = 2 if first == 2 else 1
+    row: cython.p_uchar = _TABLE + 2 * (256 + second if first == 2 else first)
+    packet = cython.declare(Packet)
+    packet.kind, packet.size = row[0], row[1]
+    memcpy(cython.address(packet.payload), data + opcode_size, 8)
+    if packet.size < opcode_size + 8:
+        packet.payload &= (cython.cast(uint64_t, 1) << 8 * (packet.size - opcode_size)) - 1
+    if first == 2:
+        if second == 0x13 and data[2] & 0x80:
+            packet.kind = CLAIMS_FUP
+        elif packet.kind == PSB:
+            rest: uint64_t = 0
+            memcpy(cython.address(rest), data + 8, 8)
+            packet.kind = PSB if packet.payload == rest == _HALF_PSB else UNKNOWN
+    elif item_size and first & 7 == 4:  # BIP
+        packet.kind, packet.size = IGNORED, 1 + item_size
+    elif first & 3 == 3:  # CYC
+        goes_on: uint64_t = first & 4
+        while goes_on and packet.size < 10:
+            goes_on = data[packet.size] & 1
+            packet.size += 1
+        packet.kind = UNKNOWN if goes_on else MTC_OR_CYC
+    elif first == 0x99:
+        packet.kind = MODE_EXEC if second < 32 else MODE_TSX if second < 64 else UNKNOWN
+        packet.size, packet.payload = 2, second & 31
+    elif first == 0xD9:  # TRIG
+        packet.kind = CLAIMS_FUP if second & 0x80 else IGNORED
+        packet.size = 5 if second & 0x40 else 3
+    return packet
 
 
-def expand(first_byte: int, payload: int, last_ip: int) -> int | None:
-    """The address in a TIP or a FUP, if any. It holds only what differs from the last."""
-    form = first_byte >> 5
-    if form == 3:
-        return payload | (0xFFFF << 48 if payload >> 47 else 0)
-    bits = 8 * _IP_SIZES[form]
-    return last_ip >> bits << bits | payload if form else None
+def split(trace: bytes) -> Iterator[tuple[bytes, int]]:
+    """Each packet's bytes, and the latest address so far. It is for tools that edit traces."""
+    padded, at, last_ip = trace + PADDING, 0, 0
+    while at < len(trace):
+        packet: Packet = parse(
+            cython.cast(cython.p_uchar, bytes_start(padded)) + cython.cast(uint64_t, at), 0
+        )
+        if packet.kind in (TIP, TIP_PGE, TIP_PGD, FUP) and packet.size > 1:
+            last_ip = expand_ip(trace[at], packet.payload, last_ip)
+        yield trace[at : at + packet.size], last_ip
+        at += packet.size

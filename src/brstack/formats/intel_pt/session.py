@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from brstack.formats.intel_pt.flow import Flow, Part, Thread
+from brstack.formats.intel_pt.flow import NEVER, Chunk, FlowDecoder, Thread
 from brstack.formats.intel_pt.settings import Settings
-from brstack.formats.intel_pt.walker import Steps, Walker
+from brstack.formats.intel_pt.steps import StepCache
 from brstack.model.description import Description, SampledEvent
 from brstack.model.events import Event, SideBand, TraceError
 from brstack.model.filters import BranchFilter
@@ -19,8 +19,7 @@ from brstack.symbols.options import SymbolOptions
 from brstack.symbols.spaces import AddressSpaces
 from brstack.util.workers import shares, usable_cores
 
-_PART = 1 << 20
-_NEVER = 2**64 - 1
+_CHUNK = 1 << 20
 _BYTES_A_WORKER = 4 << 20
 Takes = Callable[[int], bool]
 
@@ -31,12 +30,16 @@ def traced_event(levels: BranchFilter) -> SampledEvent:
 
 
 class Extent(NamedTuple):
-    """Some of a buffer, in a file. `loss` says why it does not follow on from the one before."""
+    """Some of a buffer, in a file. `loss` says why it does not follow on from the one before.
+
+    `reference` is a reading of the whole time-stamp counter from about its time, or 0.
+    """
 
     file: mmap.mmap
     start: int
     size: int
     loss: str = ""
+    reference: int = 0
 
 
 class Buffer(NamedTuple):
@@ -51,18 +54,21 @@ class Buffer(NamedTuple):
     def size(self) -> int:
         return sum(extent.size for extent in self.extents)
 
-    def parts(self, first: int) -> Iterator[Part]:
+    def chunks(self, first: int) -> Iterator[Chunk]:
         offset = 0
-        for file, start, size, loss in self.extents:
-            for at in range(max(first - offset, 0), size, _PART):
-                low, high = start + at, start + min(at + _PART, size)
-                yield Part(offset + at, file[low:high], "" if at else loss)
+        for file, start, size, loss, reference in self.extents:
+            for at in range(max(first - offset, 0), size, _CHUNK):
+                low, high = start + at, start + min(at + _CHUNK, size)
+                yield Chunk(offset + at, file[low:high], "" if at else loss, reference)
                 file.madvise(mmap.MADV_DONTNEED, low - low % mmap.PAGESIZE, high - low)
             offset += size
 
 
 class PtReader:
-    """`side_band` is in time order. Each of `threads` was traced, even if it ran no instruction."""
+    """Reads Intel PT, from perf.data or a bundle, as the events of a complete trace.
+
+    `side_band` is in time order. Each of `threads` was traced, even if it ran no instruction.
+    """
 
     def __init__(
         self,
@@ -120,34 +126,30 @@ class PtReader:
         self, takes: Takes, counts: Counter[int] | None, share: int = 0, shares: int = 1
     ) -> Iterator[Event]:
         """With `counts`, it only adds to those, and makes no runs."""
-        described, settings, steps = self.description, self._settings, Steps()
+        described, settings, steps = self.description, self._settings, StepCache(self._settings)
         spaces = AddressSpaces(described.build_ids, self._symbols, described.os_release)
-        book, flows = ProcessImages(spaces, "x86_64"), []
+        images, flows = ProcessImages(spaces, "x86_64"), []
         for buffer in self._buffers:
             only = buffer.threads[0] if len(buffer.threads) == 1 else None
             if not buffer.size or (only and not takes(only.tid)):
                 continue
-            walker = Walker(steps, buffer.cpu, counts is None, settings.overflows_within_cyc)
             first = buffer.size * share // shares
             stop = buffer.size * (share + 1) // shares
-            parts = buffer.parts(first)
-            flows.append(Flow(parts, stop, walker, book, settings, _schedule(buffer, takes)))
+            chunks, schedule = buffer.chunks(first), _schedule(buffer, takes)
+            flows.append(FlowDecoder(chunks, stop, steps, images, schedule, buffer.cpu, counts))
         # Between two of these times no mapping changes, and no thread moves to another processor.
         times = {event.time for event in self._side_band}
         times.update(time for buffer in self._buffers for time in buffer.times)
         waiting = iter(self._side_band)
         event = next(waiting, None)
-        for until in [*sorted(times - {0}), _NEVER] if settings.clock else [_NEVER]:
+        for until in [*sorted(times - {0}), NEVER] if settings.clock else [NEVER]:
             while event and event.time < until:
-                book.apply(event)
+                images.apply(event)
                 yield event
                 event = next(waiting, None)
             for flow in flows:
-                if flow.walker.time < until and not flow.is_done:
+                if flow.time < until:
                     yield from flow.advance(until)
-        for flow in flows:
-            if counts is not None:
-                counts.update(flow.counts)
 
 
 def _schedule(buffer: Buffer, takes: Takes) -> Callable[[int], Thread | None]:

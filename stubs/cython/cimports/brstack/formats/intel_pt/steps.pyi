@@ -1,18 +1,31 @@
+from brstack.formats.intel_pt.steps import StepCache as StepCache
+
+TO_INDIRECT_BRANCH: int
+TO_ADDRESS: int
+TO_EXIT_AT_ADDRESS: int
+TO_EXIT: int
+TO_PAGING_CHANGE: int
 PAUSED: int
 COMPRESSED_RETURN: int
 INDIRECT: int
 INDIRECT_RETURN: int
+ARRIVED: int
+ARRIVED_BY_RETURN: int
 NO_CODE: int
 NEEDS_BIT: int
 BAD_RETURN: int
+MISSED: int
 MISSING: int
 RUNS_ON: int
-CONDITIONAL: int
 DIRECT: int
+CONDITIONAL: int
 RETURN: int
-OTHER_INDIRECT: int
+NEAR_INDIRECT: int
+FAR: int
+BLOCKS_A_STEP: int
+POOL_SLACK: int
 
-class Leg:
+class BlockSummary:
     end: int
     source: int
     target: int
@@ -22,12 +35,12 @@ class Leg:
     is_call: int
 
 class Step:
-    following: int
+    next_ip: int
     source: int
+    flags: int
     instructions: int
     bits: int
     ending: int
     entries: int
     calls: int
     pooled: int
-    flags: int

@@ -1,0 +1,1 @@
+from brstack.formats.intel_pt.timer import Timer as Timer

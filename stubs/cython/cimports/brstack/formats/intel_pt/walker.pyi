@@ -1,0 +1,3 @@
+from brstack.formats.intel_pt.walker import Walker as Walker
+
+CALL_RING: int
