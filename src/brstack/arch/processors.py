@@ -58,7 +58,7 @@ _POWER = Processor(
 PROCESSORS = {
     each.machine: each
     for each in (
-        Processor("x86_64", EM_X86_64, "x86_64.X86", X86_64, "x86_64-linux-gnu", "amd64"),
+        Processor("x86_64", EM_X86_64, "apx.X86WithApx", X86_64, "x86_64-linux-gnu", "amd64"),
         Processor("i686", EM_386, "x86_64.X86", I386, "i686-linux-gnu", "i386", bits=32),
         Processor("aarch64", EM_AARCH64, "arm64.Arm64", GENERIC, "aarch64-linux-gnu", "arm64"),
         Processor(
