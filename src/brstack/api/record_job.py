@@ -5,13 +5,15 @@ import signal
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, cast
 
+from brstack.engines import software
 from brstack.engines.choose import Emulator, Engine, choose
 from brstack.engines.common.request import Notify, Request
 from brstack.formats.background import Background
 from brstack.formats.perf_data.rotation import RotatingWriter, SwitchRule
 from brstack.formats.perf_data.writer import Writer
-from brstack.model.description import Description
+from brstack.model.description import Accuracy, Description
 from brstack.model.errors import BrstackError, UsageError, warn
+from brstack.stream.accuracy import AccuracyMeter
 
 _MOST_WAITING_BYTES = 64 << 20
 
@@ -27,13 +29,17 @@ class Job(NamedTuple):
 
 
 class RecordResult(NamedTuple):
-    """`status` is the command's, as a shell reports it. `paths` has several only when switching."""
+    """`status` is the command's, as a shell reports it. `paths` has several only when switching.
+
+    `accuracy` is that of the last file.
+    """
 
     status: int
     paths: tuple[str, ...]
     samples: int
     size: int
     engine: str
+    accuracy: Accuracy
 
     @property
     def path(self) -> str:
@@ -55,12 +61,19 @@ def run_job(job: Job, notify: Notify) -> RecordResult:
     if job.switch_max_files is not None and not job.switch_output:
         raise UsageError("--switch-max-files needs --switch-output")
     engine = choose(request, job.engine, notify)
-    writer = _open_writer(job, describe(engine, request, job.command_line), notify)
+    meter = AccuracyMeter(_coverage(request, engine))
+    writer = _open_writer(job, describe(engine, request, job.command_line), meter, notify)
     status = fill(writer, job.output, lambda: engine.record(request, writer, notify))
+    accuracy = meter.accuracy()
     if not writer.failure and not writer.samples:
         warn(f"the recording has no samples: {_why_empty(request)}")
+    elif accuracy.is_noisy and not request.period:
+        warn(
+            f"the sampling error is about {accuracy.error:.0%}; "
+            "record for longer, raise -F, or use -c N"
+        )
     paths = tuple(writer.paths) if isinstance(writer, RotatingWriter) else (job.output,)
-    return RecordResult(status, paths, writer.samples, writer.size, engine.NAME)
+    return RecordResult(status, paths, writer.samples, writer.size, engine.NAME, accuracy)
 
 
 def describe(engine: Engine, request: Request, command_line: tuple[str, ...]) -> Description:
@@ -98,10 +111,21 @@ def validate(request: Request) -> None:
             raise UsageError(f"the {name} must be more than 0 and less than 2^60, not {value}")
 
 
-def _open_writer(job: Job, description: Description, notify: Notify) -> Writer | RotatingWriter:
+def _coverage(request: Request, engine: Engine) -> float:
+    """The share of the branches that are sure to be in a sample. Hardware counts other events."""
+    if not request.period or engine.NAME == "hardware":
+        return 0
+    return (request.depth or software.DEFAULT_DEPTH) / request.period
+
+
+def _open_writer(
+    job: Job, description: Description, meter: AccuracyMeter, notify: Notify
+) -> Writer | RotatingWriter:
     background = Background(_MOST_WAITING_BYTES)
     if not job.switch_output:
-        return Writer(job.output, description, build_ids=job.build_ids, background=background)
+        return Writer(
+            job.output, description, build_ids=job.build_ids, background=background, meter=meter
+        )
     rule = SwitchRule.parse(job.switch_output)
     writer = RotatingWriter(
         job.output,
@@ -110,6 +134,7 @@ def _open_writer(job: Job, description: Description, notify: Notify) -> Writer |
         max_files=job.switch_max_files,
         build_ids=job.build_ids,
         background=background,
+        meter=meter,
         on_finished=lambda path: notify(f"finished {path}"),
     )
     if rule.signal:

@@ -75,9 +75,10 @@ def run(arguments: argparse.Namespace) -> int:
     result = run_job(job, notify)
     where = result.path if len(result.paths) == 1 else f"{len(result.paths)} files"
     where = "standard output" if where == "-" else where
+    accuracy = str(result.accuracy)
     notify(
         f"the {result.engine} engine wrote {result.samples:,} samples "
-        f"({result.size / 1e6:.2f} MB) to {where}"
+        f"({result.size / 1e6:.2f} MB) to {where}" + (f"; {accuracy}" if accuracy else "")
     )
     return result.status
 

@@ -10,6 +10,8 @@ from brstack.model.filters import BranchFilter
 BASIC_FIELDS = frozenset({"ip", "tid", "time", "period", "brstack"})
 # The type of an event that is known only from text. Its fields may include `comm` and `event`.
 NO_TYPE = -1
+# A recording gets a warning if its error, or the time that it missed, is above this.
+POOR_SHARE = 0.1
 
 
 class SampledEvent(NamedTuple):
@@ -28,11 +30,32 @@ class SampledEvent(NamedTuple):
     fields: frozenset[str] = BASIC_FIELDS
 
 
+class Accuracy(NamedTuple):
+    """How far to trust a recording's profile. Each is a share of 1, or None if it is not known.
+
+    `error` estimates how many of the branches chance has given to the wrong edge. `unsampled` is
+    the part of the program's processor time in which no burst could be taken.
+    """
+
+    error: float | None = None
+    unsampled: float | None = None
+
+    @property
+    def is_noisy(self) -> bool:
+        return (self.error or 0) > POOR_SHARE
+
+    def __str__(self) -> str:
+        wordings = "sampling error about {:.1%}", "{:.1%} of the processor time not sampled"
+        parts = zip(wordings, self, strict=True)
+        return ", ".join(words.format(share) for words, share in parts if share is not None)
+
+
 class Description(NamedTuple):
     """A recording's header. Whatever it does not record is empty.
 
     `engine` is set only by brstack's own recorder. `arch` is spelled as by `uname -m`.
     `build_ids` is keyed by path. `is_trace` says that the runs are a complete trace, not samples.
+    `accuracy` comes at a recording's end, so it is known once the events have been read.
     """
 
     events: tuple[SampledEvent, ...] = (SampledEvent(),)
@@ -46,3 +69,4 @@ class Description(NamedTuple):
     cpu: str = ""
     build_ids: Mapping[str, bytes] = MappingProxyType({})
     is_trace: bool = False
+    accuracy: Accuracy = Accuracy()

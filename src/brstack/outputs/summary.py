@@ -38,6 +38,7 @@ class Summary(NamedTuple):
 
         header = self.description._asdict()
         del header["build_ids"]
+        header["accuracy"] = self.description.accuracy._asdict()
         header["events"] = [
             {
                 "name": event.name,
@@ -70,6 +71,7 @@ class Summary(NamedTuple):
             ("threads", self.threads),
             ("samples", samples),
             ("lost", self.lost),
+            ("accuracy", str(about.accuracy)),
             ("branches", f"{self.branches}{depth}"),
             ("recorded", ", ".join(self.recorded)),
             ("ranges", ranges if self.branches else None),

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import cast
 
-from brstack.engines.common.request import Sink, TraceSink
+from brstack.engines.common.request import SampleSink, Sink, TraceSink
 from brstack.model.errors import warn
 from brstack.model.events import Event
+from brstack.stream.accuracy import AccuracyMeter
 from brstack.stream.logged import LoggedRuns
 
 
@@ -28,6 +29,11 @@ class Output:
     @property
     def is_behind(self) -> bool:
         return bool(self._sink.background and self._sink.background.is_behind)
+
+    @property
+    def meter(self) -> AccuracyMeter:
+        """Only for samples."""
+        return cast(SampleSink, self._sink).meter
 
     def write(self, event: Event) -> None:
         self._try(lambda: self._sink.write(event))

@@ -9,6 +9,7 @@ from brstack.model.filters import BranchFilter
 
 if TYPE_CHECKING:
     from brstack.formats.background import Background
+    from brstack.stream.accuracy import AccuracyMeter
     from brstack.stream.logged import LoggedRuns
 
 # Branches in a stack, where no hardware decides it.
@@ -64,6 +65,12 @@ class Sink(Protocol):
 
     def end_round(self) -> None:
         """Promises that no later event is older than those before the previous round's end."""
+
+
+class SampleSink(Sink, Protocol):
+    @property
+    def meter(self) -> "AccuracyMeter":
+        """What judges the samples that it has taken. Bursts ask it how many more are needed."""
 
 
 class TraceSink(Sink, Protocol):

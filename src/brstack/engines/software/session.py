@@ -82,7 +82,7 @@ def _prepare(
         mode: Mode = Exact(None if request.complete else sampling, clock, output)
     else:
         frequency = request.frequency or software.DEFAULT_FREQUENCY
-        controller = BurstController(frequency, sampling.depth, is_launched)
+        controller = BurstController(frequency, sampling.depth, is_launched, not request.frequency)
         mode = Bursts(sampling, controller, clock, output)
     tracees = Tracees(mode, CacheManager(control, mode), output)
     tracees.only = () if request.inherit else tuple(pids) or (command.pid if command else 0,)

@@ -6,12 +6,12 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from brstack.formats.perf_data import abi, contents
+from brstack.formats.perf_data import abi, accuracy_record, contents
 from brstack.formats.perf_data.abi import Feature, Misc, Record
 from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.event_names import default_name
 from brstack.formats.perf_data.side_band import c_string
-from brstack.model.description import Description
+from brstack.model.description import Accuracy, Description
 from brstack.model.errors import FormatError, LimitError
 
 _BYTE_ORDERS = {abi.MAGIC: "<", abi.MAGIC[::-1]: ">", b"PERFFILE": "<"}
@@ -63,6 +63,7 @@ class FileHeader:
         self._names: dict[int, str] = {}
         self._strings: dict[str, str] = {}
         self._command_line: tuple[str, ...] = ()
+        self._accuracy = Accuracy()
         self._description: Description | None = None
 
     @property
@@ -127,6 +128,8 @@ class FileHeader:
         kind, event_id = self._unpack("QQ", body)
         if kind in contents.KINDS:
             self._contents.add(body)
+        elif kind == accuracy_record.KIND:
+            self._accuracy, self._description = accuracy_record.unpack(body), None
         elif kind == abi.UPDATE_NAME and (event_id in self.event_of_id or len(self.ids) == 1):
             self._names[self.event_of_id.get(event_id, 0)] = c_string(bytes(body[16:]))
             self._description = None
@@ -214,4 +217,5 @@ class FileHeader:
             os_release=self._strings.get("os_release", ""),
             cpu=self._strings.get("cpu", ""),
             build_ids=self.build_ids,
+            accuracy=self._accuracy,
         )

@@ -6,6 +6,7 @@ import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from brstack.formats.background import Background
@@ -13,6 +14,7 @@ from brstack.formats.perf_data.writer import Writer
 from brstack.model.description import Description
 from brstack.model.errors import BrstackError, UsageError
 from brstack.model.events import KERNEL_PID, Code, Comm, Event, Exit, Fork, Mapping
+from brstack.stream.accuracy import AccuracyMeter
 
 _BYTES = {"B": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -54,20 +56,23 @@ class RotatingWriter:
         max_files: int | None = None,
         build_ids: bool = True,
         background: Background | None = None,
+        meter: AccuracyMeter | None = None,
         on_finished: Callable[[str], None] = lambda path: None,
     ) -> None:
         if max_files is not None and max_files < 1:
             raise UsageError("the number of files to keep must be at least 1")
-        self._writer = Writer(path, description, build_ids=build_ids, background=background)
+        self._open = partial(
+            Writer, description=description, build_ids=build_ids, background=background, meter=meter
+        )
+        self._writer = self._open(path)
         if self._writer.output.is_stream:
             self._writer.abandon()
             raise UsageError("only a regular file can be switched, not a pipe or a device")
         self.paths: deque[str] = deque()
         self._path = self._writer.output.path
-        self._description = description
         self._rule = rule
         self._max_files = max_files
-        self._build_ids, self.background = build_ids, background
+        self.background, self.meter = background, meter
         self._on_finished = on_finished
         self._live = _LiveTasks()
         self._earlier_samples = self._earlier_size = self._repeated_size = self._hundredths = 0
@@ -137,14 +142,14 @@ class RotatingWriter:
         if self.failure:
             raise self.failure
         try:
-            writer = Writer(
-                self._path, self._description, build_ids=self._build_ids, background=self.background
-            )
+            writer = self._open(self._path)
         except BrstackError as error:
             self._writer.failure = OSError(str(error))
             raise self._writer.failure from None
         self._earlier_samples, self._earlier_size = self.samples, self.size
         self._writer = writer
+        if self.meter:
+            self.meter.reset()
         self._is_open, self._requested, self._began = True, False, time.monotonic()
         for event in self._live.events():
             writer.write(event)

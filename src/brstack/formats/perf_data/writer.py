@@ -7,7 +7,7 @@ from functools import partial
 
 from brstack.formats.background import Background
 from brstack.formats.output_file import OutputFile, send
-from brstack.formats.perf_data import encode
+from brstack.formats.perf_data import accuracy_record, encode
 from brstack.formats.perf_data.abi import Feature, Record
 from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.contents import ContentsWriter
@@ -16,6 +16,7 @@ from brstack.model.description import Description
 from brstack.model.errors import UnsupportedError
 from brstack.model.events import KERNEL_PID, Code, Event, Mapping, SideBand
 from brstack.model.runs import Buffer, RunBatch
+from brstack.stream.accuracy import AccuracyMeter
 
 _FLUSH_SIZE = 1 << 18
 
@@ -25,7 +26,8 @@ class Writer:
 
     The header counts the data after every flush, so the file opens even if this process is
     killed. Once a write has failed, later ones raise the same error, and `close` does not.
-    With a `background`, that does the writing, and a failure shows a little later.
+    With a `background`, that does the writing, and a failure shows a little later. With a `meter`,
+    the file ends with that's estimate of its accuracy.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Writer:
         *,
         build_ids: bool = True,
         background: Background | None = None,
+        meter: AccuracyMeter | None = None,
     ) -> None:
         if sys.byteorder != "little":
             raise UnsupportedError("recordings can be written only on little-endian machines")
@@ -49,7 +52,7 @@ class Writer:
         self._build_ids: dict[str, bytes] = {}
         self._contents = ContentsWriter()
         self._pending = bytearray()
-        self.background = background
+        self.background, self.meter = background, meter
         self._taken = self._written = 0
         self._round_is_empty = True
         self._closed = False
@@ -70,6 +73,8 @@ class Writer:
         self._round_is_empty = False
         if isinstance(event, RunBatch):
             self.samples += len(event)
+            if self.meter:
+                self.meter.add(event)
             self._pending += self._contents.take_code()
             records = self._encoder.encode(event)
             if len(records) >= _FLUSH_SIZE:
@@ -97,6 +102,8 @@ class Writer:
         """Finishes the file. If it is not whole, `failure` says why."""
         if self._closed:
             return
+        if self.meter and not self.failure:
+            self._pending += accuracy_record.pack(self.meter.accuracy())
         with contextlib.suppress(OSError):
             self._flush()
         self._catch_up()

@@ -17,8 +17,13 @@ SLOWDOWN = 2
 # A launched command gets so many more bursts, half of them within so much of its processor time:
 # for programs of some milliseconds, and for those of some seconds.
 _EXTRA_BURSTS = (30, 20_000_000), (400, 2_000_000_000)
-# A burst that follows so many signals, forks and execs costs about twice what a plain one does.
-_EVENTS_PER_BURST = 4
+_EXTRA_BURST_NS = 1e9 / sum(count for count, _ in _EXTRA_BURSTS)  # so they may take a second
+
+# Unless the user sets their rate, bursts may cost a share of the processor time that is half of the
+# sampling error, or at least so much. To keep to that, up to 7 in 8 are left out.
+_LEAST_ALLOWANCE, _MOST_THINNING = 0.01, 8
+# The cost is a running mean over about so many rounds.
+_RECENT_ROUNDS = 16
 
 _ENTRIES_PER_BURST = 11_000
 # Tools count all samples alike, so the period must change slowly. It is set as if so much time at
@@ -35,20 +40,32 @@ class Times(NamedTuple):
 
 
 class BurstController:
-    def __init__(self, frequency: int, depth: int, is_launched: bool) -> None:
+    def __init__(self, frequency: int, depth: int, is_launched: bool, may_thin: bool) -> None:
+        self._may_thin = may_thin
         self._per_ns = frequency / 1e9
         self._samples_per_ns = self._per_ns * _ENTRIES_PER_BURST / depth
         self._extra = _EXTRA_BURSTS if is_launched else ()
         # What the bursts so far have stood for, after a guess that counts for a millisecond.
         self._time = 1_000_000.0
         self._branches = self._time * _USUAL_BRANCHES_PER_NS
-        self._bursts, self._events = 1, 0
+        # Of a recent round.
+        self._cost = self._bursts = 0.0
 
-    def next_interval(self) -> int:
-        """Uneven, so as to keep in step with no cycle of the program's."""
+    def end_round(self, bursts: int, recorder_ns: int) -> None:
+        """Takes the number of bursts that a round started, and the recorder's own time in it."""
+        cost = recorder_ns + bursts * (WARM_UP_NS + SAMPLED_NS) * (1 - 1 / SLOWDOWN)
+        self._cost += (cost - self._cost) / _RECENT_ROUNDS
+        self._bursts += (bursts - self._bursts) / _RECENT_ROUNDS
+
+    def next_interval(self, error: float) -> int:
+        """Takes the sampling error so far. Uneven, so as to be in step with no program's cycle."""
         extra = sum(count * half / (half + self._time) ** 2 for count, half in self._extra)
-        costliness = 1 + self._events / self._bursts / _EVENTS_PER_BURST
-        return int(random.uniform(0.5, 1.5) * costliness / (self._per_ns + extra))
+        rate = self._per_ns + extra
+        if self._may_thin and self._cost:
+            allowance = max(error / 2, _LEAST_ALLOWANCE) + extra * _EXTRA_BURST_NS
+            affordable = allowance * max(self._bursts, 1) / self._cost
+            rate = min(max(affordable, rate / _MOST_THINNING), rate)
+        return int(random.uniform(0.5, 1.5) / rate)
 
     def period(self) -> int:
         """The branches that a sample stands for."""
@@ -60,10 +77,9 @@ class BurstController:
     def start(self, interval: float) -> float:
         """Takes the time that a new burst stands for. Returns what each of its branches does."""
         self._time += interval
-        self._bursts += 1
         return 1 + interval * SLOWDOWN / SAMPLED_NS
 
-    def finish(self, branches: float, times: Times, events: int) -> float:
+    def finish(self, branches: float, times: Times) -> float:
         """Takes the branches that a burst's samples stand for. Returns the share of them to keep.
 
         It was planned to cover its charged time, and has covered its user and kernel time instead.
@@ -71,5 +87,4 @@ class BurstController:
         covered = times.user / SLOWDOWN + times.kernel
         share = min(times.charged / SLOWDOWN / covered, 1) if covered > 0 else 0
         self._branches += branches * share
-        self._events += events
         return share

@@ -6,6 +6,7 @@ where it began and what was in the cache do not decide what it sees.
 
 import random
 import time
+from collections import Counter
 
 from brstack.engines.common import procfs
 from brstack.engines.common.output import Output
@@ -35,6 +36,7 @@ _EVENT_NS = 100_000
 _LONGEST_SLEEP_NS = 100_000_000
 # How often to look for the requests of a thread that may not wake us.
 _POLL_NS = 100_000
+_SLEEPY = "its threads sleep long, and work little between; use -c N"
 
 
 class Burst:
@@ -58,8 +60,8 @@ class Bursts:
         self._sampling, self._controller = sampling, controller
         self._clock, self._output = clock, output
         self._bursts: dict[Task, Burst] = {}
-        # The processor time that went unsampled because bursts were ended by long sleeps.
-        self.slept_through = 0.0
+        # The processor time that the unused parts of bursts stood for, by why they ended early.
+        self._missed: Counter[str] = Counter()
 
     def start(self, task: Task, interval: float) -> None:
         """For a thread that is about to stop, and stands for so much processor time."""
@@ -82,9 +84,15 @@ class Bursts:
             burst.events += 1
             task.area[Slot.BUDGET] -= int(_EVENT_NS / self._clock.tick_length)
 
-    def cut_short(self, task: Task) -> None:
-        if burst := self._bursts.get(task):
+    def cut_short(self, task: Task, reason: str) -> None:
+        if (burst := self._bursts.get(task)) and not burst.is_over:
             burst.is_over = True
+            unused = min(max(self._left(task, burst), 0) / SAMPLED_NS, 1)
+            self._missed[reason] += round(burst.interval * unused)
+
+    def take_missed(self) -> Counter[str]:
+        missed, self._missed = self._missed, Counter()
+        return missed
 
     def wants(self, task: Task, space: Space) -> bool:
         burst = self._bursts.get(task)
@@ -93,7 +101,7 @@ class Bursts:
         if not burst.is_inspected:
             # It may have forked between the scheduler's look and its stop.
             if child_exits.could_interrupt(*task.ids, procfs.stat(*task.ids)):
-                burst.is_over = True
+                self.cut_short(task, child_exits.REASON)
                 return False
             burst.is_inspected, burst.is_filtered = True, inspect(task, space)
         return True
@@ -127,7 +135,7 @@ class Bursts:
         kernel = max(procfs.schedule(task.tid)[0] - burst.cpu_time - user - spun, 0)
         times = Times(max(burst.left_ns - left, 0), user, kernel)
         branches = burst.log.samples * burst.period
-        burst.log.keep(self._controller.finish(branches, times, burst.events))
+        burst.log.keep(self._controller.finish(branches, times))
         burst.log, burst.left_ns = None, 0
 
     def remove(self, task: Task) -> None:
@@ -148,9 +156,8 @@ class Bursts:
     def _send_home(self, task: Task, burst: Burst) -> None:
         """A thread that cannot be woken without harm ends its burst when it wakes."""
         assert task.area
-        left = max(self._left(task, burst), 0)
-        self.slept_through += burst.interval * min(left / SAMPLED_NS, 1)
-        burst.is_over, burst.left_ns = True, burst.left_ns - left
+        self.cut_short(task, _SLEEPY)
+        burst.left_ns -= max(self._left(task, burst), 0)
         task.area[Slot.BUDGET] = 0
         if task.harm_of_stop() <= Harm.WAKES:
             task.interrupt()

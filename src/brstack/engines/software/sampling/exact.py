@@ -32,7 +32,7 @@ class Exact:
     def note_event(self, task: Task) -> None:
         pass
 
-    def cut_short(self, task: Task) -> None:
+    def cut_short(self, task: Task, reason: str) -> None:
         pass
 
     def remove(self, task: Task) -> None:

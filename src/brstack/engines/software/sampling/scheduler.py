@@ -19,12 +19,14 @@ from brstack.engines.software.tracing import attach, images, permission, unsuppo
 from brstack.engines.software.tracing.task import Space
 from brstack.engines.software.tracing.tracees import Tracees
 from brstack.engines.software.tracing.unsupported import Unrecordable
+from brstack.model.description import POOR_SHARE
 from brstack.model.events import Comm, Exit, Lost
 
-# A warning says why, if more than this share of the processor time could not be sampled.
-_MUCH_UNSAMPLED, _LITTLE_NS = 0.1, 20_000_000
+# Less unsampled time than this is not worth a warning.
+_LITTLE_NS = 20_000_000
+# To estimate the error takes a pass over all edges, so it is done once in so many rounds.
+_ROUNDS_PER_ESTIMATE = 8
 _FEW_THREADS = 64
-_SLEEPY = "its threads sleep long, and work little between; use -c N"
 _SLOW_OUTPUT = "the output was not keeping up"
 
 
@@ -41,6 +43,7 @@ class Scheduler:
         self._most_named = _FEW_THREADS
         # Processor time, by why it was not sampled; that which was is under "".
         self._times: Counter[str] = Counter()
+        self._rounds, self._error, self._own_time = 0, 1.0, time.thread_time_ns()
 
     @property
     def is_finished(self) -> bool:
@@ -50,8 +53,9 @@ class Scheduler:
         """Returns when to tick next."""
         if now >= self._due:
             if self._tracees.has_begun and not self._is_stopped:
-                self._start_bursts(now)
-            self._interval = self._controller.next_interval()
+                self._run_round(now)
+                self._forget_exited(now)
+            self._interval = self._controller.next_interval(self._error)
             self._due = time.monotonic_ns() + self._interval
         return self._due
 
@@ -63,20 +67,33 @@ class Scheduler:
                 if space.is_mapped and space.is_alive and is_all_ours(pid, space):
                     attach.seize_threads(self._tracees, pid, space)
         total = self._times.total()
-        self._times[_SLEEPY] = round(self._bursts.slept_through)
-        for reason, lost in self._times.items():
-            if reason and lost > max(_MUCH_UNSAMPLED * total, _LITTLE_NS):
-                self._output.warn(
-                    f"{lost / total:.0%} of the time was not sampled, because {reason}"
-                )
+        missed = total - self._times.pop("", 0)
+        if missed > max(POOR_SHARE * total, _LITTLE_NS):
+            ((reason, _),) = self._times.most_common(1)
+            self._output.warn(f"{missed / total:.0%} of the time was not sampled, because {reason}")
 
-    def _start_bursts(self, now: int) -> None:
+    def _run_round(self, now: int) -> None:
+        times = self._bursts.take_missed()
+        times[""] -= times.total()
+        started = 0
         for running in list(self._census.running(now)):
             if running.tid not in self._tracees.tasks:
                 interval = round(self._interval * running.weight)
                 with suppress(ProcessLookupError, FileNotFoundError):
                     reason = self._start(running, interval, now)
-                    self._times[reason] += interval
+                    times[reason] += interval
+                    started += not reason
+        self._times.update(times)
+        meter = self._output.meter
+        meter.start_round(times[""], times.total() - times[""])
+        self._rounds += 1
+        if self._rounds % _ROUNDS_PER_ESTIMATE == 0:
+            error = meter.accuracy().error
+            self._error = 1 if error is None else error
+        before, self._own_time = self._own_time, time.thread_time_ns()
+        self._controller.end_round(started, self._own_time - before)
+
+    def _forget_exited(self, now: int) -> None:
         spaces = self._tracees.spaces
         for pid in spaces.keys() - self._census.processes.keys():
             if not spaces[pid].is_alive:

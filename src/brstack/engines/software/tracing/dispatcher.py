@@ -76,7 +76,7 @@ class Dispatcher:
         elif at_call or report.event == ptrace.STOP:
             if task.is_suspended and space.release is Release.NO:
                 task.passing = task.stop_wanted = False
-                self._mode.cut_short(task)
+                self._mode.cut_short(task, "it was stopped and continued")
                 ptrace.listen(task.tid)
             else:
                 self._settle(task, space, registers, departure)
@@ -351,7 +351,7 @@ class Dispatcher:
     ) -> None:
         """Lets the thread run natively until its next system call, or for a short while."""
         if not self._mode.is_continuous:
-            self._mode.cut_short(task)
+            self._mode.cut_short(task, f"{reason}; use -c N")
             self._let_run_free(task)
             return
         if task.log:

@@ -264,7 +264,7 @@ class Mode(Protocol):
     def note_event(self, task: Task) -> None:
         """The task has been stopped for a signal."""
 
-    def cut_short(self, task: Task) -> None:
+    def cut_short(self, task: Task, reason: str) -> None:
         """If the task is only visiting the cache, it should not go back in."""
 
     def tick(self, now: int) -> int:

@@ -8,6 +8,8 @@ class Cell:
     values: pointer[int]
 
 class Memo:
+    cells: pointer[Cell]
+    mask: int
     used: int
 
 def release(memo: pointer[Memo]) -> None: ...

@@ -1,0 +1,165 @@
+# cython: boundscheck=False
+"""Estimates, from a recording's own samples, how far its profile is from the program's true one.
+
+The error is the share of the branches that are given to the wrong edge: 1 less the overlap with a
+complete profile. Samples come in *windows* that are independent of each other. A window is a round
+of bursts, or else one sample. Of each two neighbouring windows, a random one goes to each of two
+halves, and the halves differ from each other about twice as much as the whole does from the truth.
+That misses the edges which no window saw, so their share is added as Good and Turing estimate it,
+from the edges which few windows saw.
+"""
+
+import math
+
+import cython
+from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.brstack.util.memo import Cell, Memo, claim, clear, release
+from cython.cimports.libc.stdint import int32_t, uint64_t
+from cython.cimports.libc.string import memset
+
+from brstack.model.description import Accuracy
+from brstack.model.runs import RunBatch
+
+# The error is the mean over so many ways of halving, whose differences fill two of a cell's values.
+_HALVINGS = cython.declare(cython.int, 4)
+_COUNT = cython.declare(cython.int, 0)
+_WINDOWS = cython.declare(cython.int, 1)  # the last to see the edge, above a count that stops at 3
+_DIFFERENCES = cython.declare(cython.int, 2)
+# Edges are told apart by a hash of so many bits, which bounds the memory.
+_KEY_BITS = cython.declare(cython.int, 19)
+_GOLDEN = cython.declare(uint64_t, 0x9E3779B97F4A7C15)
+
+
+@cython.final
+@cython.cclass
+class AccuracyMeter:
+    """`coverage` is the share of all branches that the samples are known to hold."""
+
+    _edges: Memo
+    _all_edges: Cell
+    _window: uint64_t
+    # A bit for each halving, which says the half that this window goes to.
+    _halves: uint64_t
+    _coverage: cython.double
+    _has_bursts: cython.bint
+    _sampled_ns: cython.double
+    _unsampled_ns: cython.double
+
+    def __init__(self, coverage: float = 0) -> None:
+        self._coverage = min(coverage, 1)
+        self.reset()
+
+    def __dealloc__(self) -> None:
+        release(cython.address(self._edges))
+
+    def reset(self) -> None:
+        """Forgets all samples, for a new file."""
+        clear(cython.address(self._edges))
+        memset(cython.address(self._all_edges), 0, cython.sizeof(Cell))
+        self._sampled_ns = self._unsampled_ns = 0
+
+    def start_round(self, sampled_ns: float, unsampled_ns: float) -> None:
+        """Takes the processor time that a round of bursts stands for, and that which it missed."""
+        self._has_bursts = True
+        self._sampled_ns += sampled_ns
+        self._unsampled_ns += unsampled_ns
+        if sampled_ns > 0:
+            self._next_window()
+
+    def add(self, samples: RunBatch) -> None:
+        if self._coverage == 1 or not samples.entries:
+            return
+        headers: Bytes = samples.headers
+        entries: Bytes = samples.entries
+        header = cython.cast(cython.pointer[Header], cython.address(headers[0]))
+        entry = cython.cast(cython.pointer[Entry], cython.address(entries[0]))
+        index: cython.Py_ssize_t
+        for index in range(len(samples)):
+            if not self._has_bursts:
+                self._next_window()
+            self._add_entries(entry + header[index].first, header[index].count)
+
+    def accuracy(self) -> Accuracy:
+        total = self._sampled_ns + self._unsampled_ns
+        return Accuracy(self._error(), self._unsampled_ns / total if total > 0 else None)
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _next_window(self) -> cython.void:
+        self._window += 1
+        coins: uint64_t = _scramble(_scramble(self._window + 1 >> 1)) >> 32
+        self._halves = coins if self._window & 1 else ~coins
+
+    @cython.cfunc
+    def _add_entries(self, entry: cython.pointer[Entry], count: uint64_t) -> cython.int:
+        index: uint64_t
+        for index in range(count):
+            cell = claim(cython.address(self._edges), _key(entry + index), 0, 0, 1)
+            _tally(cell, 1, self._halves)
+            if cell.values[_WINDOWS] >> 2 != self._window + 1:
+                seen: uint64_t = cell.values[_WINDOWS] & 3
+                cell.values[_WINDOWS] = self._window + 1 << 2 | seen + (seen < 3)
+        _tally(cython.address(self._all_edges), count, self._halves)
+        return 0
+
+    @cython.cfunc
+    def _error(self) -> float | None:
+        if self._coverage == 1:
+            return 0.0
+        total: cython.double = self._all_edges.values[_COUNT]
+        if not total:
+            return None
+        sizes = _differences(cython.address(self._all_edges))
+        apart: cython.double = 0
+        unseen: cython.double = 0
+        index: uint64_t
+        way: cython.int
+        for index in range(self._edges.mask + 1):
+            cell = self._edges.cells + index
+            if not cell.owner:
+                continue
+            count: cython.double = cell.values[_COUNT]
+            # Halves of unequal size would differ by this much, even with equal shares.
+            for way in range(_HALVINGS):
+                apart += abs(_differences(cell)[way] - count / total * sizes[way])
+            seen: uint64_t = cell.values[_WINDOWS] & 3
+            unseen += count if seen == 1 else -count / 2 if seen == 2 else 0
+        error = (apart / _HALVINGS + max(unseen, 0)) / 2 / total
+        return min(error * math.sqrt(1 - self._coverage), 1.0)
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _tally(cell: cython.pointer[Cell], count: int32_t, halves: uint64_t) -> cython.void:
+    cell.values[_COUNT] += count
+    way: cython.int
+    for way in range(_HALVINGS):
+        _differences(cell)[way] += count if halves >> way & 1 else -count
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _differences(cell: cython.pointer[Cell]) -> cython.pointer[int32_t]:
+    return cython.cast(cython.pointer[int32_t], cython.address(cell.values[_DIFFERENCES]))
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _key(entry: cython.pointer[Entry]) -> uint64_t:
+    """The same wherever a binary is loaded: its offsets within pages, and a near branch's reach."""
+    reach: uint64_t = entry.target - entry.source + (1 << 30)
+    reach = reach if reach >> 31 == 0 else 0
+    return _scramble(reach << 24 | (entry.source & 0xFFF) << 12 | entry.target & 0xFFF) >> (
+        64 - _KEY_BITS
+    )
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _scramble(word: uint64_t) -> uint64_t:
+    word *= _GOLDEN
+    return (word ^ word >> 32) * _GOLDEN
