@@ -12,14 +12,14 @@ import subprocess
 from pathlib import Path
 
 import workloads
-from pairs import BRSTACK, busy_cores, compare
+from pairs import BRSTACK, RECORD, busy_cores, compare
 
 HERE = Path(__file__).parent.absolute()
 SMALL_FILES = sorted(workloads.SMALL_FILES.glob("*.c"))
 PREFIXES = {
-    "exact": [BRSTACK, "record", "--engine=software", "-c", "10007", "-o", "out.data", "--"],
+    "exact": [*RECORD, "-c", "10007", "-o", "out.data", "--"],
     "trace": [BRSTACK, "trace", "--engine=software", "-o", "out.trace", "--"],
-    "bursts": [BRSTACK, "record", "--engine=software", "-o", "out.data", "--"],
+    "bursts": [*RECORD, "-o", "out.data", "--"],
 }
 PERL = "my %n; $n{$_ * 7919 % 97}++ for 1..45000; print qq($_ $n{$_}\\n) for keys %n"
 AWK = "{ for (i = 1; i <= NF; i++) n[$i]++ } END { for (w in n) print n[w], w }"

@@ -2,17 +2,17 @@
 
 python benchmarks/burst_accuracy.py FOLDER [--scale 4] [--rounds 3] [NAME...]
 
-`clang` and `build` take a few seconds at any scale. At 4, the others take ten or more.
+`clang`, `g++` and `build` take a few seconds at any scale. At 4, the others take ten or more.
+The last two columns are for each CPU-second.
 """
 
 import argparse
-import os
 import statistics
 import subprocess
 from pathlib import Path
 
 import workloads
-from pairs import BRSTACK
+from pairs import BRSTACK, Spread
 
 import brstack
 
@@ -29,24 +29,24 @@ scratch = folder / "bursts.data"
 
 def record(command, **options):
     scratch.unlink(missing_ok=True)
-    brstack.record(command, scratch, engine="software", stdout=subprocess.DEVNULL, **options)
+    return brstack.record(command, scratch, engine="software", stdout=subprocess.DEVNULL, **options)
 
 
 def measure(command, exact):
     times = folder / "times"
-    record(["bash", "-c", f'"$@"; times >{times}', "bash", *command])
+    result = record(["bash", "-c", f'"$@"; times >{times}', "bash", *command])
     seconds = sum(
         60 * float(minutes) + float(rest[:-1])
         for minutes, rest in (word.split("m") for word in times.read_text().split())
     )
-    with brstack.open(scratch) as recording:
-        branches = sum(batch.entry_count for batch in recording.batches())
+    branches = brstack.info(scratch).branches
     overlap = 100 * brstack.diff(str(exact), str(scratch)).overlap
-    return seconds, overlap, branches / seconds, os.path.getsize(scratch) / 1e6 / seconds
+    error = 100 * result.accuracy.error
+    return seconds, overlap, error, branches / seconds, result.size / 1e6 / seconds
 
 
-print("| Program | CPU seconds | Overlap, % | Fewest branches a second | Most MB a second |")
-print("|---|---|---|---|---|")
+print("| Program | CPU seconds | Overlap, % | Stated error, % | Fewest branches | Most MB |")
+print("|---|---|---|---|---|---|")
 for name in arguments.names:
     command = workloads.command(name, folder, arguments.scale)
     exact = folder / f"{name}-{arguments.scale:g}.exact"
@@ -54,7 +54,7 @@ for name in arguments.names:
         record(command, period=round(7500 * arguments.scale) | 1)
         subprocess.run([BRSTACK, "merge", "-o", exact, scratch], check=True, capture_output=True)
     rounds = [measure(command, exact) for _ in range(arguments.rounds)]
-    seconds, overlaps, branches, sizes = zip(*rounds, strict=True)
-    overlap = f"{statistics.median(overlaps):.1f} ({min(overlaps):.1f} to {max(overlaps):.1f})"
+    seconds, overlaps, errors, branches, sizes = zip(*rounds, strict=True)
+    overlap = f"{Spread.of(overlaps)} | {Spread.of(errors)}"
     rates = f"{min(branches):,.0f} | {max(sizes):.1f}"
     print(f"| {name} | {statistics.median(seconds):.0f} | {overlap} | {rates} |", flush=True)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 BRSTACK = os.environ.get("BRSTACK") or str(Path(sys.executable).with_name("brstack"))
+RECORD = BRSTACK, "record", "--engine=software", "-q"
 
 # A list of arguments, a line for the shell, or a function that does its own timing.
 Command = Sequence[str | Path] | str | Callable[[], "Timing"]

@@ -1,6 +1,6 @@
 """Measures what processes cost the recorder: stops, memory for many workers, and runtimes.
 
-python benchmarks/processes.py FOLDER [translation] [events] [workers] [runtimes] [--rounds 3]
+python benchmarks/processes.py FOLDER [translation] [events] [loops] [pause] [workers] [runtimes]
 """
 
 import argparse
@@ -11,12 +11,22 @@ import sys
 from pathlib import Path
 
 import workloads
-from pairs import BRSTACK, Spread, compare
+from pairs import RECORD, Spread, compare
 
 HERE = Path(__file__).parent.absolute()
-DEFAULT = [BRSTACK, "record", "--engine=software", "-q", "-o", "out.data"]
+DEFAULT = [*RECORD, "-o", "out.data"]
 MODES = {"exact": [*DEFAULT, "-c", "10007", "--"], "default": [*DEFAULT, "--"]}
 EVENTS = {"signal": 20_000, "fork": 3000, "thread": 6000, "exec": 1000}
+# Prints the longest time, in milliseconds, for which it did not run.
+WATCHING_THE_CLOCK = """
+import time
+longest, last = 0, time.monotonic()
+end = last + 3
+while last < end:
+    now = time.monotonic()
+    longest, last = max(longest, now - last), now
+print(longest * 1000)
+"""
 COUNTING_RECORDER = """
 from brstack.cli.main import main
 from brstack.engines.software.cache.code_cache import CodeCache
@@ -27,12 +37,43 @@ print(sum(cache.translator.block_count for cache in caches))
 """
 
 
+def build_events(program, *flags):
+    source = HERE / "programs/events.c"
+    subprocess.run(["cc", "-O2", "-pthread", *flags, source, "-o", program], check=True)
+    return program
+
+
+def figure_of(command, folder, is_attached):
+    """The number that a command prints, alone or with a default recorder attached throughout."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        if is_attached:
+            subprocess.run([*DEFAULT, "-p", str(process.pid)], cwd=folder, check=True)
+        return float(process.stdout.read())
+
+
+def loops(folder, rounds):
+    """Each loop runs for about five seconds."""
+    program = build_events(folder / "events")
+    print("| Loop of | Microseconds each, alone | Slower with bursts, % |\n|---|---|---|")
+    for name, count in EVENTS.items():
+        each = figure_of([program, name, str(count)], folder, False)
+        command = [program, name, str(int(5e6 / each))]
+        runs = [figure_of(command, folder, turn % 2) for turn in range(2 * rounds + 1)]
+        losses = [200 * runs[n] / (runs[n - 1] + runs[n + 1]) - 100 for n in range(1, len(runs), 2)]
+        print(f"| {name} | {runs[0]:.3g} | {Spread.of(losses)} |", flush=True)
+
+
+def pause(folder, rounds):
+    command = ["/usr/bin/python3", "-c", WATCHING_THE_CLOCK]
+    for is_attached, label in (False, "alone"), (True, "attached"):
+        pauses = [figure_of(command, folder, is_attached) for _ in range(rounds)]
+        print(f"The longest pause, {label}: {Spread.of(pauses)} ms")
+
+
 def events(folder, rounds):
-    source, program = HERE / "programs/events.c", folder / "events"
-    subprocess.run(["cc", "-O2", "-pthread", source, "-o", program], check=True)
-    subprocess.run(["cc", "-O2", "-DTRACER", source, "-o", folder / "tracer"], check=True)
-    prefixes = {"alone": [], "C tracer": [folder / "tracer"], **MODES}
-    print("| Microseconds each |", " | ".join(prefixes), "|\n" + "|---" * 5 + "|")
+    program, tracer = build_events(folder / "events"), build_events(folder / "tracer", "-DTRACER")
+    prefixes = {"alone": [], "C tracer": [tracer], "exact": MODES["exact"]}
+    print("| Microseconds each |", " | ".join(prefixes), "|\n" + "|---" * 4 + "|")
     for name, count in EVENTS.items():
         commands = [[*prefix, program, name, str(count)] for prefix in prefixes.values()]
         runs = [
@@ -87,7 +128,7 @@ def translation(folder, rounds):
     print(f"{blocks:,.0f} blocks, at {Spread.of(costs)} microseconds each")
 
 
-JOBS = {job.__name__: job for job in (translation, events, workers, runtimes)}
+JOBS = {job.__name__: job for job in (translation, events, loops, pause, workers, runtimes)}
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
 parser.add_argument("jobs", nargs="*", default=list(JOBS))

@@ -8,10 +8,10 @@ import statistics
 from pathlib import Path
 
 import workloads
-from pairs import BRSTACK, compare
+from pairs import BRSTACK, RECORD, compare
 
 PREFIXES = {
-    "exact": [BRSTACK, "record", "--engine=software", "-c", "10007", "-o", "exact.data", "--"],
+    "exact": [*RECORD, "-c", "10007", "-o", "exact.data", "--"],
     "trace": [BRSTACK, "trace", "--engine=software", "-o", "all.trace", "--"],
     "qemu": ["qemu-x86_64"],
     "callgrind": ["valgrind", "--tool=callgrind", "--collect-jumps=yes", "--callgrind-out-file=cg"],

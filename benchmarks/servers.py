@@ -1,6 +1,6 @@
 """Records loaded servers by default, on loopback: how right the result is, and what it costs.
 
-    python benchmarks/servers.py FOLDER [accuracy] [cost] [--seconds 20] [--rounds 3]
+    python benchmarks/servers.py FOLDER [accuracy] [cost] [--seconds 20] [--rounds 3] [--only NAME]
 
 As root, PostgreSQL runs as the user `postgres`, who must be able to reach FOLDER.
 """
@@ -16,10 +16,17 @@ import subprocess
 import time
 from pathlib import Path
 
-from pairs import BRSTACK, Spread
+from pairs import RECORD, Spread
 
 import brstack
 
+NGINX = """daemon off; worker_processes 2; pid nginx.pid; events {{}}
+http {{
+    access_log off; keepalive_requests 1000000;
+    server {{ listen 127.0.0.1:{port}; root .; }}
+}}
+"""
+SETTLING_SECONDS = 10
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
@@ -81,50 +88,97 @@ def redis(folder):
 
 
 @contextlib.contextmanager
+def nginx(folder):
+    port = free_port()
+    (folder / "nginx.conf").write_text(NGINX.format(port=port))
+    (folder / "index.html").write_text("<p>A line of a page.</p>\n" * 40)
+    with serving(["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"], port) as pid:
+
+        def load(seconds):
+            command = "wrk", "-t1", "-c32", f"-d{seconds}", f"http://127.0.0.1:{port}/"
+            text = subprocess.check_output(command, text=True)
+            if "Non-2xx" in text:
+                raise SystemExit(f"nginx's workers cannot read {folder}")
+            return float(re.search(r"Requests/sec: *([\d.]+)", text)[1])
+
+        yield pid, load
+
+
+@contextlib.contextmanager
+def memcached(folder):
+    port = free_port()
+    command = "memcached", "-u", "nobody", "-l", "127.0.0.1", "-p", port, "-t", "4"
+    with serving(command, port) as pid:
+
+        def load(seconds):
+            command = "memcaslap", "-s", f"127.0.0.1:{port}", "-t", f"{seconds}s", "-B"
+            text = subprocess.check_output(command, text=True)
+            return float(re.search(r"TPS: (\d+)", text)[1])
+
+        yield pid, load
+
+
+SERVERS = {
+    "redis": redis,
+    "PostgreSQL": postgres,
+    "PostgreSQL -C": lambda folder: postgres(folder, "-C"),
+    "nginx": nginx,
+    "memcached": memcached,
+}
+
+
+def processor_seconds(pid):
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+@contextlib.contextmanager
 def recording(pid, path, *options):
     path.unlink(missing_ok=True)
-    command = BRSTACK, "record", "--engine=software", "-q", "-o", path, "-p", str(pid), *options
-    with subprocess.Popen(command) as recorder:
+    with subprocess.Popen([*RECORD, "-o", path, "-p", str(pid), *options]) as recorder:
         try:
-            yield
+            yield recorder.pid
         finally:
             recorder.terminate()
 
 
-def accuracy(folder, seconds, rounds):
+def accuracy(folder, names, seconds, rounds):
     exact, default = folder / "exact.data", folder / "default.data"
-    print("| Server | Overlap with exact mode, % |\n|---|---|")
-    for name, server in {"PostgreSQL": postgres(folder), "redis": redis(folder)}.items():
-        with server as (pid, load):
+    print("| Server | Overlap with exact mode, % | Stated error, % |\n|---|---|---|")
+    for name in names:
+        with SERVERS[name](folder) as (pid, load):
             load(1)
             with recording(pid, exact, "-c", "10007"):
                 load(seconds // 2)
-            overlaps = []
+            overlaps, errors = [], []
             for _ in range(rounds):
                 with recording(pid, default):
                     load(seconds)
                 overlaps.append(100 * brstack.diff(str(exact), str(default)).overlap)
-        print(f"| {name} | {Spread.of(overlaps)} |", flush=True)
+                errors.append(100 * brstack.info(default).description.accuracy.error)
+        print(f"| {name} | {Spread.of(overlaps)} | {Spread.of(errors)} |", flush=True)
 
 
-def cost(folder, seconds, rounds):
+def cost(folder, names, seconds, rounds):
     """The load and the server keep both cores busy, so the recorder's own work counts."""
-    servers = {
-        "redis": redis(folder),
-        "PostgreSQL": postgres(folder),
-        "PostgreSQL, a fork for each request": postgres(folder, "-C"),
-    }
-    print("| Server | Throughput lost, % |\n|---|---|")
-    for name, server in servers.items():
-        with server as (pid, load):
-            losses, part = [], max(seconds // 4, 1)
+    print("| Server | Throughput lost, % | Recorder's share of one core, % |\n|---|---|---|")
+    for name in names:
+        with SERVERS[name](folder) as (pid, load):
+            losses, shares, part = [], [], max(seconds // 4, 1)
+            load(1)
+            before = load(part)
             for _ in range(rounds):
-                before = load(part)
-                with recording(pid, folder / "default.data"):
-                    load(part)  # while most of its code is translated
+                with recording(pid, folder / "default.data") as recorder:
+                    start = time.monotonic()
+                    while time.monotonic() < start + SETTLING_SECONDS:
+                        load(2)
+                    start, used = time.monotonic(), processor_seconds(recorder)
                     during = load(part)
-                losses.append(100 * (1 - during / statistics.mean((before, load(part)))))
-        print(f"| {name} | {Spread.of(losses)} |", flush=True)
+                    used = processor_seconds(recorder) - used
+                    shares.append(100 * used / (time.monotonic() - start))
+                after = load(part)
+                losses.append(100 * (1 - during / statistics.mean((before, after))))
+                before = after
+        print(f"| {name} | {Spread.of(losses)} | {Spread.of(shares)} |", flush=True)
 
 
 JOBS = {job.__name__: job for job in (accuracy, cost)}
@@ -133,7 +187,10 @@ parser.add_argument("folder", type=Path)
 parser.add_argument("jobs", nargs="*", default=list(JOBS))
 parser.add_argument("--seconds", type=int, default=20)
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--only", action="append", choices=SERVERS)
 arguments = parser.parse_intermixed_args()
 arguments.folder.mkdir(exist_ok=True)
 for job in arguments.jobs:
-    JOBS[job](arguments.folder.absolute(), arguments.seconds, arguments.rounds)
+    JOBS[job](
+        arguments.folder.absolute(), arguments.only or SERVERS, arguments.seconds, arguments.rounds
+    )

@@ -24,6 +24,14 @@ os.close(release[1])
 for _ in range(int(sys.argv[1])):
     os.wait()
 """
+PHP = r"""
+for ($round = 0; $round < $argv[1]; $round++) {
+    $counts = array_count_values(preg_split('/\W+/', file_get_contents($argv[2])));
+    uksort($counts, fn($a, $b) => strnatcasecmp($a, $b));
+    foreach (json_decode(json_encode($counts), true) as $word => $count)
+        for ($i = 0; $i < $count; $i++) $last = metaphone($word) . levenshtein($word, md5($i));
+}
+"""
 NAMES = ("gzip", "xz", "bzip2", "sqlite3", "lua", "python3", "perl")
 
 
@@ -39,9 +47,14 @@ def text(folder, megabytes):
     return str(path)
 
 
+def ruby_sources(count):
+    library = subprocess.check_output(["ruby", "-e", "print RbConfig::CONFIG['rubylibdir']"])
+    return sorted(map(str, Path(library.decode()).rglob("*.rb")))[:count]
+
+
 def compiler_run(folder, scale):
     """GCC's compiler proper, on C that the build generated."""
-    name = "stream/sample.c" if scale <= 1 else "engines/software/cache/translator.c"
+    name = "stream/sample.c" if scale <= 1 else "engines/software/x86_64/translator.c"
     source = Path(__file__).parents[1] / "build/cython/src/brstack" / name
     expanded = folder / f"{source.stem}.i"
     if not expanded.exists():
@@ -63,6 +76,9 @@ def command(name, folder, scale=1.0):
         "python3": lambda: ["/usr/bin/python3", str(PROGRAMS / "mix.py"), f"{scale:g}"],
         "perl": lambda: ["perl", str(PROGRAMS / "mix.pl"), f"{scale:g}", text(folder, 7)],
         "node": lambda: ["node", str(PROGRAMS / "mix.js"), f"{scale:g}"],
+        "ruby": lambda: ["rdoc", "-qC", "--dry-run", *ruby_sources(int(130 * scale))],
+        "php": lambda: ["php", "-r", PHP, str(int(12 * scale)), text(folder, 1)],
+        "g++": lambda: ["g++", "-O2", "-DLEVEL=2", "-S", PROGRAMS / "mix.cpp", "-o", "/dev/null"],
         "clang": lambda: [
             "clang++-19",
             "-O2",

@@ -59,6 +59,6 @@ int main(int count, char **arguments) {
     for (int i = 0; i < 5; i++) once(arguments[1]);
     double start = now();
     for (int i = 0; i < times; i++) once(arguments[1]);
-    printf("%.1f\n", (now() - start) / times);
+    printf("%.4f\n", (now() - start) / times);
     return 0;
 }

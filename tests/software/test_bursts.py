@@ -5,24 +5,24 @@ import os
 import random
 import re
 import signal
+import sys
+import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support.lifetime import RECORD, has_samples, started, wait_until
 from support.programs import REPEATS, build
-from support.tools import missing, record, run
+from support.tools import complaints, missing, record, run
 
 import brstack
 from brstack.engines.common import procfs
-from brstack.engines.software.sampling import burst_controller
 from brstack.engines.software.sampling.burst_controller import (
     SAMPLED_NS,
     SLOWDOWN,
     BurstController,
     Times,
 )
-from brstack.engines.software.sampling.child_exits import keeps_forking
+from brstack.engines.software.sampling.ignored_signals import SignalRisks
 
 MODES = {"exact": ("-c", "100003"), "bursts": ()}
 both_modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
@@ -34,12 +34,12 @@ def simulate(phases, is_launched):
     Returns each phase's samples, and the number of bursts.
     """
     random.seed(1)
-    controller = BurstController(28, 32, is_launched)
+    controller = BurstController(28, 32, is_launched, may_thin=False)
     samples, bursts = [], 0
     for seconds, rate, kernel_share in phases:
         left, kept = seconds * 1e9, 0
         while left > 0:
-            interval = controller.next_interval()
+            interval = controller.next_interval(1)
             period, weight = controller.period(), controller.start(interval)
             user = SAMPLED_NS / SLOWDOWN
             kernel = user * kernel_share / (1 - kernel_share)
@@ -47,7 +47,7 @@ def simulate(phases, is_launched):
             kept += (
                 branches
                 / period
-                * controller.finish(branches, Times(SAMPLED_NS, SAMPLED_NS, kernel), 0)
+                * controller.finish(branches, weight, Times(SAMPLED_NS, SAMPLED_NS, kernel))
             )
             left, bursts = left - interval - user - kernel, bursts + 1
         samples.append(kept)
@@ -74,16 +74,22 @@ def test_a_long_run_keeps_about_as_many_branches_a_second_at_any_pace(rate):
     assert 250_000 < samples * 32 / 120 < 380_000
 
 
-def test_bursts_come_less_often_if_each_follows_many_events():
-    calm, eventful = (BurstController(28, 32, False) for _ in range(2))
-    for _ in range(100):
-        (
-            eventful.start(1e6),
-            eventful.finish(0, Times(1, 1, 1), 2 * burst_controller._EVENTS_PER_BURST),
-        )
-    assert (
-        min(eventful.next_interval() for _ in range(99)) > 1.4e9 / 28 > calm.next_interval() / 1.1
-    )
+@pytest.mark.parametrize(
+    ("cost_ms", "error", "may_thin", "rate"),
+    [
+        (1.5, 0.2, True, 28),
+        (1.5, 0.08, True, 20),
+        (1.5, 0.001, True, 5),
+        (100, 0.001, True, 3.5),
+        (100, 0.001, False, 28),
+    ],
+)
+def test_bursts_cost_a_share_of_the_time_that_follows_the_error(cost_ms, error, may_thin, rate):
+    controller = BurstController(28, 32, False, may_thin)
+    for _ in range(200):
+        controller.end_round(1, int(cost_ms * 1e6))
+    seconds = sum(controller.next_interval(error) for _ in range(2000)) / 1e9
+    assert 2000 / seconds == pytest.approx(rate, rel=0.05)
 
 
 def samples_by_process():
@@ -99,6 +105,14 @@ def test_a_build_of_short_processes_comes_out_much_as_in_exact_mode():
     record("-c", 10007, "-o", "exact.data", *command)
     record(*command)
     assert brstack.diff("exact.data", "perf.data").overlap > 0.55
+
+
+def test_a_recording_says_how_far_to_trust_it():
+    done = run(*RECORD, sys.executable, "-c", "import argparse, json")
+    stated = brstack.info().description.accuracy
+    assert stated.error > 0.1 > stated.unsampled
+    assert done.stderr.endswith(f"to perf.data; {stated}\n")
+    assert f"sampling error is about {stated.error:.0%}; record for longer" in done.stderr
 
 
 @both_modes
@@ -159,16 +173,40 @@ def test_the_exits_of_other_threads_children_interrupt_no_wait():
         assert record(build("services.c"), "forks").stdout == "0 EINTR\n"
 
 
+@both_modes
+def test_an_ignored_timer_interrupts_no_wait_of_any_thread(mode):
+    for _ in range(REPEATS):
+        assert record(*mode, build("sleepers.c")).stdout == "0 EINTR\n"
+
+
+def test_a_wait_keeps_its_deadline_as_exact_mode_comes_and_goes():
+    start = time.monotonic()
+    with started(build("sleepers.c"), 600_000) as sleeper:
+        call = Path(f"/proc/{sleeper.pid}/syscall")
+
+        def milliseconds_left():
+            wait_until(lambda: call.read_text().startswith("232 "))
+            return int(call.read_text().split()[4], 16)
+
+        assert milliseconds_left() == 600_000
+        time.sleep(1.5)
+        record("-c", 1009, "-p", sleeper.pid, "--duration", 0.2)
+        # The scheduler's clock leaves out the time that a hypervisor takes.
+        assert 1 < (600_000 - milliseconds_left()) / 1000 < time.monotonic() - start
+
+
 @pytest.mark.parametrize(
     ("threads", "caught", "refusals"),
     [(2, 0, [1, 0, 1, 1, 0]), (1, 0, [0] * 5), (2, 1 << signal.SIGCHLD - 1, [0] * 5)],
     ids=["exposed", "one thread", "handled"],
 )
 def test_threads_are_left_alone_while_children_come_and_go(threads, caught, refusals):
-    space = SimpleNamespace(child_faults=0, forking_until=0, was_looked_at=False)
+    risks, space = SignalRisks(), type("Space", (), {})()
     looks = (1000, 5), (1030, 5), (1060, 9), (1090, 9), (2000, 9)
     assert refusals == [
-        keeps_forking(space, procfs.Stat("R", 1, 0, 0, threads, caught, faults), ms * 10**6)
+        risks.keeps_forking(
+            space, procfs.Stat("R", 1, 0, 0, threads, 0, caught, faults, 0), ms * 10**6
+        )
         for ms, faults in looks
     ]
 
@@ -206,7 +244,7 @@ def test_io_uring_s_threads_are_left_alone(mode):
     with started(build("services.c"), "io_uring") as service:
         if service.stdout.readline() == "none\n":
             missing("this kernel refuses io_uring")
-        assert record(*mode, "-p", service.pid, "--duration", 0.3).stderr == ""
+        assert not complaints(record(*mode, "-p", service.pid, "--duration", 0.3))
         assert "SYSV" not in Path(f"/proc/{service.pid}/maps").read_text()
         assert service.communicate("x", timeout=12)[0] == "told\n"
 

@@ -142,15 +142,18 @@ def test_a_program_that_asks_for_a_shadow_stack_is_let_go_first():
 
 
 @every_mode
-def test_a_setuid_program_keeps_its_privileges(mode):
+@pytest.mark.parametrize("permissions", [0o4755, 0o4111], ids=["readable", "unreadable"])
+def test_a_setuid_program_keeps_its_privileges(mode, permissions):
     if os.geteuid() != 0:
         missing("only root can make a program that is setuid to another user")
     program = bare_program("mov $107,%eax; syscall; mov %eax,%edi; mov $231,%eax; syscall")
     os.chown(program, 42, 0)
-    os.chmod(program, 0o4755)
-    unprivileged = tool("setpriv"), "--bounding-set=-sys_ptrace,-setuid", "--inh-caps=-all"
+    os.chmod(program, permissions)
+    dropped = "-sys_ptrace,-setuid,-dac_override,-dac_read_search"
+    unprivileged = tool("setpriv"), f"--bounding-set={dropped}", "--inh-caps=-all"
     recorder = *unprivileged, BRSTACK, "record", "--engine=software", *mode, "--"
-    child = run(*recorder, "sh", "-c", f"{program}; exit $?", check=False)
+    path = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
+    child = run(*recorder, "sh", "-c", f"{program}; exit $?", check=False, env=path)
     assert child.returncode == 42
     assert "setuid" in child.stderr or "-c" not in mode  # a burst may not have seen it
     refused = run(*recorder, program, check=False)

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support.programs import REPEATS, build
-from support.tools import BRSTACK, missing, record, run, tool
+from support.tools import BRSTACK, complaints, missing, record, run, tool
 
 import brstack
 
@@ -25,7 +25,7 @@ def library(value, name, *flags):
 
 def shell(script, mode=EXACT):
     done = record(*mode, "sh", "-ec", script.replace("LOAD", str(build("libraries.c"))))
-    assert done.stderr == "" or (not mode and "no samples" in done.stderr)
+    assert not (done.stderr if mode else complaints(done))
     return done.stdout.split()
 
 
@@ -117,7 +117,7 @@ def test_every_worker_that_changes_its_user_is_recorded(mode):
     as_root()
     for _ in range(2 * REPEATS):
         done = record(*(("-c", 10007) if mode else ()), build("workers.c"), 8, 1_500_000, "users")
-        assert (done.stdout, done.stderr) == ("8 good\n", "")
+        assert (done.stdout, complaints(done)) == ("8 good\n", [])
         with brstack.open("perf.data") as recording:
             assert len({pid for each in recording.batches() for pid in each.runs["pid"]}) == 9
 

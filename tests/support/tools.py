@@ -56,3 +56,9 @@ def brstack(*arguments, **options):
 def record(*arguments, **options):
     """Records with the software engine, and says nothing but warnings."""
     return brstack("record", "--engine", "software", "-q", *arguments, **options)
+
+
+def complaints(done):
+    """The lines of standard error, but for those which say that a run was too short to sample."""
+    lines = done.stderr.splitlines()
+    return [line for line in lines if "has no samples" not in line and "sampling error" not in line]

@@ -5,9 +5,8 @@ import signal
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, cast
 
-from brstack.engines import software
 from brstack.engines.choose import Emulator, Engine, choose
-from brstack.engines.common.request import Notify, Request
+from brstack.engines.common.request import DEFAULT_DEPTH, Notify, Request
 from brstack.formats.background import Background
 from brstack.formats.perf_data.rotation import RotatingWriter, SwitchRule
 from brstack.formats.perf_data.writer import Writer
@@ -115,7 +114,7 @@ def _coverage(request: Request, engine: Engine) -> float:
     """The share of the branches that are sure to be in a sample. Hardware counts other events."""
     if not request.period or engine.NAME == "hardware":
         return 0
-    return (request.depth or software.DEFAULT_DEPTH) / request.period
+    return (request.depth or DEFAULT_DEPTH) / request.period
 
 
 def _open_writer(

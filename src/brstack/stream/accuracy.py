@@ -58,13 +58,15 @@ class AccuracyMeter:
         memset(cython.address(self._all_edges), 0, cython.sizeof(Cell))
         self._sampled_ns = self._unsampled_ns = 0
 
-    def start_round(self, sampled_ns: float, unsampled_ns: float) -> None:
-        """Takes the processor time that a round of bursts stands for, and that which it missed."""
+    def start_round(self) -> None:
+        """The samples from now to the next round are one window."""
         self._has_bursts = True
+        self._next_window()
+
+    def add_time(self, sampled_ns: float, unsampled_ns: float) -> None:
+        """Takes processor time that bursts have stood for, and some that they have missed."""
         self._sampled_ns += sampled_ns
         self._unsampled_ns += unsampled_ns
-        if sampled_ns > 0:
-            self._next_window()
 
     def add(self, samples: RunBatch) -> None:
         if self._coverage == 1 or not samples.entries:
@@ -81,7 +83,7 @@ class AccuracyMeter:
 
     def accuracy(self) -> Accuracy:
         total = self._sampled_ns + self._unsampled_ns
-        return Accuracy(self._error(), self._unsampled_ns / total if total > 0 else None)
+        return Accuracy(self._error(), min(self._unsampled_ns / total, 1.0) if total > 0 else None)
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -96,9 +98,9 @@ class AccuracyMeter:
         for index in range(count):
             cell = claim(cython.address(self._edges), _key(entry + index), 0, 0, 1)
             _tally(cell, 1, self._halves)
-            if cell.values[_WINDOWS] >> 2 != self._window + 1:
-                seen: uint64_t = cell.values[_WINDOWS] & 3
-                cell.values[_WINDOWS] = self._window + 1 << 2 | seen + (seen < 3)
+            if cell[0].values[_WINDOWS] >> 2 != self._window + 1:
+                seen: uint64_t = cell[0].values[_WINDOWS] & 3
+                cell[0].values[_WINDOWS] = self._window + 1 << 2 | seen + (seen < 3)
         _tally(cython.address(self._all_edges), count, self._halves)
         return 0
 
@@ -116,15 +118,16 @@ class AccuracyMeter:
         way: cython.int
         for index in range(self._edges.mask + 1):
             cell = self._edges.cells + index
-            if not cell.owner:
+            if not cell[0].owner:
                 continue
-            count: cython.double = cell.values[_COUNT]
+            count: cython.double = cell[0].values[_COUNT]
             # Halves of unequal size would differ by this much, even with equal shares.
             for way in range(_HALVINGS):
                 apart += abs(_differences(cell)[way] - count / total * sizes[way])
-            seen: uint64_t = cell.values[_WINDOWS] & 3
+            seen: uint64_t = cell[0].values[_WINDOWS] & 3
             unseen += count if seen == 1 else -count / 2 if seen == 2 else 0
-        error = (apart / _HALVINGS + max(unseen, 0)) / 2 / total
+        # If no edge was seen twice, there is nothing to compare.
+        error = 1 if unseen == total else (apart / _HALVINGS + max(unseen, 0)) / 2 / total
         return min(error * math.sqrt(1 - self._coverage), 1.0)
 
 
@@ -132,7 +135,7 @@ class AccuracyMeter:
 @cython.inline
 @cython.exceptval(check=False)
 def _tally(cell: cython.pointer[Cell], count: int32_t, halves: uint64_t) -> cython.void:
-    cell.values[_COUNT] += count
+    cell[0].values[_COUNT] += count
     way: cython.int
     for way in range(_HALVINGS):
         _differences(cell)[way] += count if halves >> way & 1 else -count
@@ -142,7 +145,7 @@ def _tally(cell: cython.pointer[Cell], count: int32_t, halves: uint64_t) -> cyth
 @cython.inline
 @cython.exceptval(check=False)
 def _differences(cell: cython.pointer[Cell]) -> cython.pointer[int32_t]:
-    return cython.cast(cython.pointer[int32_t], cython.address(cell.values[_DIFFERENCES]))
+    return cython.cast(cython.pointer[int32_t], cython.address(cell[0].values[_DIFFERENCES]))
 
 
 @cython.cfunc
@@ -150,9 +153,9 @@ def _differences(cell: cython.pointer[Cell]) -> cython.pointer[int32_t]:
 @cython.exceptval(check=False)
 def _key(entry: cython.pointer[Entry]) -> uint64_t:
     """The same wherever a binary is loaded: its offsets within pages, and a near branch's reach."""
-    reach: uint64_t = entry.target - entry.source + (1 << 30)
+    reach: uint64_t = entry[0].target - entry[0].source + (1 << 30)
     reach = reach if reach >> 31 == 0 else 0
-    return _scramble(reach << 24 | (entry.source & 0xFFF) << 12 | entry.target & 0xFFF) >> (
+    return _scramble(reach << 24 | (entry[0].source & 0xFFF) << 12 | entry[0].target & 0xFFF) >> (
         64 - _KEY_BITS
     )
 

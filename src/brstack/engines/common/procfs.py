@@ -11,6 +11,7 @@ from brstack.model.events import Mapping
 ANONYMOUS = "//anon"
 _KERNEL_WORKER = 0x4010  # PF_USER_WORKER and PF_IO_WORKER
 _FORKED_WITHOUT_EXEC = 0x40
+_LAST_RAN = re.compile(r"^se\.exec_start *: *(\d+)\.(\d{6})$", re.MULTILINE)
 _EXECUTABLE_LINE = re.compile(r"^[^ ]+ ..x.*", re.MULTILINE)
 
 
@@ -108,9 +109,12 @@ class Stat(NamedTuple):
     flags: int
     faults: int
     threads: int
+    ignored_signals: int
     caught_signals: int
     # Of the children that it has waited for, so it grows with each.
     child_faults: int
+    # The one that it last ran on.
+    processor: int
 
     @property
     def is_kernel_worker(self) -> bool:
@@ -129,8 +133,9 @@ def stat(pid: int, tid: int = 0) -> Stat:
     """Of one thread, or else summed over the process."""
     words = read(pid, f"task/{tid}/stat" if tid else "stat").rpartition(")")[2].split()
     faults = int(words[7]) + int(words[9])
-    threads, caught, child_faults = int(words[17]), int(words[31]), int(words[8])
-    return Stat(words[0], int(words[1]), int(words[6]), faults, threads, caught, child_faults)
+    threads, ignored, caught, child_faults = map(int, (words[17], *words[30:32], words[8]))
+    state, parent, flags, processor = words[0], int(words[1]), int(words[6]), int(words[36])
+    return Stat(state, parent, flags, faults, threads, ignored, caught, child_faults, processor)
 
 
 def schedule(tid: int) -> tuple[int, int]:
@@ -139,6 +144,12 @@ def schedule(tid: int) -> tuple[int, int]:
         ran, waited, _ = read(tid, "schedstat").split()
         return int(ran), int(waited)
     return 0, 0
+
+
+def last_ran(tid: int) -> int:
+    """In nanoseconds, by the clock of the processor that the thread last ran on; or else 0."""
+    found = _LAST_RAN.search(read(tid, "sched"))
+    return int(found[1] + found[2]) if found else 0
 
 
 def children(pid: int, tid: int = 0) -> list[int]:

@@ -17,7 +17,7 @@ from brstack.engines.software.sampling.clock import Clock
 from brstack.engines.software.sampling.exact import Exact
 from brstack.engines.software.sampling.scheduler import Scheduler
 from brstack.engines.software.sampling.thread_log import Sampling
-from brstack.engines.software.tracing import attach, unsupported
+from brstack.engines.software.tracing import attach, privileges, unsupported
 from brstack.engines.software.tracing.cache_manager import CacheManager
 from brstack.engines.software.tracing.control import Control
 from brstack.engines.software.tracing.dispatcher import Dispatcher
@@ -30,7 +30,7 @@ from brstack.model.errors import UnsupportedError
 
 def record(request: Request, sink: Sink) -> int:
     pids = list(dict.fromkeys(map(attach.process_of, request.pids)))
-    if not pids and unsupported.loses_privileges(shutil.which(request.command[0]) or ""):
+    if not pids and privileges.are_lost(shutil.which(request.command[0]) or ""):
         raise UnsupportedError(
             f"cannot record {request.command[0]}: {unsupported.PRIVILEGED}; run brstack as root"
         )

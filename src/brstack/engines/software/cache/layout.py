@@ -32,6 +32,7 @@ CONTROL = -PAGE
 SUPERVISOR_ASLEEP = 0
 SUPERVISOR_LOCK = 64
 SPINS = 68
+CHECKS_EXEC = 128
 
 # For each module, its load address and the negative of that.
 BIAS_SIZE = 16
@@ -121,6 +122,7 @@ class Slot(IntEnum):
     # A full log that no sample needs starts again at once, while FIRST is below this,
     LAPS_END = 0x498
     MOST_LAPPED = 0x4A0  # which is never more than so many branches ahead
+    CALL = 0x4A8  # one more than the number of the system call that the thread is making
     # The supervisor polls these, so they have a cache line of their own.
     REQUEST = 0x4C0
     ASLEEP = 0x4C8
@@ -137,9 +139,10 @@ class Reason(IntEnum):
     SIGRETURN = 3
     REPORT = 4
     EXPIRED = 5
-    MISS = 6
-    INDIRECT_MISS = 7
-    STALE = 8
-    SYSCALL = 9
+    INTERRUPTED = 6
+    MISS = 7
+    INDIRECT_MISS = 8
+    STALE = 9
+    SYSCALL = 10
     # The supervisor has seen the request, and will answer by stopping the thread.
     HELD = 255

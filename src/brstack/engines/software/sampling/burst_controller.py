@@ -14,10 +14,12 @@ WARM_UP_NS, SAMPLED_NS = 250_000, 750_000
 # Code takes about so many times as long in the cache, and the kernel's work no longer than alone.
 SLOWDOWN = 2
 
-# A launched command gets so many more bursts, half of them within so much of its processor time:
-# for programs of some milliseconds, and for those of some seconds.
-_EXTRA_BURSTS = (30, 20_000_000), (400, 2_000_000_000)
-_EXTRA_BURST_NS = 1e9 / sum(count for count, _ in _EXTRA_BURSTS)  # so they may take a second
+# A launched command starts with a burst so long that a short one never leaves the cache.
+OPENING_NS = 50_000_000
+# It then gets so many more bursts, half of them within so much of its processor time,
+_EXTRA_BURSTS, _EXTRA_HALF_NS = 400, 2_000_000_000
+# and they may cost so much in all.
+_EXTRA_ALLOWANCE_NS = 1_000_000_000
 
 # Unless the user sets their rate, bursts may cost a share of the processor time that is half of the
 # sampling error, or at least so much. To keep to that, up to 7 in 8 are left out.
@@ -38,13 +40,18 @@ class Times(NamedTuple):
     user: float
     kernel: float
 
+    @property
+    def native(self) -> float:
+        """About how long it would have taken outside the cache."""
+        return self.user / SLOWDOWN + self.kernel
+
 
 class BurstController:
     def __init__(self, frequency: int, depth: int, is_launched: bool, may_thin: bool) -> None:
         self._may_thin = may_thin
         self._per_ns = frequency / 1e9
         self._samples_per_ns = self._per_ns * _ENTRIES_PER_BURST / depth
-        self._extra = _EXTRA_BURSTS if is_launched else ()
+        self._extra = _EXTRA_BURSTS if is_launched else 0
         # What the bursts so far have stood for, after a guess that counts for a millisecond.
         self._time = 1_000_000.0
         self._branches = self._time * _USUAL_BRANCHES_PER_NS
@@ -59,10 +66,12 @@ class BurstController:
 
     def next_interval(self, error: float) -> int:
         """Takes the sampling error so far. Uneven, so as to be in step with no program's cycle."""
-        extra = sum(count * half / (half + self._time) ** 2 for count, half in self._extra)
+        extra = self._extra * _EXTRA_HALF_NS / (_EXTRA_HALF_NS + self._time) ** 2
         rate = self._per_ns + extra
         if self._may_thin and self._cost:
-            allowance = max(error / 2, _LEAST_ALLOWANCE) + extra * _EXTRA_BURST_NS
+            allowance = (
+                max(error / 2, _LEAST_ALLOWANCE) + extra * _EXTRA_ALLOWANCE_NS / _EXTRA_BURSTS
+            )
             affordable = allowance * max(self._bursts, 1) / self._cost
             rate = min(max(affordable, rate / _MOST_THINNING), rate)
         return int(random.uniform(0.5, 1.5) / rate)
@@ -79,12 +88,14 @@ class BurstController:
         self._time += interval
         return 1 + interval * SLOWDOWN / SAMPLED_NS
 
-    def finish(self, branches: float, times: Times) -> float:
+    def finish(self, branches: float, weight: float, times: Times) -> float:
         """Takes the branches that a burst's samples stand for. Returns the share of them to keep.
 
         It was planned to cover its charged time, and has covered its user and kernel time instead.
+        That matters only to the branches that it stands for besides its own.
         """
-        covered = times.user / SLOWDOWN + times.kernel
-        share = min(times.charged / SLOWDOWN / covered, 1) if covered > 0 else 0
+        others = min(times.charged / SLOWDOWN / times.native, 1) if times.native > 0 else 0
+        share = (1 + (weight - 1) * others) / weight
+        self._time += times.native
         self._branches += branches * share
         return share

@@ -14,8 +14,9 @@ from brstack.engines.software.backend import Registers
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.view import CacheView
-from brstack.engines.software.sampling import child_exits
+from brstack.engines.software.sampling import ignored_signals
 from brstack.engines.software.sampling.burst_controller import (
+    OPENING_NS,
     SAMPLED_NS,
     WARM_UP_NS,
     BurstController,
@@ -50,6 +51,11 @@ class Burst:
         self.log: BurstLog | None = None
         self.events = self.cpu_time = self.period = 0
 
+    @property
+    def is_opening(self) -> bool:
+        """A launched command's first burst stands only for itself, and needs no warming up."""
+        return self.weight == 1
+
 
 class Bursts:
     is_continuous = False
@@ -60,23 +66,28 @@ class Bursts:
         self._sampling, self._controller = sampling, controller
         self._clock, self._output = clock, output
         self._bursts: dict[Task, Burst] = {}
-        # The processor time that the unused parts of bursts stood for, by why they ended early.
-        self._missed: Counter[str] = Counter()
+        # Processor time, by why it was not sampled; that which was is under "".
+        self._times: Counter[str] = Counter()
 
     def start(self, task: Task, interval: float) -> None:
         """For a thread that is about to stop, and stands for so much processor time."""
         weight = self._controller.start(interval)
         self._bursts[task] = Burst(weight, WARM_UP_NS + SAMPLED_NS, interval)
+        self._times[""] += round(interval)
 
     def start_with_program(self, task: Task) -> None:
-        """No burst can begin before a program does, so this one stands in for those."""
-        self._bursts[task] = Burst(self._controller.start(0), SAMPLED_NS)
+        self._bursts[task] = Burst(1, OPENING_NS)
 
     def follow(self, parent: Task, child: Task) -> None:
         burst = self._bursts.get(parent)
         # A debugger may be about to trace its child.
         if burst and (child.pid == parent.pid or not images.links_of(parent.tid).ptrace):
-            self._bursts[child] = Burst(burst.weight, self._left(parent, burst))
+            left = self._left(parent, burst)
+            if burst.is_opening and child.tid != parent.tid and burst.log and parent.area:
+                left /= 2  # or a whole build would run in the cache
+                parent.area[Slot.BUDGET] = int(left / self._clock.tick_length)
+                burst.left_ns -= left
+            self._bursts[child] = Burst(burst.weight, left)
             self.note_event(parent)
 
     def note_event(self, task: Task) -> None:
@@ -88,11 +99,12 @@ class Bursts:
         if (burst := self._bursts.get(task)) and not burst.is_over:
             burst.is_over = True
             unused = min(max(self._left(task, burst), 0) / SAMPLED_NS, 1)
-            self._missed[reason] += round(burst.interval * unused)
+            self._times[""] -= round(burst.interval * unused)
+            self._times[reason] += round(burst.interval * unused)
 
-    def take_missed(self) -> Counter[str]:
-        missed, self._missed = self._missed, Counter()
-        return missed
+    def take_times(self) -> Counter[str]:
+        times, self._times = self._times, Counter()
+        return times
 
     def wants(self, task: Task, space: Space) -> bool:
         burst = self._bursts.get(task)
@@ -100,8 +112,8 @@ class Bursts:
             return False
         if not burst.is_inspected:
             # It may have forked between the scheduler's look and its stop.
-            if child_exits.could_interrupt(*task.ids, procfs.stat(*task.ids)):
-                self.cut_short(task, child_exits.REASON)
+            if ignored_signals.has_risky_child(*task.ids, procfs.stat(*task.ids)):
+                self.cut_short(task, ignored_signals.CHILDREN)
                 return False
             burst.is_inspected, burst.is_filtered = True, inspect(task, space)
         return True
@@ -116,10 +128,8 @@ class Bursts:
         source = LogSource(task.ids, view, area, self._clock, self._output)
         task.log = burst.log = BurstLog(source, sampling, burst.period)
         tick = self._clock.reading()[2]
-        area[Slot.BUDGET], area[Slot.LATE_BUDGET] = (
-            int(burst.left_ns / tick),
-            int(SAMPLED_NS / tick),
-        )
+        area[Slot.BUDGET] = int(burst.left_ns / tick)
+        area[Slot.LATE_BUDGET] = int((OPENING_NS if burst.is_opening else SAMPLED_NS) / tick)
         area[Slot.LONGEST] = int(_LONGEST_STEP_NS / tick)
         area[Slot.STAMP] = area[Slot.SPUN] = 0
         area[Slot.MAY_CALL] = not burst.is_filtered
@@ -135,7 +145,8 @@ class Bursts:
         kernel = max(procfs.schedule(task.tid)[0] - burst.cpu_time - user - spun, 0)
         times = Times(max(burst.left_ns - left, 0), user, kernel)
         branches = burst.log.samples * burst.period
-        burst.log.keep(self._controller.finish(branches, times))
+        burst.log.keep(self._controller.finish(branches, burst.weight, times))
+        self._times[""] += round(times.native)
         burst.log, burst.left_ns = None, 0
 
     def remove(self, task: Task) -> None:

@@ -6,16 +6,15 @@ Between its bursts a thread has no tracer, so signals, forks and debuggers work 
 import os
 import time
 from collections import Counter
-from collections.abc import Container
 from contextlib import suppress
 
 from brstack.engines.common import procfs
-from brstack.engines.software.sampling import child_exits
 from brstack.engines.software.sampling.burst_controller import BurstController
 from brstack.engines.software.sampling.bursts import Bursts
 from brstack.engines.software.sampling.census import Census, Running
+from brstack.engines.software.sampling.ignored_signals import SignalRisks
 from brstack.engines.software.sampling.inspection import is_all_ours
-from brstack.engines.software.tracing import attach, images, permission, unsupported
+from brstack.engines.software.tracing import attach, images, permission, privileges, unsupported
 from brstack.engines.software.tracing.task import Space
 from brstack.engines.software.tracing.tracees import Tracees
 from brstack.engines.software.tracing.unsupported import Unrecordable
@@ -36,7 +35,7 @@ class Scheduler:
     ) -> None:
         self._tracees, self._bursts = tracees, bursts
         self._controller, self._census = controller, census
-        self._output = tracees.output
+        self._output, self._risks = tracees.output, SignalRisks()
         self._interval = self._due = 0
         self._is_stopped = False
         self._named: set[tuple[int, int]] = set()
@@ -66,6 +65,7 @@ class Scheduler:
             with suppress(OSError):
                 if space.is_mapped and space.is_alive and is_all_ours(pid, space):
                     attach.seize_threads(self._tracees, pid, space)
+        self._account(Counter())
         total = self._times.total()
         missed = total - self._times.pop("", 0)
         if missed > max(POOR_SHARE * total, _LITTLE_NS):
@@ -73,25 +73,30 @@ class Scheduler:
             self._output.warn(f"{missed / total:.0%} of the time was not sampled, because {reason}")
 
     def _run_round(self, now: int) -> None:
-        times = self._bursts.take_missed()
-        times[""] -= times.total()
+        missed: Counter[str] = Counter()
         started = 0
         for running in list(self._census.running(now)):
             if running.tid not in self._tracees.tasks:
                 interval = round(self._interval * running.weight)
                 with suppress(ProcessLookupError, FileNotFoundError):
-                    reason = self._start(running, interval, now)
-                    times[reason] += interval
-                    started += not reason
-        self._times.update(times)
-        meter = self._output.meter
-        meter.start_round(times[""], times.total() - times[""])
+                    if reason := self._start(running, interval, now):
+                        missed[reason] += interval
+                    else:
+                        started += 1
+        self._account(missed)
+        if started:
+            self._output.meter.start_round()
         self._rounds += 1
         if self._rounds % _ROUNDS_PER_ESTIMATE == 0:
-            error = meter.accuracy().error
+            error = self._output.meter.accuracy().error
             self._error = 1 if error is None else error
         before, self._own_time = self._own_time, time.thread_time_ns()
         self._controller.end_round(started, self._own_time - before)
+
+    def _account(self, times: Counter[str]) -> None:
+        times.update(self._bursts.take_times())
+        self._times.update(times)
+        self._output.meter.add_time(times[""], times.total() - times[""])
 
     def _forget_exited(self, now: int) -> None:
         spaces = self._tracees.spaces
@@ -114,7 +119,7 @@ class Scheduler:
             return _SLOW_OUTPUT
         try:
             space = self._space_of(pid, tid, now)
-            reason = space.refusal or _passing_refusal(space, tid, self._census.processes, now)
+            reason = space.refusal or self._passing_refusal(space, tid, now)
             if reason or not attach.seize(tid):
                 return reason
         except Unrecordable as error:
@@ -141,12 +146,10 @@ class Scheduler:
         self._output.write(Comm(now, pid, pid, procfs.name(pid), is_exec=True))
         return self._tracees.meet(tid, pid)
 
-
-def _passing_refusal(space: Space, tid: int, recorded: Container[int], now: int) -> str:
-    stat = procfs.stat(space.pid, tid)
-    if stat.parent in recorded and images.links_of(stat.parent).ptrace:
-        return "its parent may trace it, at a moment that bursts would miss; use -c N"
-    is_forking = child_exits.keeps_forking(space, stat, now)
-    if is_forking or child_exits.could_interrupt(space.pid, tid, stat):
-        return child_exits.REASON
-    return ""
+    def _passing_refusal(self, space: Space, tid: int, now: int) -> str:
+        stat = procfs.stat(space.pid, tid)
+        if stat.parent in self._census.processes and images.links_of(stat.parent).ptrace:
+            return "its parent may trace it, at a moment that bursts would miss; use -c N"
+        if unsupported.may_exec_soon(space.pid, stat) and privileges.are_at_risk_in_path():
+            return "a process that has just forked may be starting a setuid program; run as root"
+        return self._risks.refusal(space, tid, stat, now)

@@ -7,7 +7,13 @@ from contextlib import suppress
 from brstack.engines.common import libc, procfs
 from brstack.engines.common.launch import Command
 from brstack.engines.software.backend import syscalls
-from brstack.engines.software.tracing import inject, permission, ptrace, unsupported
+from brstack.engines.software.tracing import (
+    inject,
+    permission,
+    ptrace,
+    syscall_restart,
+    unsupported,
+)
 from brstack.engines.software.tracing.group_witness import GroupWitness
 from brstack.engines.software.tracing.identity import has_own_filter
 from brstack.engines.software.tracing.task import Space, Task
@@ -59,6 +65,8 @@ def take_process(tracees: Tracees, pid: int) -> None:
             raise UnsupportedError(f"cannot record process {pid}: {space.refusal}")
         if tracees.mode.is_continuous:
             for task in seize_threads(tracees, pid, space):
+                if task.harm_of_stop() is syscall_restart.Harm.LATE:
+                    task.asleep_since = syscall_restart.asleep_since(task.tid)
                 task.interrupt()
     except PermissionError:
         reason = permission.explain_refusal(pid, is_child=False)

@@ -13,6 +13,7 @@ from brstack.engines.common import libc
 from brstack.engines.software.backend import syscalls
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.segment import Segment
+from brstack.engines.software.tracing import permission
 from brstack.engines.software.tracing.doorbell import Doorbell
 from brstack.engines.software.tracing.memory import ProcFile
 from brstack.engines.software.tracing.task import Task
@@ -33,6 +34,7 @@ class Control:
         self._processors = min(len(os.sched_getaffinity(0)), _processor_quota())
         self._has_spare = False
         self.take_child_signal = self._doorbell.take_child_signal
+        self._words[layout.CHECKS_EXEC // 4] = permission.withholds_privileges()
         self._hold_lock()
         _ask_for_short_turns()
         self.judge_load()

@@ -17,7 +17,7 @@ from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.view import CacheView
 from brstack.engines.software.sampling.clock import Clock
-from brstack.engines.software.tracing import ptrace, rseq, syscall_restart, unsupported
+from brstack.engines.software.tracing import ptrace, rseq, syscall_restart, transfers, unsupported
 from brstack.engines.software.tracing.ptrace import Report
 from brstack.engines.software.tracing.task import NativeRun, Release, Space, Task, Wait
 from brstack.engines.software.tracing.tracees import Tracees
@@ -64,6 +64,7 @@ class Dispatcher:
         elif at_call:
             self._on_call_exit(task, space, registers)
         if departure := self._caches.take_out(task, space, registers):
+            _reopen_failed_call(task, space, registers)
             registers.give_to(task.tid)
         if task.area and task.area[Slot.REPORTED_CALL]:
             self._tracees.on_reported_call(task, space, registers.result)
@@ -124,7 +125,7 @@ class Dispatcher:
         task.passing = False
         number, arguments = registers.call, registers.arguments
         task.changing = unsupported.changed_by_call(task.tid, number, arguments)
-        reason = unsupported.of_call(number, arguments, space.code.memory)
+        reason = unsupported.of_call(task.tid, number, arguments, space.code.memory)
         space.note_call(number, arguments)
         if number == syscalls.MLOCKALL and space.arena and space.arena.end > layout.FIRST_CODE:
             reason = unsupported.LOCKS_MEMORY
@@ -219,7 +220,7 @@ class Dispatcher:
             return
         if task.wait is None and (
             timeout := syscall_restart.timeout_of(
-                task.pid, registers.call, registers.arguments, space.code.memory
+                task.tid, registers.call, registers.arguments, space.code.memory
             )
         ):
             deadline = self._waiting_since(task) + timeout.nanoseconds
@@ -234,13 +235,13 @@ class Dispatcher:
     def _waiting_since(self, task: Task) -> int:
         """A time by which the thread had begun the system call that it was just stopped in."""
         stamp = task.area[Slot.STAMP] if task.area and task.log and not task.native_run else 0
-        return self._clock.time_of(stamp) if stamp else time.monotonic_ns()
+        return self._clock.time_of(stamp) if stamp else task.asleep_since or time.monotonic_ns()
 
     def _remainder(
         self, task: Task, space: Space, registers: Registers
-    ) -> syscall_restart.Remainder | None:
+    ) -> transfers.Remainder | None:
         scratch = task.area.thread_base + layout.VECTORS if task.area else 0
-        return syscall_restart.remainder_of(task.tid, registers, space.code.memory, scratch)
+        return transfers.remainder_of(task.tid, registers, space.code.memory, scratch)
 
     def _settle(
         self, task: Task, space: Space, registers: Registers, departure: Departure | None
@@ -248,6 +249,7 @@ class Dispatcher:
         task.stop_wanted = False
         self._end_native_run(task, registers)
         self._restart_interrupted_call(task, space, registers)
+        task.asleep_since = 0
         try:
             if not departure and self._is_in_critical_section(task, space, registers):
                 self._run_natively(task, registers, unsupported.RSEQ)
@@ -282,6 +284,10 @@ class Dispatcher:
             self._enter(task, space, *home, registers, remainder is not None)
 
     def _let_go(self, task: Task, space: Space, registers: Registers) -> None:
+        if task.wait and registers.restarting:
+            left = max(task.wait.deadline - time.monotonic_ns(), 0)
+            syscall_restart.shorten_timeout(task.tid, registers, left)
+            registers.give_to(task.tid)
         is_cut_short = space.view and self._remainder(task, space, registers)
         if is_cut_short and space.view and (area := self._caches.idle_area(task, space.view)):
             self._enter(task, space, space.view, area, registers, True)
@@ -372,6 +378,15 @@ class Dispatcher:
         if native_run and native_run.pc != registers.pc:
             self._output.write(Lost(time.monotonic_ns(), *task.ids, 1))
             self._output.warn(f"parts of {task.name} ran unrecorded, because {native_run.reason}")
+
+
+def _reopen_failed_call(task: Task, space: Space, registers: Registers) -> None:
+    """A thread may be woken for a signal that another takes. Then its call was interrupted."""
+    number = state_translation.failed_call(task.area, registers) if task.area else None
+    if number is not None and syscall_restart.fails_when_woken(
+        task.tid, number, registers.arguments, space.code.memory
+    ):
+        registers.call = number
 
 
 def _forks_among_threads(task: Task, space: Space, registers: Registers) -> bool:

@@ -15,6 +15,11 @@ def may_trace_anything() -> bool:
     return bool(int(procfs.status(os.getpid())["CapEff"], 16) & _CAP_SYS_PTRACE)
 
 
+def withholds_privileges() -> bool:
+    """Whether a setuid program would lose its privileges by being traced."""
+    return procfs.status(os.getpid())["NoNewPrivs"] == "0" and not may_trace_anything()
+
+
 def may_suspend_seccomp() -> bool:
     status = procfs.status(os.getpid())
     return bool(int(status["CapEff"], 16) & _CAP_SYS_ADMIN) and status.get("Seccomp", "0") == "0"

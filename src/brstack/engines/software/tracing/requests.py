@@ -5,7 +5,7 @@ from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Reason, Slot
 from brstack.engines.software.cache.view import CacheView
-from brstack.engines.software.tracing import unsupported
+from brstack.engines.software.tracing import privileges, unsupported
 from brstack.engines.software.tracing.doorbell import answer
 from brstack.engines.software.tracing.task import Release, Space, Task
 from brstack.engines.software.tracing.tracees import Tracees
@@ -35,7 +35,7 @@ def serve(task: Task, tracees: Tracees) -> None:
 def _answer(
     task: Task, space: Space, view: CacheView, area: ThreadArea, reason: int, tracees: Tracees
 ) -> None:
-    can_go_on = reason != Reason.EXPIRED
+    can_go_on = reason not in (Reason.EXPIRED, Reason.INTERRUPTED)
     if reason == Reason.SYSCALL:
         can_go_on = _is_harmless_call(task, space, area)
     elif reason >= Reason.MISS:
@@ -46,7 +46,7 @@ def _answer(
         task.log.return_from_handler()
     if can_go_on:
         answer(area.mailbox)
-    elif space.release is Release.NO:
+    elif space.release is Release.NO or reason == Reason.INTERRUPTED:
         area[Slot.REQUEST] = Reason.HELD
         task.passing = reason == Reason.SYSCALL
         task.interrupt()
@@ -73,6 +73,8 @@ def _translate(task: Task, space: Space, view: CacheView, area: ThreadArea, reas
 def _is_harmless_call(task: Task, space: Space, area: ThreadArea) -> bool:
     """Most changes of mappings touch no code, and the thread need not be stopped for them."""
     number, arguments = state_translation.waiting_call(area)
+    if number in syscalls.EXECUTING:
+        return not privileges.are_lost_by_call(task.tid, number, arguments, space.code.memory)
     if number not in _PLAIN_REMAPPING:
         return False
     if number == syscalls.MREMAP and arguments[3] & syscalls.MREMAP_FIXED:
@@ -80,5 +82,5 @@ def _is_harmless_call(task: Task, space: Space, area: ThreadArea) -> bool:
     space.note_call(number, arguments)
     return not any(
         space.touches_cache(changed) or space.code.forget(changed.start, changed.stop)
-        for changed in unsupported.changed_by_call(task.tid, number, (*arguments, 0))
+        for changed in unsupported.changed_by_call(task.tid, number, (*arguments, 0, 0))
     )

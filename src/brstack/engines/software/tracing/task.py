@@ -58,9 +58,6 @@ class Space:
         # Under bursts: the status that the last inspection saw, and why there may be no more.
         self.status: dict[str, str] = {}
         self.refusal = ""
-        # Under bursts: what tells whether its children come and go.
-        self.child_faults = self.forking_until = 0
-        self.was_looked_at = False
         # Under bursts: it has put something of its own where the cache was.
         self.has_lost_cache = False
         # Threads kept stopped until an injection or a move is over.
@@ -194,6 +191,8 @@ class Task:
     # While it is in a system call that we saw begin, the addresses which that may remap.
     changing: list[range] | None = None
     wait: Wait | None = None
+    # If it was asleep in a call with a timeout when it was seized, since when.
+    asleep_since: int = 0
     native_run: NativeRun | None = None
     stepping: Branch | None = None
     # Its stack pointer when a signal was last passed on: a handler runs on another.
@@ -215,7 +214,7 @@ class Task:
     def harm_of_stop(self) -> Harm:
         with suppress(OSError):
             if self.space:
-                return syscall_restart.harm_of_stop(self.pid, self.tid, self.space.code.memory)
+                return syscall_restart.harm_of_stop(self.tid, self.space.code.memory)
         return Harm.NONE
 
     def note_name(self, name: str, output: Output) -> None:

@@ -8,7 +8,7 @@ from brstack.engines.common import procfs
 from brstack.engines.common.output import Output
 from brstack.engines.software.backend import Registers, state_translation, syscalls
 from brstack.engines.software.cache.layout import Slot
-from brstack.engines.software.tracing import images, ptrace, unsupported
+from brstack.engines.software.tracing import images, privileges, ptrace, unsupported
 from brstack.engines.software.tracing.cache_manager import CacheManager
 from brstack.engines.software.tracing.file_writers import FileId, FileWriters, writable_descriptors
 from brstack.engines.software.tracing.identity import identity_of
@@ -143,7 +143,7 @@ class Tracees:
             if not self._has_command:
                 self._has_command = True
                 self._look_for_writers(pid, space)
-            if unsupported.loses_privileges(f"/proc/{pid}/exe"):
+            if privileges.are_lost(f"/proc/{pid}/exe"):
                 self._exec_untraced(task, space)
             elif reason := unsupported.of_program(pid, self.mode.is_continuous):
                 self._report_unrecorded(task, reason)
@@ -329,7 +329,7 @@ class Tracees:
         ptrace.resume(task.tid, until_syscall=True)
         os.waitid(os.P_PID, task.tid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         registers = Registers.of(task.tid)
-        unsupported.exec_again(task.tid, registers, space.code.memory)
+        privileges.exec_again(task.tid, registers, space.code.memory)
         registers.give_to(task.tid)
         self.detach(task)
 

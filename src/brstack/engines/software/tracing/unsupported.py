@@ -4,14 +4,11 @@ Each reason completes "... runs unrecorded, because".
 """
 
 import errno
-import os
-import stat
-from contextlib import suppress
 
 from brstack.engines.common import libc, procfs
-from brstack.engines.software.backend import Registers, machine_code, syscalls
+from brstack.engines.software.backend import syscalls
 from brstack.engines.software.cache.segment import NoSharedMemory
-from brstack.engines.software.tracing import images, permission, ptrace
+from brstack.engines.software.tracing import images, privileges, ptrace
 from brstack.engines.software.tracing.memory import Memory
 
 PRIVILEGED = "it gains privileges (setuid, setgid or file capabilities), which ptrace would deny it"
@@ -50,22 +47,6 @@ def explain(error: Exception | None) -> str:
     return str(error.strerror if isinstance(error, OSError) else error)
 
 
-def loses_privileges(path: str) -> bool:
-    """Whether the kernel would withhold this program's privileges while we trace it."""
-    with suppress(OSError):
-        file = os.stat(path)
-        setgid = stat.S_ISGID | stat.S_IXGRP
-        gains = (
-            (file.st_mode & stat.S_ISUID and file.st_uid != os.geteuid())
-            or (file.st_mode & setgid == setgid and file.st_gid != os.getegid())
-            or "security.capability" in os.listxattr(path)
-        )
-        if gains and not os.statvfs(path).f_flag & os.ST_NOSUID:
-            may_gain = procfs.status(os.getpid())["NoNewPrivs"] == "0"
-            return may_gain and not permission.may_trace_anything()
-    return False
-
-
 def of_program(tid: int, is_continuous: bool) -> str | None:
     with open(f"/proc/{tid}/exe", "rb", buffering=0) as program:
         if program.read(5) == b"\x7fELF\x01":
@@ -83,11 +64,17 @@ def borrows_memory(pid: int) -> bool:
     try:
         return libc.syscall(syscalls.KCMP, pid, process.parent, _KCMP_VM) == 0
     except OSError:
-        return procfs.schedule(pid)[0] < _YOUNG_NS
+        return may_exec_soon(pid, process)
 
 
-def of_call(number: int, arguments: tuple[int, ...], memory: Memory) -> str | None:
+def may_exec_soon(pid: int, process: procfs.Stat) -> bool:
+    return process.is_fresh_fork and procfs.schedule(pid)[0] < _YOUNG_NS
+
+
+def of_call(tid: int, number: int, arguments: tuple[int, ...], memory: Memory) -> str | None:
     option = arguments[0] % 2**32
+    if number in syscalls.EXECUTING:
+        return PRIVILEGED if privileges.are_lost_by_call(tid, number, arguments, memory) else None
     if number == syscalls.PRCTL:
         return _PRCTL_OPTIONS.get(option)
     if number == syscalls.SECCOMP and option < 2:
@@ -115,7 +102,7 @@ def clone_flags(number: int, arguments: tuple[int, ...], memory: Memory) -> int:
 
 def changed_by_call(tid: int, number: int, arguments: tuple[int, ...]) -> list[range]:
     """The addresses whose mappings a system call may change."""
-    start, size, third, fourth, fifth = arguments
+    start, size, third, fourth, fifth, _ = arguments
     if number not in syscalls.MAPPING or (
         number == syscalls.MMAP and not fourth & syscalls.MAP_FIXED
     ):
@@ -136,13 +123,3 @@ def changed_by_call(tid: int, number: int, arguments: tuple[int, ...]) -> list[r
     if number == syscalls.MREMAP and fourth & syscalls.MREMAP_FIXED:
         changed.append(range(fifth, fifth + third))
     return changed
-
-
-def exec_again(tid: int, registers: Registers, memory: Memory) -> None:
-    """Has a program that has just started run exec once more, with the same arguments."""
-    count = memory.words(registers.sp, 1)[0]
-    path = os.readlink(os.fsencode(f"/proc/{tid}/exe")) + b"\0"
-    memory.write(registers.sp - len(path), path)
-    memory.write(registers.pc, machine_code.FINAL_CALL)
-    arguments = registers.sp - len(path), registers.sp + 8, registers.sp + 8 * (count + 2)
-    registers.prepare_call(registers.pc, syscalls.EXECVE, arguments)

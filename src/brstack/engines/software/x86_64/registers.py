@@ -15,6 +15,7 @@ _NAMES = (
     *("rsi", "rdi", "call", "pc", "cs", "eflags", "sp", "ss", "fs_base", "gs_base"),
     *("ds", "es", "fs", "gs"),
 )
+ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
 _SIGNED = ("result", "call")
 
 
@@ -52,7 +53,10 @@ class Registers(ctypes.Structure):
 
     @property
     def arguments(self) -> tuple[int, ...]:
-        return self.rdi, self.rsi, self.rdx, self.r10, self.r8
+        return self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9
+
+    def set_argument(self, index: int, value: int) -> None:
+        setattr(self, ARGUMENTS[index], value)
 
     @property
     def is_64_bit(self) -> bool:

@@ -10,10 +10,10 @@ from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Reason
 from brstack.engines.software.x86_64 import service
 from brstack.engines.software.x86_64.assembler import Assembler, Template
+from brstack.engines.software.x86_64.registers import ARGUMENTS
 from brstack.engines.software.x86_64.state import STOLEN, Fixup, Flags, Log, Pc, saved_slot
 
 COMPARING = STOLEN | {"rax", "rcx"}
-TRANSFER_SAVED = ("rdi", "rsi", "rdx", "r10")
 
 # A pad follows its place, and the offset of the next pad's header in its bucket.
 PAD_HEADER = 16
@@ -153,8 +153,8 @@ def _system_calls(asm: Assembler) -> None:
 
 
 def _transfer(asm: Assembler) -> None:
-    """Finishes a read or write that a stop cut short, and returns the sum of both parts."""
-    saved = frozenset({"r11", "rax", "rcx", *TRANSFER_SAVED})
+    """Finishes a system call that a stop cut short, and returns the sum of both parts."""
+    saved = frozenset({"r11", "rax", "rcx", *ARGUMENTS})
     asm.afresh(pc=Pc.SLOT, saved=saved, log=Log.SLOT, fixup=Fixup.TRANSFER_AHEAD)
     asm("transfer:; syscall").now(fixup=Fixup.TRANSFER_RETURNED)
     asm(f"""
@@ -163,4 +163,4 @@ def _transfer(asm: Assembler) -> None:
     succeeded:
         mov rcx, gs:[TRANSFERRED]; lea rcx, [rcx+rax]; mov gs:[{saved_slot("rax")}], rcx
     """).now(fixup=Fixup.TRANSFER_SUMMED)
-    asm.restore("rax", "rcx", *TRANSFER_SAVED).now(saved=STOLEN)("mov r11, gs:[LOG]; jmp enter")
+    asm.restore("rax", "rcx", *ARGUMENTS).now(saved=STOLEN)("mov r11, gs:[LOG]; jmp enter")

@@ -3,6 +3,7 @@
 It publishes the log and rewinds it. Then it resumes, asks the supervisor, or leaves the cache.
 """
 
+import errno
 import mmap
 import resource
 
@@ -48,6 +49,7 @@ def assemble(asm: Assembler) -> None:
     have_pc:""").now(pc=Pc.SLOT)
     asm("mov eax, [rsi+8]; add rax, rdi; mov gs:[RESUME], rax; mov r10d, [rsi+12]")
     _classify_system_call(asm)
+    _notice_interruption(asm)
     _charge_time(asm)
     _end_system_call(asm)
     _publish(asm)
@@ -100,10 +102,11 @@ def _classify_system_call(asm: Assembler) -> None:
     asm(f"""
         cmp r10d, {Reason.SYSCALL}; jne classified
         lea rcx, [rip+syscall]; mov gs:[RESUME], rcx; mov rdx, rax
-        mov eax, {_NUMBER}
+        mov eax, {_NUMBER}; lea ecx, [rax+1]; mov gs:[CALL], rcx
     """)
     cases = dict.fromkeys(syscalls.WATCHED, "classified")
     cases |= dict.fromkeys(syscalls.SETTING_USER, "reported")
+    cases |= dict.fromkeys(syscalls.EXECUTING, "is_exec")
     cases |= {
         syscalls.RT_SIGRETURN: "is_sigreturn",
         syscalls.FORK: "starts_task",
@@ -128,7 +131,11 @@ def _classify_system_call(asm: Assembler) -> None:
     discards = "; ".join(f"cmp dword {_THIRD}, {each}; je remaps" for each in syscalls.DISCARDING)
     asm(f"""
         jmp ordinary
+    is_exec:
+        cmp dword [{_CONTROL}+{layout.CHECKS_EXEC}], 0; jne classified
+        jmp ordinary
     is_sigreturn:
+        mov qword gs:[CALL], 0
         cmp word [rsp+{_FRAME_CS}], 0x33; jne classified  # back to 32-bit code
         test dword [rsp+{_FRAME_FLAGS}], 0x100; jne classified  # back to single-stepping
         lea rax, [rip+sigreturn]; mov gs:[RESUME], rax
@@ -188,6 +195,17 @@ def _classify_system_call(asm: Assembler) -> None:
     """)
 
 
+def _notice_interruption(asm: Assembler) -> None:
+    """An ignored signal can wake one thread and stop another. The stamp stays the call's start."""
+    asm(f"""
+        cmp r10d, {Reason.RETURNED}; jne uninterrupted
+        cmp qword {_NUMBER}, {-errno.EINTR}; jne uninterrupted
+        cmp qword gs:[CALL], 0; je uninterrupted
+        mov r10d, {Reason.INTERRUPTED}; mov rdi, gs:[STAMP]; jmp ended
+    uninterrupted:
+    """)
+
+
 def _charge_time(asm: Assembler) -> None:
     """Leaves the TSC in rdi. System calls are not charged, and a long step was preempted."""
     asm(f"""
@@ -202,7 +220,7 @@ def _charge_time(asm: Assembler) -> None:
 def _end_system_call(asm: Assembler) -> None:
     asm(f"""
         cmp r10d, {Reason.RETURNED}; jne ended
-        mov qword gs:[REMAP_END], 0
+        mov qword gs:[REMAP_END], 0; mov qword gs:[CALL], 0
         cmp qword gs:[REPORTED_CALL], 0; je ended
         mov r10d, {Reason.REPORT}
     ended:

@@ -1,12 +1,13 @@
 """Moves a stopped thread between the program's own state and the state that it has in the cache."""
 
+import errno
 from typing import TYPE_CHECKING, NamedTuple
 
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea, signed
 from brstack.engines.software.cache.layout import Slot
-from brstack.engines.software.x86_64 import routines, service, syscalls, templates
-from brstack.engines.software.x86_64.registers import Registers
+from brstack.engines.software.x86_64 import service, syscalls, templates
+from brstack.engines.software.x86_64.registers import ARGUMENTS, Registers
 from brstack.engines.software.x86_64.state import SPILL, Fixup, Flags, Log, Pc, State, saved_slot
 from brstack.model.branch import BranchType
 
@@ -25,7 +26,7 @@ _OVERFLOW_FLAG = 0x800
 _LAHF_FLAGS = 0xD5
 _TRANSFERS = (Fixup.TRANSFER_AHEAD, Fixup.TRANSFER_RETURNED, Fixup.TRANSFER_SUMMED)
 _STACK_USE = {BranchType.IND_CALL.flags: 8, BranchType.RET.flags: -8}
-_ARGUMENTS = tuple(map(saved_slot, ("rdi", "rsi", "rdx", "r10")))
+_WAITING_ARGUMENTS = tuple(map(saved_slot, ARGUMENTS[:4]))
 # An answer to a request from its last stay would send a thread astray.
 _CLEARED = Slot.LOG, Slot.START, Slot.HEAD, Slot.TAIL, Slot.STOP, Slot.LEFT, Slot.REQUEST
 _CALL_SIZE = len(syscalls.INSTRUCTION)
@@ -45,7 +46,13 @@ class Departure(NamedTuple):
 
 def waiting_call(area: ThreadArea) -> tuple[int, tuple[int, ...]]:
     """The number and the first four arguments of the system call that a thread has asked about."""
-    return area[saved_slot("rax")] % 2**32, tuple(area[slot] for slot in _ARGUMENTS)
+    return area[saved_slot("rax")] % 2**32, tuple(area[slot] for slot in _WAITING_ARGUMENTS)
+
+
+def failed_call(area: ThreadArea, registers: Registers) -> int | None:
+    """For a thread that has just left: the call that gave it EINTR with no stop, if one has."""
+    has_failed = registers.call < 0 and registers.result == -errno.EINTR and area[Slot.CALL]
+    return area[Slot.CALL] - 1 if has_failed else None
 
 
 def reported_result(area: ThreadArea) -> int:
@@ -65,6 +72,7 @@ def enter(
         area[slot] = 0
     area[saved_slot("r10")], area[saved_slot("r11")] = registers.r10, registers.r11
     area[Slot.PROGRAM_BASE], area[Slot.PC] = registers.gs_base, registers.next_pc
+    area[Slot.CALL] = registers.restarting and registers.call + 1
     registers.gs_base = area.thread_base
     if registers.restarting:
         # The kernel backs up to our own syscall instruction, or runs a handler as it would.
@@ -78,8 +86,8 @@ def finish_transfer(
 ) -> None:
     """As `enter`, but first makes the thread's last call again, and adds up the two results."""
     area[Slot.TRANSFERRED], area[Slot.TRANSFER_CALL] = registers.result, registers.call
-    own = {name: getattr(registers, name) for name in ("rax", "rcx", *routines.TRANSFER_SAVED)}
-    for name, value in zip(routines.TRANSFER_SAVED, arguments, strict=True):
+    own = {name: getattr(registers, name) for name in ("rax", "rcx", *ARGUMENTS)}
+    for name, value in zip(ARGUMENTS, arguments, strict=True):
         setattr(registers, name, value)
     registers.result = registers.call
     enter(view, area, registers, "transfer")
