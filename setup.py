@@ -16,6 +16,8 @@ JOBS = len(os.sched_getaffinity(0))
 
 class BuildExtensions(build_ext):
     def run(self) -> None:
+        # As an option of setup(), this would be lost in an editable install.
+        self.parallel = JOBS
         # pip builds in a temporary folder, so the next `make` would compile everything again.
         if self.inplace:
             self.build_lib = "build/inplace"
@@ -59,8 +61,4 @@ if __name__ == "__main__":
         ["src/brstack/engines/emulator/plugin.c"],
         extra_compile_args=[*FLAGS, "-fvisibility=hidden"],
     )
-    setup(
-        ext_modules=[*cython_modules(), plugin],
-        cmdclass={"build_ext": BuildExtensions},
-        options={"build_ext": {"parallel": JOBS}},
-    )
+    setup(ext_modules=[*cython_modules(), plugin], cmdclass={"build_ext": BuildExtensions})
