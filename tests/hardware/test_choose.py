@@ -1,13 +1,15 @@
 """`--engine` and `doctor`, on this machine and on stand-ins for others."""
 
 import re
+import sys
 
 import pytest
 from support import pmu
-from support.synthetic import compile_program
+from support.synthetic import compile_program, stack, write_recording
 from support.tools import BRSTACK, brstack, needs_x86_64, run, tool
 
 import brstack as api
+from brstack.cli import doctor as doctor_command
 from brstack.engines import hardware
 from brstack.engines.choose import choose
 from brstack.engines.common.request import Request
@@ -30,6 +32,19 @@ def pretend(monkeypatch):
     hardware.plan_for.cache_clear()
 
 
+@pytest.fixture
+def trials(monkeypatch):
+    """Doctor's recordings give the stack that is set for (engine, period), or else a right one."""
+    stacks = {}
+
+    def record(command, output, *, engine, period, **options):
+        write_recording(output, stack(*stacks.get((engine, period), [api.Branch(16, 32, 0)])))
+        return api.RecordResult(0, (output,), 1, 0, engine)
+
+    monkeypatch.setattr(sys.modules[api.doctor.__module__], "record", record)
+    return stacks
+
+
 def test_auto_takes_the_first_engine_that_can_serve_and_says_which(pretend):
     pretend(pmu.host(depth=16), pmu.amd)
     notes = []
@@ -40,6 +55,17 @@ def test_auto_takes_the_first_engine_that_can_serve_and_says_which(pretend):
         choose(TRUE._replace(branch_filter=pmu.F.parse("in_tx")), "auto", notes.append)
 
 
+def test_a_period_alone_stays_exact_on_a_machine_with_lbr(pretend):
+    pretend(pmu.host(), pmu.accepts_all)
+    notes, request = [], TRUE._replace(period=101)
+    assert choose(request, "auto", notes.append).NAME == "software"
+    assert "counts taken branches exactly" in notes[0]
+    assert choose(request._replace(event="cycles"), "auto", print).NAME == "hardware"
+    assert choose(request, "hardware", print).describe(request).name == "cycles"
+    with pytest.raises(UnsupportedError, match="give -c an event"):
+        choose(request._replace(all_cpus=True), "auto", print)
+
+
 def test_a_named_engine_is_never_replaced(pretend):
     pretend(pmu.host(depth=16), pmu.amd)
     with pytest.raises(UnsupportedError, match="only 16 branches"):
@@ -48,7 +74,7 @@ def test_a_named_engine_is_never_replaced(pretend):
         choose(TRUE, "magic", print)
 
 
-def test_doctor_tells_what_power9_does_in_software_and_what_needs_permission(pretend):
+def test_doctor_tells_what_power9_does_in_software_and_what_needs_permission(pretend, trials):
     filters, permission = pmu.power(9), pmu.unprivileged(2)
     pretend(pmu.host("ppc64le", None), lambda *asked: permission(*asked) or filters(*asked))
     found = {f.subject: f[2:] for f in api.doctor() if f.area == "hardware"}
@@ -57,6 +83,16 @@ def test_doctor_tells_what_power9_does_in_software_and_what_needs_permission(pre
     assert not found["-j stack"][0]
     assert "perf_event_paranoid=1" in found["kernel code (-j k)"][1]
     assert "perf_event_paranoid=0" in found["every CPU (-a)"][1]
+
+
+def test_doctor_says_no_to_an_engine_that_starts_but_gives_no_branches(pretend, trials, capsys):
+    pretend(pmu.host(), pmu.accepts_all)
+    trials["hardware", None] = trials["software", None] = []
+    assert doctor_command.run(None) == 0
+    report = capsys.readouterr().out
+    assert len(re.findall("user code +no +a trial recording has no branches", report)) == 2
+    assert re.search(r"exact mode \(-c\) +yes", report)
+    assert report.endswith("give `brstack record --engine software -c N`.\n")
 
 
 def test_doctor_agrees_with_perf_and_with_record(tmp_path):

@@ -1,10 +1,13 @@
 """What this machine can record, and for each thing that it cannot, the cause and the fix."""
 
-import os
+import subprocess
+import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from brstack.api.open import Recording
 from brstack.api.record import record
 from brstack.engines import hardware
 from brstack.engines.choose import checked_engine
@@ -20,13 +23,18 @@ _F = BranchFilter
 _USER = Request(command=("true",), branch_filter=_F.ANY | _F.U)
 _KERNEL = _USER._replace(branch_filter=_F.ANY | _F.K)
 _OPTIONAL = KINDS & ~_F.ANY | _F.STACK | _F.ABORT_TX | _F.IN_TX | _F.NO_TX | _F.COUNTER
+# It runs for a set CPU time, so that a quick machine takes as many samples as a slow one.
+_SPIN = sys.executable, "-ISc", "import time\nwhile time.process_time() < 0.2: [0] * 9999"
 
 # Each tool's Debian package.
 _TOOLS = {"llvm-bolt": "bolt-19", "llvm-profgen": "llvm-19", "create_gcov": "autofdo"}
 
 
 class Finding(NamedTuple):
-    """`area` is an engine's name or `tools`. If it does not work, `detail` has cause and fix."""
+    """Whether one thing works on this machine. If it does not, `detail` has the cause and the fix.
+
+    `area` is an engine's name, or `tools`.
+    """
 
     area: str
     subject: str
@@ -35,34 +43,35 @@ class Finding(NamedTuple):
 
 
 def doctor() -> list[Finding]:
-    """Asks each engine and the kernel. No file is written."""
+    """Tries each engine on a short program, and looks for the optimisers. No file is left."""
     return [*_hardware(), *_software(), *_emulator(), *_tools()]
 
 
 def _hardware() -> Iterator[Finding]:
-    user = _try("hardware", "user code", _USER)
+    user = _record_trial("hardware", "user code", _SPIN)
     yield user
     if not user.works:
         return
-    yield _try("hardware", "kernel code (-j k)", _KERNEL)
-    yield _try("hardware", "every CPU (-a)", _USER._replace(all_cpus=True))
+    yield _ask("hardware", "kernel code (-j k)", _KERNEL)
+    yield _ask("hardware", "every CPU (-a)", _USER._replace(all_cpus=True))
     for kind in _OPTIONAL:
         request = _USER._replace(branch_filter=_F.parse(f"{kind.words},u"))
-        finding = _try("hardware", f"-j {kind.words}", request)
+        finding = _ask("hardware", f"-j {kind.words}", request)
         if finding.works and kind in hardware.plan_for(request).software_filter:
             finding = finding._replace(detail="filtered in software")
         yield finding
 
 
 def _software() -> Iterator[Finding]:
-    user = _try("software", "user code", _USER)
-    if user.works:
-        user = _record_nothing(user)
-    yield user
-    if user.works:
+    bursts = _record_trial("software", "user code", _SPIN, frequency=200)
+    exact = _record_trial("software", "exact mode (-c)", ("/bin/sh", "-c", ":"), period=1000)
+    yield bursts
+    if exact.detail != bursts.detail or exact.works:
+        yield exact
+    if bursts.works or exact.works:
         obstacle = attach_obstacle()
         yield Finding("software", "a running process (-p)", obstacle is None, obstacle or "")
-        yield _try("software", "kernel code (-j k)", _KERNEL)
+        yield _ask("software", "kernel code (-j k)", _KERNEL)
 
 
 def _emulator() -> Iterator[Finding]:
@@ -75,14 +84,37 @@ def _emulator() -> Iterator[Finding]:
             yield Finding("emulator", subject, False, str(error))
 
 
-def _record_nothing(finding: Finding) -> Finding:
-    """Only a real attempt shows a seccomp filter or a security module that forbids ptrace."""
-    with warnings.catch_warnings(action="ignore"):
-        try:
-            record(["/bin/sh", "-c", ":"], os.devnull, period=1000, engine=finding.area)
-        except BrstackError as error:
-            return finding._replace(works=False, detail=str(error))
-    return finding
+def _record_trial(
+    engine: str,
+    subject: str,
+    command: tuple[str, ...],
+    period: int | None = None,
+    frequency: int | None = None,
+) -> Finding:
+    """Records for real, which alone shows a sandbox's refusal or a buffer that stays empty."""
+    try:
+        checked_engine(engine, _USER)
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            result = record(
+                command,
+                f"{folder}/perf.data",
+                branch_filter=_USER.branch_filter,
+                period=period,
+                frequency=frequency,
+                engine=engine,
+                stdin=subprocess.DEVNULL,
+            )
+            with Recording(result.path) as recording:
+                has_branches = any(sample.branches for sample in recording)
+    except (BrstackError, OSError) as error:
+        return Finding(engine, subject, False, str(error))
+    if result.status:
+        return Finding(engine, subject, False, f"a trial program ended with status {result.status}")
+    if not has_branches:
+        why = f" ({said[0].message})" if said else ""
+        return Finding(engine, subject, False, f"a trial recording has no branches{why}")
+    return Finding(engine, subject, True)
 
 
 def _tools() -> Iterator[Finding]:
@@ -91,7 +123,8 @@ def _tools() -> Iterator[Finding]:
         yield Finding("tools", name, bool(found), found or f"not on PATH: install {package}")
 
 
-def _try(engine: str, subject: str, request: Request) -> Finding:
+def _ask(engine: str, subject: str, request: Request) -> Finding:
+    """Whether the engine would take the request. The hardware engine asks the kernel."""
     try:
         checked_engine(engine, request)
     except UnsupportedError as error:

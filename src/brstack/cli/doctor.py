@@ -1,10 +1,13 @@
-"""`brstack doctor`"""
+"""`brstack doctor`: prints what this machine can record, and how to mend what it cannot."""
 
 import argparse
 import os
 import textwrap
 
-from brstack.api.doctor import doctor
+from brstack.api.doctor import Finding, doctor
+from brstack.engines.choose import choose
+from brstack.engines.common.request import Request
+from brstack.model.errors import BrstackError
 
 EXAMPLES = """
 brstack doctor
@@ -27,14 +30,24 @@ def run(arguments: argparse.Namespace) -> int:
             head = f"  {subject:{_SUBJECT_WIDTH}}{'yes' if works else 'no':5}"
             lines = textwrap.wrap(detail, 100 - len(head), break_on_hyphens=False)
             print((head + f"\n{' ' * len(head)}".join(lines)).rstrip())
-    native = (
-        f for f in findings if f.area != "emulator" or f.subject == f"{system.machine} programs"
-    )
-    engine = next((f.area for f in native if f.works and f.area != "tools"), None)
-    if engine == "emulator":
-        print("\nOnly `brstack record --engine emulator` can record.")
-    elif engine:
-        print(f"\n`brstack record` will use the {engine} engine.")
-    else:
+    options = _working_options(findings, system.machine)
+    if not options:
         print("\nNothing can record.")
-    return 0 if engine else 1
+    elif (default := _default_engine()) in options:
+        print(f"\n`brstack record` will use the {default} engine.")
+    else:
+        print(f"\nTo record, give `brstack record --engine {options[0]}`.")
+    return 0 if options else 1
+
+
+def _working_options(findings: list[Finding], machine: str) -> list[str]:
+    """What may follow `--engine`, to record one of this machine's own programs."""
+    extra = {"user code": "", "exact mode (-c)": " -c N", f"{machine} programs": ""}
+    return [f.area + extra[f.subject] for f in findings if f.works and f.subject in extra]
+
+
+def _default_engine() -> str:
+    try:
+        return choose(Request(command=("true",)), "auto", lambda note: None).NAME
+    except BrstackError:
+        return ""

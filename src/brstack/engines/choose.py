@@ -1,4 +1,4 @@
-"""Picks the engine that will serve a request."""
+"""Picks the engine that will record: the one that the user named, or the best that can."""
 
 import importlib
 from typing import Protocol, cast
@@ -9,10 +9,11 @@ from brstack.model.errors import UnsupportedError, UsageError
 
 ENGINE_NAMES = ("auto", "hardware", "software", "emulator")
 _IN_ORDER_OF_PREFERENCE = ("hardware", "software", "emulator")
+_NOT_EXACT = "it cannot count taken branches exactly, so give -c an event, such as -e cycles"
 
 
 class Engine(Protocol):
-    """What each engine's package offers."""
+    """One way to record branches. Each engine's package is itself an object of this shape."""
 
     NAME: str
 
@@ -27,19 +28,21 @@ class Engine(Protocol):
 
 
 class Tracer(Engine, Protocol):
-    """An engine whose `check` has passed a request for a complete trace."""
+    """An engine that records every branch, once `check` has passed a request for that."""
 
     def trace(self, request: Request, sink: TraceSink, notify: Notify) -> int:
         """As `record`, but the runs are TRACED ones."""
 
 
 class Emulator(Tracer, Protocol):
+    """An engine that runs the command on a machine other than this one."""
+
     def system(self, request: Request) -> tuple[str, str]:
         """What `uname -m` and `uname -r` give the command. The second is empty for the host's."""
 
 
 def choose(request: Request, name: str, notify: Notify) -> Engine:
-    """An engine whose `check` has passed. `auto` takes the first, and says which."""
+    """The named engine, if it can honour the request. `auto` takes the first that can."""
     if name not in ENGINE_NAMES:
         raise UsageError(f"unknown engine {name!r}; the engines are {', '.join(ENGINE_NAMES)}")
     if name != "auto":
@@ -48,7 +51,7 @@ def choose(request: Request, name: str, notify: Notify) -> Engine:
         engine = checked_engine("emulator", request)
         notify(f"using the emulator engine, because of {reason}")
         return engine
-    refusals = []
+    refusals, why = [], ""
     for candidate in _IN_ORDER_OF_PREFERENCE:
         if request.complete and candidate == "hardware":
             continue  # Intel PT drops data when it overflows, so it has to be asked for
@@ -58,14 +61,20 @@ def choose(request: Request, name: str, notify: Notify) -> Engine:
             engine = checked_engine(candidate, request)
         except UnsupportedError as error:
             refusals.append(f"{candidate}: {error}")
-        else:
-            why = " (`brstack doctor` says why)" if refusals else ""
-            notify(f"using the {candidate} engine{why}")
-            return engine
+            why = why or " (`brstack doctor` says why)"
+            continue
+        if candidate == "hardware" and request.period and not request.event:
+            # A period that suits exact mode would be a storm of interrupts if it counted cycles.
+            refusals.append(f"hardware: {_NOT_EXACT}")
+            why = ", because -c without -e counts taken branches exactly"
+            continue
+        notify(f"using the {candidate} engine{why}")
+        return engine
     raise UnsupportedError("no engine can record this; " + "; ".join(refusals))
 
 
 def checked_engine(name: str, request: Request) -> Engine:
+    """That engine, or an UnsupportedError that says why it cannot honour the request."""
     if name != "emulator" and (reason := _needs_emulator(request)):
         raise UnsupportedError(f"only the emulator engine can record this, because of {reason}")
     if name != "software" and not request.inherit:
@@ -77,7 +86,7 @@ def checked_engine(name: str, request: Request) -> Engine:
 
 
 def _needs_emulator(request: Request) -> str:
-    """The reason, if there is one."""
+    """The part of the request that only the emulator can honour, or an empty string."""
     options = request.kernel, request.sysroot, request.copies, request.kernel_arguments
     for name, value in zip(("--kernel", "--sysroot", "--copy", "--append"), options, strict=True):
         if value == "" and name != "--append":
