@@ -128,7 +128,7 @@ def test_a_real_recording_starts_where_and_when_perf_says(name):
 
 def test_the_hardware_engine_has_perf_record_and_keeps_a_trace_file(p, tmp_path):
     recorded = perf_data(p, aux(psb(time=10) + spin(p, 3)))
-    script = f'#!/bin/sh\necho "$@" > {tmp_path}/said\ncp {recorded} "${{4#*=}}"\nshift 5\n"$@"'
+    script = f'#!/bin/sh\necho "$@" > {tmp_path}/said\ncp {recorded} "${{4#*=}}"\nshift 6\n"$@"'
     (tmp_path / "perf").write_text(script)
     (tmp_path / "perf").chmod(0o755)
     main = (

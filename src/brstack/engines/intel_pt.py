@@ -1,6 +1,8 @@
 """Traces with Intel PT: the installed perf records it, and its packets are then decoded."""
 
+import mmap
 import os
+import resource
 import shutil
 import signal
 import tempfile
@@ -8,7 +10,7 @@ import time
 from collections.abc import Iterator
 from itertools import takewhile
 
-from brstack.engines.common import launch
+from brstack.engines.common import launch, procfs
 from brstack.engines.common.output import Output
 from brstack.engines.common.request import Notify, Request, Sink
 from brstack.formats.detect import reader_for
@@ -22,6 +24,9 @@ from brstack.symbols.spaces import AddressSpaces
 
 NAME = "hardware"
 PMU = "/sys/bus/event_source/devices/intel_pt"
+# The sizes of each CPU's two buffers: for mappings and switches, and at most for packets.
+_SIDE_BAND_SIZE, _LARGEST_AUX_SIZE = 256 << 10, 4 << 20
+_CAP_IPC_LOCK = 1 << 14
 
 
 def check(request: Request) -> None:
@@ -61,10 +66,30 @@ def trace(request: Request, sink: Sink, notify: Notify) -> int:
 
 def perf_command(request: Request, path: str) -> tuple[str, ...]:
     words = ["perf", "record", "--event=intel_pt//u", "--no-buildid-cache", f"--output={path}"]
+    words.append(f"--mmap-pages={_SIDE_BAND_SIZE >> 10}K,{_aux_size() >> 10}K")
     if request.pids:
         words.append(f"--pid={','.join(map(str, request.pids))}")
     command = ("sleep", str(request.duration)) if request.duration else request.command
     return (*words, "--", *command) if command else tuple(words)
+
+
+def _aux_size() -> int:
+    """The largest packet buffer that this user may lock on every CPU.
+
+    Left to itself, perf gives an ordinary user 128 KiB, which fills in about a millisecond.
+    """
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    may_lock_all = int(procfs.status(os.getpid())["CapEff"], 16) & _CAP_IPC_LOCK
+    if may_lock_all or limit == resource.RLIM_INFINITY or _setting("paranoid") < 0:
+        return _LARGEST_AUX_SIZE
+    allowed = (_setting("mlock_kb") << 10) + limit // (os.cpu_count() or 1)
+    room = max(allowed - _SIDE_BAND_SIZE - mmap.PAGESIZE, 2 * mmap.PAGESIZE)
+    return min(1 << room.bit_length() - 1, _LARGEST_AUX_SIZE)
+
+
+def _setting(name: str) -> int:
+    with open(f"/proc/sys/kernel/perf_event_{name}") as file:
+        return int(file.read())
 
 
 def _run(arguments: tuple[str, ...]) -> int:
