@@ -84,10 +84,12 @@ from brstack import BranchType as T
 from brstack.formats.perf_data.writer import Writer
 words, output, program = (sys.argv[sys.argv.index(flag) + 1] for flag in ("-j", "-o", "--"))
 words = {words}
-brstack.record([program], output + ".right", branch_filter=words, period=100003)
+brstack.record([program], output + ".right", branch_filter=words, period=10007)
 with brstack.open(output + ".right") as recording:
     writer = Writer(output, recording.description)
-    runs = [run._replace(branches=tuple({stack})) for run in recording]
+    runs = list(recording)
+first = runs[0].time
+runs = [run._replace(branches=tuple({stack})) for run in runs]
 writer.write(brstack.RunBatch.from_runs(runs))
 writer.close()
 """
@@ -113,6 +115,12 @@ writer.close()
         ),
         ("drops: branch_bench", "any", "words", "b for b in run.branches if b.type != T.IND"),
         ("drops: .* missing from a stack", "any", "words", "run.branches[:9] + run.branches[10:]"),
+        (
+            r"stale: only the first stacks are wrong \(invents: 0x10 -> 0x20 [^;]*$",
+            "any",
+            "words",
+            "[brstack.Branch(16, 32, 0)] * (run.time == first) + list(run.branches)",
+        ),
         ("drops: no ", "cond", "words", "()"),
         ("invents: ", "any", "words", "b._replace(source=b.source + 1) for b in run.branches"),
         ("has returned", "stack", "'any_call,u'", "run.branches"),
@@ -127,7 +135,7 @@ def test_a_wrong_recorder_fails(complaint, kinds, words, stack, tmp_path):
         "selftest", "--engine", "perf", "--only", f"branches {kinds},u", check=False, env=env
     )
     assert done.returncode == (complaint is not None)
-    assert re.search(f"fail  .*{complaint}" if complaint else "1 passed, 0 failed", done.stdout)
+    assert re.search(f"(?m)fail  .*{complaint}" if complaint else "1 passed, 0 failed", done.stdout)
 
 
 @needs_x86_64

@@ -116,14 +116,14 @@ def test_real_records_come_out_as_perf_reads_them(tmp_path, name, words):
     assert stacks_by_perf(tmp_path / "perf.data") == expected
 
 
-@pytest.mark.parametrize("generation", [9, 10])
-def test_every_combination_of_filters_works_on_power(tmp_path, generation):
+@pytest.mark.parametrize(("generation", "is_strict"), [(9, False), (10, False), (10, True)])
+def test_every_combination_of_filters_works_on_power(tmp_path, generation, is_strict):
     program, entries = power.build(tmp_path)
     kinds = ("any", "any_call", "any_ret", "cond", "ind_call")
     on = pmu.host("ppc64le", None, f"POWER{generation}")
     for size in range(1, len(kinds) + 1):
         for words in map(",".join, itertools.combinations(kinds, size)):
-            plan = pmu.plan(f"{words},u,save_type", on, pmu.power(generation))
+            plan = pmu.plan(f"{words},u,save_type", on, pmu.power(generation, is_strict))
             attr = plan.events[0].attr
             applied = pmu.power_applies(attr.branch_sample_type, generation)
             recorded = stack(*(entries[label] for label in power.selected(applied.words)))
@@ -144,6 +144,12 @@ def test_a_mapping_seen_late_on_one_cpu_comes_before_the_samples_of_another(tmp_
     pipeline.finish()
     assert isinstance(sink[0], Mapping)
     assert [(run.time, len(run.branches)) for run in sink.runs()] == [(15, 0), (20, 2), (30, 0)]
+
+
+def test_an_oldest_entry_that_lost_its_source_is_left_out():
+    plan = pmu.plan("any,u", pmu.host("ppc64le"), pmu.power(10))
+    pass_through(plan, [sample(plan, stack((0, 16), (20, 32), (0, 48)))], sink := Collector())
+    assert [entry[:2] for entry in sink.runs()[0].branches] == [(20, 32), (0, 48)]
 
 
 def test_throttling_is_reported():

@@ -92,7 +92,7 @@ def test_what_the_hardware_takes_is_not_filtered_again():
     plan = pmu.plan("any_call,cond,u")
     assert plan.events[0].attr.branch_sample_type == F.ANY_CALL | F.COND | F.U
     assert plan.software_filter == F.ANY | F.U
-    assert plan.compromises == ()
+    assert plan.fallbacks == ()
 
 
 def test_refused_extras_are_done_in_software():
@@ -105,7 +105,38 @@ def test_a_refused_kind_records_any_and_says_so():
     plan = pmu.plan("ind_jmp,u", probe=pmu.refusing(F.IND_JMP))
     assert plan.events[0].attr.branch_sample_type == F.ANY | F.U | F.SAVE_TYPE
     assert plan.software_filter == plan.description.branch_filter == F.IND_JMP | F.U
-    assert "ind_jmp in software" in plan.compromises[0]
+    assert "ind_jmp in software" in plan.fallbacks[0]
+
+
+@pytest.mark.parametrize("words", ["ind_call", "call", "call,ind_call"])
+def test_power_picks_calls_out_of_any_call_and_never_trusts_ind_call(words):
+    plan = pmu.plan(f"{words},u", POWER10, pmu.power(10))
+    assert plan.events[0].attr.branch_sample_type & ~F.SAVE_TYPE == F.ANY_CALL | F.U
+    assert plan.software_filter == F.parse(f"{words},u")
+
+
+def test_zen_3_samples_on_its_own_event_with_a_fixed_period(tmp_path):
+    def brs(event, tid):
+        attr = event.attr
+        is_plain = attr.branch_sample_type & ~(F.U | F.K | F.HV) == F.ANY
+        is_fixed = "freq" not in as_perf_prints(event.pack())
+        return (
+            0 if (attr.type, attr.config) == (4, 0xC4) and is_plain and is_fixed else errno.EINVAL
+        )
+
+    files = {"type": 4, "caps/branches": 16, "format/event": "config:0-7,32-35"}
+    lay_out(tmp_path, BARE)
+    lay_out(tmp_path / DEVICES / "cpu", files | {"events/branch-brs": "event=0xc4"})
+    zen_3 = host.discover(str(tmp_path))
+    plan = pmu.plan("any_call,u", zen_3, brs)
+    sampled = plan.description
+    assert (sampled.name, sampled.period, sampled.frequency) == ("branch-brs", 100_003, None)
+    assert plan.software_filter == F.ANY_CALL | F.U
+    assert pmu.plan("any", zen_3, brs, period=5003).description.period == 5003
+    with pytest.raises(UnsupportedError, match="give -c, not -F"):
+        pmu.plan("any", zen_3, brs, frequency=999)
+    with pytest.raises(UnsupportedError, match=r"refuses cycles.*try -e branch-brs"):
+        pmu.plan("any", zen_3, brs, event="cycles")
 
 
 def test_an_older_kernel_and_a_lower_precision():
@@ -121,7 +152,7 @@ def test_nothing_is_narrowed_in_silence():
     plan = pmu.plan("any", pmu.host(highest_frequency=1000), pmu.unprivileged(2))
     assert plan.description.frequency == 1000
     assert not plan.sees_kernel
-    assert "1000 Hz" in plan.compromises[0] and "user code only" in plan.compromises[1]
+    assert "1000 Hz" in plan.fallbacks[0] and "user code only" in plan.fallbacks[1]
 
 
 def failing(error):
@@ -134,9 +165,9 @@ POWER10 = pmu.host("ppc64le", None, "POWER10")
 @pytest.mark.parametrize(
     ("words", "on", "probe", "fields", "message"),
     [
-        ("any,k", None, pmu.unprivileged(2), {}, "paranoid is 2.*paranoid=1"),
+        ("any,k", None, pmu.unprivileged(2), {}, "is 2.*paranoid=1.*CAP_PERFMON$"),
         ("any", None, pmu.unprivileged(2), {"all_cpus": True}, "paranoid=0"),
-        ("any", pmu.host(paranoid=3), pmu.unprivileged(3), {}, "is 3.*paranoid=2"),
+        ("any", pmu.host(paranoid=3), pmu.unprivileged(3), {}, "=2.*CAP_SYS_ADMIN$"),
         ("any", pmu.host(has_seccomp_filter=True), failing(errno.EPERM), {}, "seccomp.*PERFMON"),
         ("any", pmu.host(paranoid=-1), failing(errno.EACCES), {}, "security module"),
         ("any", pmu.host(is_guest=True), failing(errno.EOPNOTSUPP), {}, "virtual machine's PMU"),
@@ -147,6 +178,7 @@ POWER10 = pmu.host("ppc64le", None, "POWER10")
         ("any", pmu.host(depth=16), pmu.amd, {"depth": 32}, "only 16 branches"),
         ("any,no_tx", POWER10, pmu.power(10), {}, "no no_tx branch filter"),
         ("any,k", POWER10, pmu.power(10), {}, "only user branches"),
+        ("any", POWER10, pmu.power(10), {"event": "cycles:k"}, "only user branches"),
         ("any", None, pmu.amd, {"event": "cpu-clock"}, "no branch stack"),
     ],
 )

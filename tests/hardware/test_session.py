@@ -18,37 +18,8 @@ import brstack
 from brstack.engines.hardware import existing
 from brstack.model.events import Comm, Lost
 
-# Two threads in each of two processes spin for the given processor time, and report their ids.
-SPINNER = r"""
-#define _GNU_SOURCE
-#include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/wait.h>
-#include <time.h>
-#include <unistd.h>
-double seconds;
-void *spin(void *unused) {
-  struct timespec now;
-  dprintf(1, "%d\n", gettid());
-  do {
-    for (volatile int i = 0; i < 300000; i++);
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  } while (now.tv_sec + now.tv_nsec / 1e9 < seconds);
-  return 0;
-}
-int main(int argc, char **argv) {
-  pthread_t thread;
-  seconds = atof(argv[1]);
-  if (argc == 2) fork();
-  pthread_create(&thread, 0, spin, 0);
-  spin(0);
-  pthread_join(thread, 0);
-  wait(0);
-  return 3;
-}
-"""
 HERE = Path(__file__).parent
+SPINNER = (HERE / "spinner.c").read_text()
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(HERE.parent)}
 
 

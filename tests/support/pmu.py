@@ -37,9 +37,13 @@ def power_applies(wanted, generation):
     return first if first and first & supported else None
 
 
-def power(generation):
+def power(generation, is_strict=False):
+    """A strict driver, such as Debian 12's, refuses every word but the levels and one kind."""
+
     def probe(event, tid):
-        return 0 if power_applies(event.attr.branch_sample_type, generation) else errno.EOPNOTSUPP
+        words = event.attr.branch_sample_type & ~(F.U | F.K | F.HV)
+        applied = power_applies(words, generation)
+        return 0 if applied and (applied == words or not is_strict) else errno.EOPNOTSUPP
 
     return probe
 

@@ -1,4 +1,4 @@
-"""`brstack selftest`"""
+"""`brstack selftest`: checks a recorder and prints the outcomes, or just runs one workload."""
 
 import argparse
 import os

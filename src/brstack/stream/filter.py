@@ -179,6 +179,8 @@ class RunFilter:
             entry: Entry = entries[index]
             if not self._is_at_wanted_level(entry):
                 continue
+            if index == 0 and not entry.source and 0 < entry.target < self._kernel_start:
+                continue  # POWER's buffer ended between a branch's target and its source
             state: uint64_t = _IN_TX if entry.flags & _IN_TRANSACTION else _NO_TX
             if self._transactions and not self._transactions & state:
                 continue

@@ -29,13 +29,14 @@ def record(request: Request, sink: Sink, notify: Notify) -> int:
     from brstack.engines.hardware.session import run
 
     plan = plan_for(request)
-    for compromise in plan.compromises:
-        warn(compromise)
+    for fallback in plan.fallbacks:
+        warn(fallback)
     return run(request, plan, sink)
 
 
 @cache
 def plan_for(request: Request) -> "Plan":
+    """How this machine would record the request. Raises UnsupportedError if it cannot."""
     this_host = host.discover()
 
     from brstack.engines.hardware.kernel import probe

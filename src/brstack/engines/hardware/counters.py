@@ -1,4 +1,4 @@
-"""The open events of a recording: one for each thread on each CPU, and one ring for each CPU."""
+"""Opens a recording's perf events, and maps the ring buffers that the kernel writes samples to."""
 
 import errno
 import mmap
@@ -17,6 +17,8 @@ RING_SIZE = 1 << 21
 
 
 class Counters:
+    """A recording's open events: one for each thread on each CPU. Each CPU's share one ring."""
+
     def __init__(
         self, events: Sequence[KernelAttr], tids: Sequence[int], ring_size: int = RING_SIZE
     ) -> None:

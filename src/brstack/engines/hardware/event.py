@@ -18,8 +18,8 @@ _SYNTAX = re.compile(
 )
 
 
-class Counter(NamedTuple):
-    """How one PMU encodes the event."""
+class Encoding(NamedTuple):
+    """The numbers in a perf_event_attr that select an event on one PMU."""
 
     pmu: Pmu
     type: int
@@ -29,10 +29,13 @@ class Counter(NamedTuple):
 
 
 class Trigger(NamedTuple):
-    """`precisions` are the values of precise_ip to try, best first."""
+    """The event that triggers samples, such as `cycles:u`, with an encoding for each kind of core.
+
+    `precisions` are the values of precise_ip to try, best first.
+    """
 
     name: str
-    counters: tuple[Counter, ...]
+    encodings: tuple[Encoding, ...]
     levels: BranchFilter
     precisions: tuple[int, ...]
 
@@ -49,19 +52,19 @@ def parse_event(text: str, pmus: tuple[Pmu, ...]) -> Trigger:
         if not chosen:
             names = ", ".join(pmu.name for pmu in pmus)
             raise UnsupportedError(f"{match['pmu']} is not a core PMU here; there is {names}")
-        counters = [_from_terms(match["terms"], chosen[0])]
+        encodings = [_from_terms(match["terms"], chosen[0])]
     else:
-        counters = [_from_name(match["name"], pmu, len(pmus) > 1) for pmu in pmus]
+        encodings = [_from_name(match["name"], pmu, len(pmus) > 1) for pmu in pmus]
     levels = BranchFilter(sum(level for letter, level in _LEVELS.items() if letter in modifiers))
     precisions = (3, 2, 1, 0) if "P" in modifiers else (modifiers.count("p"),)
-    return Trigger(text, tuple(counters), levels, precisions)
+    return Trigger(text, tuple(encodings), levels, precisions)
 
 
-def _from_name(name: str, pmu: Pmu, is_hybrid: bool) -> Counter:
+def _from_name(name: str, pmu: Pmu, is_hybrid: bool) -> Encoding:
     if name in _GENERIC:
-        return Counter(pmu, _HARDWARE, _GENERIC[name] | (pmu.type << 32 if is_hybrid else 0))
+        return Encoding(pmu, _HARDWARE, _GENERIC[name] | (pmu.type << 32 if is_hybrid else 0))
     if re.fullmatch(r"r[0-9a-fA-F]{1,16}", name):
-        return Counter(pmu, pmu.type, int(name[1:], 16))
+        return Encoding(pmu, pmu.type, int(name[1:], 16))
     if name in ("cpu-clock", "task-clock"):
         raise UnsupportedError(f"the kernel gives {name} no branch stack: use -e cycles")
     if not read_setting(f"{pmu.folder}/events/{name}"):
@@ -72,7 +75,7 @@ def _from_name(name: str, pmu: Pmu, is_hybrid: bool) -> Counter:
     return _from_terms(name, pmu)
 
 
-def _from_terms(terms: str, pmu: Pmu) -> Counter:
+def _from_terms(terms: str, pmu: Pmu) -> Encoding:
     words = dict.fromkeys(_CONFIGS, 0)
     for term in terms.split(","):
         for part in (read_setting(f"{pmu.folder}/events/{term}") or term).split(","):
@@ -82,7 +85,7 @@ def _from_terms(terms: str, pmu: Pmu) -> Counter:
             if word not in words:
                 raise UsageError(f"{pmu.name} has no event or field {field!r}")
             words[word] |= _deposit(part, value or "1", number_list(bits))
-    return Counter(pmu, pmu.type, *words.values())
+    return Encoding(pmu, pmu.type, *words.values())
 
 
 def _format_of(field: str, pmu: Pmu) -> str:

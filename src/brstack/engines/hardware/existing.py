@@ -1,4 +1,7 @@
-"""Describes what was there before the recording began, of which the kernel sends no word."""
+"""Synthesizes events for the threads and mappings that were there before the recording began.
+
+The kernel reports only changes, so these come from /proc, as in perf.
+"""
 
 import contextlib
 import os

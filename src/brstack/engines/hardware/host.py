@@ -6,11 +6,15 @@ from typing import NamedTuple
 
 from brstack.model.errors import UnsupportedError
 
+BRS_EVENT = "branch-brs"
 _RAW = 4
 
 
 class Pmu(NamedTuple):
-    """The unit of one kind of core. `depth` and `model` are empty if the driver does not say."""
+    """The performance monitoring unit of one kind of core, as its driver describes it.
+
+    `depth` is the size of its branch buffer. That and `model` are empty if the driver does not say.
+    """
 
     name: str
     folder: str
@@ -21,6 +25,8 @@ class Pmu(NamedTuple):
 
 
 class Host(NamedTuple):
+    """This machine's PMUs, and the settings that decide who may use them and how fast."""
+
     machine: str
     pmus: tuple[Pmu, ...]
     paranoid: int = 2
@@ -32,9 +38,14 @@ class Host(NamedTuple):
     def is_power(self) -> bool:
         return self.machine.startswith("ppc")
 
+    @property
+    def has_brs(self) -> bool:
+        """AMD Zen 3's branch sampling works only on BRS_EVENT, and only with a fixed period."""
+        return any(read_setting(f"{pmu.folder}/events/{BRS_EVENT}") for pmu in self.pmus)
+
 
 def discover(root: str = "") -> Host:
-    """Raises UnsupportedError if there is plainly no branch hardware to ask the kernel for."""
+    """Describes this machine, or raises UnsupportedError if it plainly has no PMU to use."""
     paranoid = read_setting(f"{root}/proc/sys/kernel/perf_event_paranoid")
     if not paranoid:
         raise UnsupportedError(

@@ -25,7 +25,7 @@ _ENABLE, _DISABLE, _SET_OUTPUT = _IOCTL, _IOCTL | 1, _IOCTL | 5
 
 
 class KernelAttr(NamedTuple):
-    """A perf_event_attr, and the processors to open it on."""
+    """An event to open: its perf_event_attr, and the CPUs to open it on."""
 
     attr: Attr
     cpus: tuple[int, ...]
@@ -60,6 +60,23 @@ def probe(event: KernelAttr, tid: int) -> int:
     except OSError as error:
         return error.errno or errno.EINVAL
     return 0
+
+
+def clear_branch_buffers(event: KernelAttr) -> None:
+    """Makes POWER's driver forget the last recording, by running the event here on every CPU.
+
+    It keeps a CPU's buffer if the new events' context has the address that the last one had, and
+    the first stacks would then hold another program's branches. Open the real events first.
+    """
+    allowed = os.sched_getaffinity(0)
+    descriptor = open_event(event, 0, -1)
+    try:
+        set_enabled(descriptor, True)
+        for cpu in allowed:
+            os.sched_setaffinity(0, {cpu})
+    finally:
+        os.close(descriptor)
+        os.sched_setaffinity(0, allowed)
 
 
 def set_enabled(descriptor: int, enabled: bool) -> None:

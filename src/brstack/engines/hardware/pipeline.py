@@ -17,6 +17,8 @@ from brstack.symbols.spaces import AddressSpaces
 
 
 class Pipeline:
+    """Turns the kernel's raw records into the recording's events, and tells of any that it lost."""
+
     def __init__(self, plan: Plan, depth: int | None, sink: Sink) -> None:
         self.output = Output(sink)
         self._decoder = Decoder([plan.events[0].attr])
@@ -56,6 +58,7 @@ class Pipeline:
         self.output.end_round(time.monotonic_ns())
 
     def finish(self, lost_in_all: int = 0) -> None:
+        """Writes what is still held back. `lost_in_all` is the kernel's own count of losses."""
         self.write(self._decoder.finish())
         if lost_in_all > self._lost:
             # The kernel reports a loss only when a later record finds room.

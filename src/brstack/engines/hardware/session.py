@@ -1,4 +1,4 @@
-"""One recording, from opening the events to the command's exit status."""
+"""Runs one recording: opens the events, starts the command, and drains the rings until the end."""
 
 import itertools
 import math
@@ -12,16 +12,17 @@ from brstack.engines.common.launch import Command, HeldSignals, sent_by_terminal
 from brstack.engines.common.request import Request, Sink
 from brstack.engines.hardware import existing
 from brstack.engines.hardware.counters import RING_SIZE, Counters
-from brstack.engines.hardware.kernel import EVERY_PROCESS
+from brstack.engines.hardware.kernel import EVERY_PROCESS, clear_branch_buffers
 from brstack.engines.hardware.pipeline import Pipeline
 from brstack.engines.hardware.plan import Plan
 from brstack.model.errors import BrstackError
-from brstack.model.events import Event
+from brstack.model.events import Comm, Event
 
 _ROUND_SECONDS = 0.05
 
 
 def run(request: Request, plan: Plan, sink: Sink, ring_size: int = RING_SIZE) -> int:
+    """Records into the sink, and returns the command's status as a shell reports it."""
     command = Command(request.command) if request.command else None
     with HeldSignals() as signals:
         try:
@@ -29,6 +30,8 @@ def run(request: Request, plan: Plan, sink: Sink, ring_size: int = RING_SIZE) ->
             counters = Counters(plan.events, _threads_to_watch(request, command), ring_size)
             if not counters.has_live_threads:
                 raise BrstackError("the process exited before it could be recorded")
+            if plan.machine.startswith("ppc"):
+                clear_branch_buffers(plan.events[0])
         except BaseException:
             if command:
                 command.abandon()
@@ -36,7 +39,7 @@ def run(request: Request, plan: Plan, sink: Sink, ring_size: int = RING_SIZE) ->
         session = _Session(request, command, signals)
         try:
             with closing(counters):
-                session.record(counters, pipeline, _already_there(request, plan))
+                session.record(counters, pipeline, _already_there(request, plan, command))
         finally:
             status = session.finish()
         return status
@@ -50,11 +53,14 @@ def _threads_to_watch(request: Request, command: Command | None) -> list[int]:
     return [command.pid]
 
 
-def _already_there(request: Request, plan: Plan) -> Iterator[Event]:
+def _already_there(request: Request, plan: Plan, command: Command | None) -> Iterator[Event]:
     if plan.sees_kernel:
         yield from existing.kernel_mappings()
     for pid in existing.every_pid() if request.all_cpus else request.pids:
         yield from existing.process_events(pid)
+    if command and plan.sees_kernel and not (request.all_cpus or request.pids):
+        # Sampling starts inside execve, a little before the kernel reports the new name.
+        yield Comm(0, command.pid, command.pid, os.path.basename(command.name)[:15])
 
 
 def _growing_pauses() -> Iterator[float]:
@@ -63,7 +69,10 @@ def _growing_pauses() -> Iterator[float]:
 
 
 class _Session:
-    """A command is either what is recorded or, when attached, what sets the duration."""
+    """Decides when a recording starts and ends, and looks after its command and signals.
+
+    With -p or -a the session is attached, and a command only sets the duration.
+    """
 
     def __init__(self, request: Request, command: Command | None, signals: HeldSignals) -> None:
         self._is_attached = bool(request.pids or request.all_cpus)
@@ -98,6 +107,7 @@ class _Session:
         pipeline.finish(counters.lost_records())
 
     def finish(self) -> int:
+        """Waits for a recorded command, or ends one that only set the duration."""
         if self._command and self._is_attached and self._status is None:
             self._start()
             self._command.send(signal.SIGTERM)
