@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from brstack.api.record import record as record
     from brstack.api.record_job import RecordResult as RecordResult
     from brstack.api.report import report as report
+    from brstack.api.script import script as script
     from brstack.api.selftest import selftest as selftest
     from brstack.api.trace import trace as trace
     from brstack.api.trace_job import TraceResult as TraceResult
@@ -64,6 +65,7 @@ _HOMES = {
     "optimize": "api.optimize",
     "report": "api.report",
     "record": "api.record",
+    "script": "api.script",
     "selftest": "api.selftest",
     "trace": "api.trace",
     "open_trace": "api.open_trace",

@@ -19,7 +19,7 @@ from brstack.model.description import BASIC_FIELDS, Description, SampledEvent
 from brstack.model.events import Code, Comm, Exit, Fork, Lost, Mapping, TraceError
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import ABSENT, CONTIGUOUS, STARTS, STOPS, TRACED, Run, RunBatch
-from brstack.profile.counts import WIDTH, Profile
+from brstack.profile.counts import COLUMNS, Profile
 from brstack.profile.merged_file import MergedProfile, encode, read_profile_file
 from brstack.util.rows import Rows
 
@@ -166,15 +166,19 @@ def test_merged_profile(tmp_path, seed):
         )
     places = [(maker.randrange(len(binaries)), maker.word()) for _ in range(50)]
     rows = [
-        (*maker.choice(places), *maker.choice(places), *(maker.word() for _ in range(WIDTH - 4)))
+        (
+            *maker.choice(places),
+            *maker.choice(places),
+            *(maker.word() for _ in range(len(COLUMNS) - 4)),
+        )
         for _ in range(500 * seed)
     ]
-    table = Rows.of((word for row in rows for word in row), WIDTH)
+    table = Rows.of((word for row in rows for word in row), COLUMNS)
     profile = Profile(tuple(binaries), table, maker.word(), maker.word(), bool(seed % 2))
     (tmp_path / "sum").write_bytes(encode(MergedProfile(profile, ("a", "b"))))
     found, recordings = read_profile_file(str(tmp_path / "sum"))
-    assert (found._replace(traces=table), recordings) == (profile, ("a", "b"))
-    assert sorted(found.traces) == sorted(rows)
+    assert (found._replace(edges=table), recordings) == (profile, ("a", "b"))
+    assert sorted(found.edges) == sorted(rows)
 
 
 _TYPES = {"jz": "COND", "jmp": "UNCOND", "call": "CALL", "ret": "RET"}

@@ -61,7 +61,7 @@ def test_what_is_counted_and_what_is_left_out(program):
     def lines(form):
         with pytest.warns(api.BrstackWarning, match="too few|GCC 12"):
             result = api.export(form, recording, program.with_name("out"), binary=program, tid=1)
-        assert (result.branches, result.edges, result.is_enough) == (7, 5, False)
+        assert (result.branches, result.number, result.is_enough) == (7, 5, False)
         return program.with_name("out").read_text().splitlines()
 
     assert set(lines("bolt")) == {

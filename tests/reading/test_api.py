@@ -1,12 +1,15 @@
 """NumPy, Arrow and Parquet, checked against perf's text."""
 
+import io
+import os
 import re
 
 import numpy
 import pyarrow.parquet
 import pytest
+from support.synthetic import compile_program
 from support.tools import brstack as command
-from support.tools import reference_perf, run
+from support.tools import corpus, needs_x86_64, reference_perf, run
 
 import brstack
 
@@ -46,3 +49,28 @@ def test_arrow_and_parquet(recorded, expected, tmp_path):
         assert list(zip(*columns, strict=True)) == expected
         assert set(table["comm"].to_pylist()) == {"program"}
         assert table.schema.metadata[b"brstack.format"] == b"1"
+
+
+def test_script_writes_the_commands_text_to_a_path_or_a_file(tmp_path):
+    path, text = corpus() / "perf-data/propeller_sample.perfdata", io.BytesIO()
+    expected = command("script", "-i", path, "-F", "pid,brstack", "--show-mmap-events").stdout
+    options = {"fields": "pid,brstack", "show_events": ["mmap"], "jobs": 2}
+    brstack.script(path, text, **options)
+    brstack.script(path, tmp_path / "text", **options)
+    assert "PERF_RECORD_MMAP" in expected
+    assert text.getvalue().decode() == (tmp_path / "text").read_text() == expected
+    with pytest.raises(brstack.BrstackError, match="will not write over the input"):
+        brstack.script(tmp_path / "text", tmp_path / "text")
+
+
+@needs_x86_64
+def test_the_environment_is_the_commands_and_not_the_recorders(tmp_path):
+    source = r"""#include <errno.h>
+        #include <stdio.h>
+        __attribute__((constructor)) void say(void) { puts(program_invocation_short_name); }"""
+    library = compile_program(tmp_path, source, "-shared", "-fPIC", "-D_GNU_SOURCE")
+    env = {"LD_PRELOAD": str(library), "PATH": os.defpath}
+    with open(tmp_path / "output", "w") as output:
+        brstack.record(["env"], tmp_path / "data", period=99, env=env, stdout=output)
+    settings = [f"{name}={value}" for name, value in env.items()]
+    assert (tmp_path / "output").read_text().split() == ["env", *settings]

@@ -123,9 +123,9 @@ def test_rows_sort_and_print_words_of_every_size():
     rows = [
         tuple(chance.getrandbits(chance.choice([1, 12, 64])) for _ in "ab") for _ in range(5000)
     ]
-    table = Rows.of((word for row in rows for word in row), 2)
-    assert list(table.sorted(0, 1)) == sorted(rows)
-    assert list(table.sorted(1, descending=True)) == sorted(rows, key=lambda row: -row[1])
+    table = Rows.of((word for row in rows for word in row), ("a", "b"))
+    assert list(table.sorted("a", "b")) == sorted(rows)
+    assert list(table.sorted("b", descending=True)) == sorted(rows, key=lambda row: -row[1])
     assert table.format(b"%x:%d\n") == b"".join(b"%x:%d\n" % row for row in rows)
     with pytest.raises(ValueError):
         table.take(Rows.of([5000]))

@@ -14,11 +14,11 @@ from support.tools import corpus, needs_x86_64
 
 import brstack
 from brstack import BranchFilter, BranchType, Only
-from brstack.api import profile
 from brstack.model.branch import CYCLES_SHIFT, MISPREDICTED, PREDICTED
 from brstack.model.description import SampledEvent
 from brstack.model.errors import BrstackWarning
 from brstack.model.events import Comm, Lost, Mapping
+from brstack.profile import build
 
 COND, JUMP, CALL, IND_CALL, RET = (
     BranchType[name].flags for name in ("COND", "UNCOND", "CALL", "IND_CALL", "RET")
@@ -68,7 +68,7 @@ def test_text_with_names_and_no_addresses(tmp_path):
 def test_grouping_in_parts_gives_the_same_counts(monkeypatch):
     path = corpus() / "perf-data/propeller_sample.perfdata"
     whole = sorted(map(str, brstack.report(path)))
-    monkeypatch.setattr(profile, "_PART", 1)
+    monkeypatch.setattr(build, "_PART_EDGES", 1)
     assert sorted(map(str, brstack.report(path))) == whole
 
 
@@ -292,10 +292,10 @@ def test_two_processes_count_the_same_and_warn_once(tmp_path, monkeypatch, optio
             events.append(stack(*zip(places[::2], places[1::2], strict=True), pid=pid, time=pid))
     path = write_recording(tmp_path / "perf.data", *events)
     path.write_bytes(path.read_bytes()[:-20_000])
-    monkeypatch.setattr(profile, "_LARGE_FILE", 0)
+    monkeypatch.setattr(build, "_LARGE_FILE", 0)
     results = []
     for cores in 1, 2:
-        monkeypatch.setattr("brstack.api.report.usable_cores", lambda cores=cores: cores)
+        monkeypatch.setattr(build, "usable_cores", lambda cores=cores: cores)
         with pytest.warns(BrstackWarning) as caught:
             text = str(brstack.report(path, **options))
         results.append((text, [str(each.message) for each in caught]))

@@ -137,9 +137,16 @@ def test_transactions_and_erased_flags():
 
 
 def test_stack_keeps_the_calls_not_yet_returned_from():
-    types = (T.RET, T.CALL, T.COND, T.IND_CALL, T.RET, T.CALL)
-    branches = [(number, 1, found.flags) for number, found in enumerate(types)]
-    assert [entry.source for entry in kept("stack", branches)] == [1, 5]
+    def open_calls(*branches):
+        given = [(source, target, found.flags) for source, target, found in branches]
+        return [entry.source for entry in kept("stack", given)]
+
+    a, b, c = (100, 200, T.CALL), (210, 300, T.IND_CALL), (310, 400, T.COND_CALL)
+    assert open_calls((9, 50, T.RET), a, (201, 205, T.COND), b, (301, 212, T.RET), c) == [100, 310]
+    # After a longjmp from c to a, a's return ends all three calls.
+    assert open_calls(a, b, c, (401, 220, T.IND), (230, 105, T.RET), (110, 500, T.CALL)) == [110]
+    # Neither a system call nor a call to the next instruction opens one.
+    assert open_calls(a, (201, KERNEL, T.SYSCALL), (203, 208, T.CALL)) == [100]
 
 
 def test_depth_counts_after_filtering_and_the_rest_of_the_run_follows():

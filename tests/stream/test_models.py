@@ -86,6 +86,33 @@ def test_sampler(seed):
     assert [(sample.ip, sample.branches) for sample in samples] == expected
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_the_sampler_and_the_filter_match_calls_and_returns_alike(seed):
+    """A longjmp drops frames unseen, so the next return ends those calls too."""
+    random, branches, frames, open_calls, expected = Random(seed), [], [], [], []
+    for number in range(1, 200):
+        site, action = 100 * number, random.choice(["call"] * 4 + ["return"] * 2 + ["longjmp"])
+        if action == "call" or not frames:
+            branch = Branch(site, site + 50, random.choice((T.CALL, T.IND_CALL, T.COND_CALL)).flags)
+            frames.append(branch)
+            open_calls.append(branch)
+        elif action == "return":
+            call = frames.pop()
+            branch = Branch(site, call.source + random.randint(2, 7), T.RET.flags)
+            del open_calls[open_calls.index(call) :]
+        else:
+            branch = Branch(site, site + 50, T.IND.flags)
+            del frames[random.randrange(len(frames)) :]
+        branches.append(branch)
+        expected.append(tuple(open_calls))
+    sampler = Sampler(BranchFilter.STACK, 200, 1)
+    sampler.feed(RunBatch.from_runs([Run(period=len(branches), branches=tuple(branches))]))
+    assert [sample.branches for sample in sampler.take()] == expected
+    so_far = (Run(branches=tuple(branches[:end])) for end in range(1, 200))
+    selector = RunFilter(BranchFilter.STACK, AddressSpaces({}), "x86_64")
+    assert [run.branches for run in selector.apply(RunBatch.from_runs(so_far))] == expected
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_a_period_of_the_depth_keeps_each_branch_once_and_spans_no_gap(seed):
     random, stretches = Random(seed), []

@@ -14,7 +14,8 @@ from support.synthetic import (
 )
 from support.tools import needs_x86_64, run, tool
 
-from brstack.model.events import KERNEL_PID, Comm, Exit, Fork, Mapping
+from brstack.model.events import KERNEL_PID, Code, Comm, Exit, Fork, Mapping
+from brstack.symbols.blocks import ProcessImages
 from brstack.symbols.elf import Elf, find_build_id, load_bias
 from brstack.symbols.spaces import AddressSpaces
 
@@ -32,7 +33,7 @@ def assert_finds_helper(binary, event):
     at = addresses(binary)["helper"]
     region = space_with(event).find(BASE + at + 1)
     assert space_with(event).symoff(BASE + at + 1) == b"helper+0x1"
-    assert region.image.address_of(region.position(BASE + at)) == at
+    assert region.image.address_of(region.file_offset(BASE + at)) == at
     with Elf.open(binary) as elf:
         assert load_bias(elf.segments, event.start, event.size, event.offset) == BASE
 
@@ -236,3 +237,14 @@ def test_module_is_named_from_its_file(tmp_path):
     module = compile_program(tmp_path, SOURCE, "-c", name="driver.ko")
     event = Mapping(0, KERNEL_PID, 0, MODULE_TEXT, 4096, 0, str(module))
     assert space_with(event).symoff(MODULE_TEXT + addresses(module)["main"] + 2) == b"main+0x2"
+
+
+def test_a_process_keeps_its_code_until_its_last_thread_is_long_gone():
+    images = ProcessImages(AddressSpaces({}), "x86_64")
+    for pid in range(1, 100):
+        images.apply(Fork(0, pid, pid, 0, 0))
+        images.apply(Code(0, pid, 0x1000, b"\xc3"))
+    images.apply(Fork(0, 1, 1000, 1, 1))
+    for pid in range(1, 100):
+        images.apply(Exit(0, pid, pid, 0, 0))
+    assert [pid for pid in range(1, 100) if images.read(pid, 0x1000, 1)] == [1, *range(92, 100)]

@@ -4,7 +4,9 @@ import re
 
 import pytest
 from support import pt
+from support.stepping import same_addresses
 from support.synthetic import compile_program
+from support.tools import BRSTACK, run
 from support.tools import brstack as command
 
 import brstack
@@ -68,6 +70,21 @@ def calls_of(program, case, **options):
     assert result.status == 0
     with brstack.open_trace(result.path) as trace:
         return list(trace.calls())
+
+
+@pytest.mark.parametrize(
+    "case", ["tail", "longjmp", "throw", "siglongjmp", "coroutine", "recursive"]
+)
+def test_recording_with_stack_equals_filtering_with_it_afterwards(program, tmp_path, case):
+    def stacks(name, recorder, *filtering):
+        path = tmp_path / name
+        options = "--engine", "software", "-q", "-o", path
+        run(*same_addresses(), BRSTACK, *recorder, *options, "--", program, case)
+        return command("script", "-F", "ip,brstack", *filtering, "-i", path).stdout.splitlines()
+
+    recorded = stacks("stack", ["record", "-c", "32", "-j", "stack"])
+    assert len(recorded) > 20 and max(line.count("CALL") for line in recorded) > 3
+    assert stacks("trace", ["trace"], "-j", "stack") == recorded
 
 
 def named(calls, name):

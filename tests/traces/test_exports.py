@@ -15,7 +15,7 @@ from support.tools import brstack as command
 from support.tools import reference_perf, run
 
 import brstack
-from brstack.execution import numbering
+from brstack.execution import span_table
 from brstack.formats.intel_pt import session
 from brstack.formats.trace.writer import TraceWriter
 from brstack.model.branch import Branch, BranchType
@@ -110,7 +110,7 @@ def test_forgetting_spans_to_save_memory_changes_nothing(traced, monkeypatch):
             return addresses, list(trace.calls(tid)), list(trace.layers(tid)[1])
 
     expected = everything()
-    monkeypatch.setattr(numbering, "_MOST_KEPT", 10)
+    monkeypatch.setattr(span_table, "_MOST_KEPT", 10)
     assert everything() == expected
 
 

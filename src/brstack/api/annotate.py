@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable
 from importlib.util import find_spec
 
-from brstack.api.function_profile import survey
-from brstack.api.profile import Path, as_names
+from brstack.api.function_profile import load_functions
+from brstack.api.paths import Path, as_names
 from brstack.model.errors import warn
 from brstack.outputs.listing import Listing
 from brstack.profile.annotation import Annotator
@@ -30,9 +30,9 @@ def annotate(
     says which binary it is in. `source_folders` hold source files that have moved.
     """
     files = SourceFiles(as_names(source_folders))
-    functions = survey(source, symbols, tid).functions
-    heat = find_function(functions, function, None if dso is None else os.fspath(dso))
-    listing = Listing._make(Annotator(functions, files)(heat))
+    _, functions = load_functions(source, symbols, tid)
+    stats = find_function(functions, function, None if dso is None else os.fspath(dso))
+    listing = Listing._make(Annotator(functions, files)(stats))
     files.warn()
     if not listing.executed:
         warn(f"all counts are 0: no stack holds two branches in a row around {listing.name}'s code")

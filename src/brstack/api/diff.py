@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Sequence
 
-from brstack.api.profile import Path, load_profile
+from brstack.api.paths import Path
+from brstack.api.profile import load_profile
 from brstack.model.errors import BrstackError, UsageError, warn
 from brstack.outputs.table import Report
 from brstack.outputs.views import Columns, edge_ends
@@ -11,9 +12,10 @@ from brstack.profile.counts import Profile
 from brstack.profile.grouping import PROFILE_KEYS, Grouping, Value, parse_keys
 from brstack.profile.overlap import overlap, with_common_binaries
 from brstack.profile.selection import EVERYTHING, Only
-from brstack.profile.symbolizer import Numbering, Symbolizer
+from brstack.profile.symbolizer import Symbolizer
 from brstack.symbols.images import Images
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+from brstack.util.numbering import Numbering
 from brstack.util.rows import Rows
 
 _Counted = tuple[list[Rows], Callable[[Rows], Columns]]
@@ -46,18 +48,18 @@ def diff(
     sources = first, second
     loaded = [source if isinstance(source, Profile) else load_profile(source) for source in sources]
     profiles = with_common_binaries(*loaded)
-    places = Symbolizer(profiles[0].binaries, Images(symbols))
-    chosen = [p._replace(traces=only.traces(p.with_sources(), places)) for p in profiles]
+    symbolizer = Symbolizer(profiles[0].binaries, Images(symbols, embedded=profiles[0].embedded))
+    chosen = [p._replace(edges=only.edges(p.with_sources(), symbolizer)) for p in profiles]
     for source, profile in zip(sources, chosen, strict=True):
-        if not profile.edges().total(4):
+        if not profile.edges.total("count"):
             name = "a profile" if isinstance(source, Profile) else os.fspath(source)
             raise BrstackError(f"{name} has no branches to compare")
     if not keys:
         _warn_of_rebuilds(*loaded)
-    tables, describe = _by_name(chosen, keys, places) if keys else _by_edge(chosen, places)
+    tables, describe = _by_name(chosen, keys, symbolizer) if keys else _by_edge(chosen, symbolizer)
     result = overlap(*tables)
     rows = result.rows.head(limit or None)
-    counts = [rows.column(rows.width - 2), rows.column(rows.width - 1)]
+    counts = [rows.column("count_a"), rows.column("count_b")]
     a, b = ([100 * n / result.totals[side] for n in counts[side]] for side in (0, 1))
     columns: Columns = {
         "change": [after - before for before, after in zip(a, b, strict=True)],
@@ -74,23 +76,23 @@ def diff(
     return Difference(columns | describe(rows), facts, len(result.rows))
 
 
-def _by_edge(profiles: list[Profile], places: Symbolizer) -> _Counted:
-    tables = [profile.edges().select(0, 1, 2, 3, 4) for profile in profiles]
-    return tables, lambda rows: edge_ends(places, rows, "source")
+def _by_edge(profiles: list[Profile], symbolizer: Symbolizer) -> _Counted:
+    tables = [profile.branch_counts() for profile in profiles]
+    return tables, lambda rows: edge_ends(symbolizer, rows, "source")
 
 
-def _by_name(profiles: list[Profile], keys: list[str], places: Symbolizer) -> _Counted:
+def _by_name(profiles: list[Profile], keys: list[str], symbolizer: Symbolizer) -> _Counted:
     number: Numbering[tuple[Value, ...]] = Numbering()
     tables = []
     for profile in profiles:
-        grouping = Grouping(keys, places)
-        grouping.add(profile.traces)
+        grouping = Grouping(keys, symbolizer)
+        grouping.add(profile.edges)
         groups = grouping.finish()
-        names = Rows.of(map(number, zip(*grouping.columns(groups).values(), strict=True)))
-        tables.append(Rows.join(names, groups.select(groups.width - 1)))
+        names = Rows.of(map(number, zip(*grouping.values(groups).values(), strict=True)))
+        tables.append(Rows.join(name=names, count=groups["count"]))
 
     def describe(rows: Rows) -> Columns:
-        values = [number.values[name] for name in rows.column(0)]
+        values = [number.values[name] for name in rows.column("name")]
         return {key: [row[at] for row in values] for at, key in enumerate(keys)}
 
     return tables, describe

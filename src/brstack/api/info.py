@@ -2,17 +2,18 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 
 from brstack.api.open import Recording
-from brstack.api.open import open as open_recording
-from brstack.api.profile import Path, parts
+from brstack.api.paths import Path
 from brstack.model.branch import TYPE_BITS
 from brstack.model.description import Description
 from brstack.model.events import Event, Lost
-from brstack.model.runs import HEADER, RunBatch
+from brstack.model.runs import RunBatch
 from brstack.outputs.summary import BinarySummary, Summary
-from brstack.profile.counting import ProfileBuilder
-from brstack.profile.counts import COUNT, CYCLES, DETAIL, MISPREDICTS, TARGET_BINARY, Profile
+from brstack.profile.build import build_profile
+from brstack.profile.counting import Counting
+from brstack.profile.counts import Profile, were_recorded
 from brstack.profile.grouping import FLAG_KEYS
 from brstack.profile.merged_file import VERSION, is_profile_file, read_profile_file
 from brstack.symbols.images import Images
@@ -30,60 +31,62 @@ _DETAILS = {
 def info(path: Path = "perf.data", *, symbols: SymbolOptions = DEFAULT_OPTIONS) -> Summary:
     """Reads the whole file, and says what is in it and which of its binaries are at hand."""
     if not is_profile_file(os.fspath(path)):
-        with open_recording(path, symbols) as recording:
+        with Recording(path, symbols) as recording:
             return _of_recording(recording)
     profile, recordings = read_profile_file(os.fspath(path))
-    columns = {"types": DETAIL, "predictions": MISPREDICTS, "cycles": CYCLES}
+    columns = {"types": "detail", "predictions": "mispredicts", "cycles": "cycles"}
     return Summary(
         Description(events=(), format=f"merged profile, version {VERSION}"),
         profile.samples,
         profile.branches,
         profile.contiguous,
-        tuple(name for name, column in columns.items() if profile.traces.total(column)),
+        tuple(name for name, column in columns.items() if profile.edges.total(column)),
         _binaries(profile, _landings(profile), Images(symbols)),
         recordings=len(recordings),
     )
 
 
 class _Activity:
-    """Watches the events on their way to the counter."""
+    """Gathers what a recording's summary needs, while its profile is built."""
 
     def __init__(self) -> None:
         self.threads: set[tuple[int, int]] = set()
         self.times: list[int] = []
-        self.lost = 0
+        self.lost = self.details = 0
+        self.landings: Counter[int] = Counter()
 
     def context_of(self, event: int, pid: int, tid: int, cpu: int) -> int:
         self.threads.add((pid, tid))
         return 0
 
-    def see(self, event: Event) -> Event:
-        if isinstance(event, Lost):
-            self.lost += event.number
-        elif isinstance(event, RunBatch) and len(event):
-            ends = 0, (len(event) - 1) * HEADER.size
-            times = self.times + [HEADER.unpack_from(event.headers, at)[0] for at in ends]
-            self.times = [min(times), max(times)]
-        return event
+    def watch(self, events: Iterator[Event]) -> Iterator[Event]:
+        for event in events:
+            if isinstance(event, Lost):
+                self.lost += event.number
+            elif isinstance(event, RunBatch) and len(event):
+                times = [*self.times, event.header(0).time, event.header(len(event) - 1).time]
+                self.times = [min(times), max(times)]
+            yield event
+
+    def add(self, part: Profile) -> None:
+        self.landings += _landings(part)
+        for (detail,) in part.edges["detail"].summing():
+            self.details |= detail
 
 
 def _of_recording(recording: Recording) -> Summary:
-    spaces = recording.address_spaces()
-    activity = _Activity()
-    counter = ProfileBuilder(spaces, activity.context_of, sum(_DETAILS.values()), every_entry=True)
-    landings: Counter[int] = Counter()
-    seen = 0
-    for profile in parts(map(activity.see, recording.events()), counter):
-        landings += _landings(profile)
-        for (flags,) in profile.traces.select(DETAIL).summed(1):
-            seen |= flags
+    spaces, activity = recording.address_spaces(), _Activity()
+    counting = Counting(activity.context_of, sum(_DETAILS.values()), every_entry=True)
+    profile = build_profile(
+        recording, spaces, counting, watch=activity.watch, take_part=activity.add
+    )
     return Summary(
         recording.description,
         profile.samples,
         profile.branches,
         profile.contiguous,
-        tuple(name for name, mask in _DETAILS.items() if seen & mask),
-        _binaries(profile, landings, spaces.images),
+        tuple(name for name, mask in _DETAILS.items() if activity.details & mask),
+        _binaries(profile, activity.landings, spaces.images),
         (activity.times[1] - activity.times[0]) / 1e9 if any(activity.times) else None,
         len({pid for pid, _ in activity.threads}),
         len(activity.threads),
@@ -92,8 +95,8 @@ def _of_recording(recording: Recording) -> Summary:
 
 
 def _landings(profile: Profile) -> Counter[int]:
-    rows = profile.traces.select(TARGET_BINARY, COUNT).summed(1)
-    return Counter(dict(zip(rows.column(0), rows.column(1), strict=True)))
+    """How many branches land in each binary."""
+    return profile.edges.where(were_recorded(profile.edges)).totals_by("target_binary", "count")
 
 
 def _binaries(

@@ -4,25 +4,27 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future
-from contextlib import contextmanager
 from typing import NamedTuple
 
-from brstack.api.open import open as open_recording
-from brstack.api.profile import Path, as_names, count
+from brstack.api.open import Recording
+from brstack.api.paths import Path, as_names
 from brstack.formats.whole_file import check_writable, write_whole
 from brstack.model.errors import BrstackError, BrstackWarning, FormatError, UsageError, warn
+from brstack.profile.build import build_profile
+from brstack.profile.counting import Counting
 from brstack.profile.counts import Profile, sum_profiles
 from brstack.profile.inputs import Input, Problem, expand, explain, select
 from brstack.profile.merged_file import MergedProfile, encode, is_profile_file, read_profile_file
 from brstack.util import progress
-from brstack.util.libraries import needs_library
+from brstack.util.workers import fork_map, usable_cores
 
 # A task sums this much input, at most, before it reports. Less is lost if its worker dies, and
 # more spares the driver from adding up a profile for every file.
 _TASK_BYTES = 256 << 20
 _TASKS_PER_WORKER = 4
 _CONNECT_SECONDS = 10
+
+_Sum = tuple[Profile, list[Problem]]
 
 
 class MergeResult(NamedTuple):
@@ -57,10 +59,7 @@ def merge(
     if not names:
         raise UsageError("there are no files to merge")
     inputs, repeats, failures = select(names)
-    with _workers(jobs, scheduler, inputs) as (executor, workers), warnings.catch_warnings():
-        # Damage is listed in the result instead.
-        warnings.simplefilter("ignore", BrstackWarning)
-        profile = sum_profiles(_run(executor, workers, inputs, failures))
+    profile = sum_profiles(_partial_sums(inputs, jobs, scheduler, failures))
     failed = {problem.path for problem in failures}
     counted = [chosen for chosen in inputs if chosen.path not in failed]
     if target is not None and counted:
@@ -83,72 +82,58 @@ def _same_file(path: str, other: str | None) -> bool:
     return other is not None and os.path.realpath(path) == os.path.realpath(other)
 
 
-@contextmanager
-def _workers(
-    jobs: int | None, scheduler: str | None, inputs: list[Input]
-) -> Iterator[tuple[Executor | None, int]]:
-    if scheduler is not None:
-        with _cluster(scheduler) as found:
-            yield found
-        return
-    workers = min(jobs or len(os.sched_getaffinity(0)), len(inputs))
-    if workers < 2:
-        yield None, 1
-        return
-    import multiprocessing
-    from concurrent.futures import ProcessPoolExecutor
+def _partial_sums(
+    inputs: list[Input], jobs: int | None, scheduler: str | None, failures: list[Problem]
+) -> Iterator[Profile]:
+    """Each task's sum, in order. Only a few are ever waiting, whatever the number of files."""
+    workers = min(jobs or usable_cores(), len(inputs))
+    is_shared = scheduler is not None or workers > 1
+    # A pipe can be read only by the process that was given it.
+    here = [chosen.path for chosen in inputs if not is_shared or chosen.size is None]
+    yield from _load_each(progress.each(here, "merging", "files") if here[1:] else here, failures)
+    if is_shared:
+        sums = _in_forks(inputs, workers) if scheduler is None else _on_cluster(inputs, scheduler)
+        for profile, problems in sums:
+            failures += problems
+            yield profile
 
-    # Unlike the other ways to start them, forked workers do not run the caller's script again.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _become_worker)
+
+def _in_forks(inputs: list[Input], workers: int) -> Iterator[_Sum]:
+    tasks = list(_tasks(inputs, workers))
+
+    def work(number: int) -> Iterable[_Sum]:
+        """This process, number 0, only adds up what the others send."""
+        return map(sum_files, tasks[number - 1 :: workers]) if number else ()
+
+    with fork_map(work, workers + 1) as results:
+        for task in progress.each(range(len(tasks)), "merging", "tasks"):
+            yield next(results[1 + task % workers])
+
+
+def _on_cluster(inputs: list[Input], address: str) -> Iterator[_Sum]:
+    from concurrent.futures import CancelledError, Future
+
     try:
-        yield pool, workers
-    except BrokenExecutor:
-        raise BrstackError("a worker was killed, perhaps for memory: try fewer --jobs") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _become_worker() -> None:
-    import signal
-
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-
-@contextmanager
-def _cluster(address: str) -> Iterator[tuple[Executor, int]]:
-    with needs_library("distributed", "--scheduler"):
         from distributed import Client, KilledWorker
+    except ImportError:
+        raise UsageError("--scheduler needs Dask: pip install 'brstack[cluster]'") from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise BrstackError(f"cannot reach the scheduler at {address}: {error}") from None
     with client:
-        workers = sum(client.nthreads().values())
-        if not workers:
+        workers = max(sum(client.nthreads().values()), 1)
+        executor, tasks = client.get_executor(pure=False), deque(_tasks(inputs, workers))
+        waiting: deque[Future[_Sum]] = deque()
+        if not client.nthreads():
             warn(f"waiting for {address} to have a worker")
         try:
-            yield client.get_executor(pure=False), max(workers, 1)
+            for _ in progress.each(range(len(tasks)), "merging", "tasks"):
+                while tasks and len(waiting) < 2 * workers:
+                    waiting.append(executor.submit(sum_files, tasks.popleft(), os.getcwd()))
+                yield waiting.popleft().result()
         except (KilledWorker, ImportError, CancelledError) as error:
             raise BrstackError(f"the cluster could not finish the merge: {error!r}") from None
-
-
-def _run(
-    executor: Executor | None, workers: int, inputs: list[Input], failures: list[Problem]
-) -> Iterator[Profile]:
-    """Each task's sum, in order. Only a few are ever waiting, whatever the number of files."""
-    # A pipe can be read only by the process that was given it.
-    here = [chosen.path for chosen in inputs if executor is None or chosen.size is None]
-    yield from _load_each(progress.each(here, "merging", "files") if here[1:] else here, failures)
-    if executor is None:
-        return
-    waiting: deque[Future[tuple[Profile, list[Problem]]]] = deque()
-    tasks = deque(_tasks(inputs, workers))
-    for _ in progress.each(range(len(tasks)), "merging", "tasks"):
-        while tasks and len(waiting) < 2 * workers:
-            waiting.append(executor.submit(sum_files, tasks.popleft(), os.getcwd()))
-        profile, problems = waiting.popleft().result()
-        failures += problems
-        yield profile
 
 
 def _tasks(inputs: list[Input], workers: int) -> Iterator[list[str]]:
@@ -165,7 +150,7 @@ def _tasks(inputs: list[Input], workers: int) -> Iterator[list[str]]:
         yield task
 
 
-def sum_files(paths: list[str], folder: str) -> tuple[Profile, list[Problem]]:
+def sum_files(paths: list[str], folder: str = "") -> _Sum:
     """One task. It changes nothing, so a cluster may run it again when a worker dies."""
     failures: list[Problem] = []
     return sum_profiles(_load_each(paths, failures, folder)), failures
@@ -185,8 +170,13 @@ def _load_each(
 def _load_sound(path: str) -> Profile:
     if is_profile_file(path):
         return read_profile_file(path).profile
-    with open_recording(path) as recording:
-        profile = count(recording)
+    # Damage is listed in the result, and is no warning.
+    with (
+        warnings.catch_warnings(action="ignore", category=BrstackWarning),
+        Recording(path) as recording,
+    ):
+        recording.require_branches()
+        profile = build_profile(recording, recording.address_spaces(), Counting(), may_fork=False)
         for damage in recording.damage:
             raise FormatError(damage)
     return profile

@@ -1,11 +1,12 @@
 """Opens a recording for reading."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from brstack.formats.detect import ThreadReader, reader_for
 from brstack.formats.input_file import InputFile
+from brstack.formats.perf_data.reader import PerfDataReader
 from brstack.model.description import Description
 from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Event, TraceError
@@ -69,18 +70,25 @@ class Recording:
 
         `spaces`, from `address_spaces`, is kept up to date with the events given so far.
         """
-        return self._refined(self._while_intact(self.reader.events()), branch_filter, spaces)
+        return self._refined(self.reader.events(), branch_filter, spaces)
 
     def samples(
         self, branch_filter: Filter = None, spaces: "AddressSpaces | None" = None
     ) -> Iterator[Event]:
         """As `events`, but a complete trace comes as consecutive stacks of 32 branches."""
-        events = self._while_intact(self.reader.events())
-        if self.description.is_trace:
-            from brstack.stream.from_trace import as_samples
+        return self._refined(self.reader.events(), branch_filter, spaces, as_samples=True)
 
-            events = as_samples(events)
-        return self._refined(events, branch_filter, spaces)
+    @property
+    def shareable_size(self) -> int:
+        """The bytes of a recording that forked processes can share out; otherwise 0."""
+        return self.reader.mapped_size if isinstance(self.reader, PerfDataReader) else 0
+
+    def share(
+        self, wants: Callable[[int], bool], spaces: "AddressSpaces | None" = None
+    ) -> Iterator[Event]:
+        """A shareable recording's events. A batch is empty unless `wants` takes its number."""
+        assert isinstance(self.reader, PerfDataReader)
+        return self._refined(self.reader.events(wants), None, spaces)
 
     def batches(self, branch_filter: Filter = None) -> Iterator[RunBatch]:
         """The samples, some thousands of branches at a time. A batch is the caller's to keep.
@@ -101,12 +109,12 @@ class Recording:
         region = self._latest_spaces().of(int(pid)).find(address)
         if region is None:
             return Location(None, None, None)
-        image, position = region.image, region.position(address)
-        place = image.symbols.find(position)
+        image, offset = region.image, region.file_offset(address)
+        place = image.symbols.find(offset)
         if not place:
             return Location(image.path, None, None)
         name = image.symbols.name(place).decode()
-        return Location(image.path, name, position - image.symbols.start(place))
+        return Location(image.path, name, offset - image.symbols.start(place))
 
     def comm(self, tid: int) -> str:
         """A thread's name, as it was for the latest batch or run."""
@@ -130,7 +138,9 @@ class Recording:
         """A new, empty set of processes that finds names as this recording was told to."""
         from brstack.symbols.spaces import AddressSpaces
 
-        return AddressSpaces(self.description.build_ids, self._symbols, self.description.os_release)
+        about = self.description
+        embedded = self.reader.embedded if isinstance(self.reader, PerfDataReader) else None
+        return AddressSpaces(about.build_ids, self._symbols, about.os_release, embedded)
 
     def require_branches(self) -> None:
         """Raises FormatError if no event's samples hold branch stacks."""
@@ -170,9 +180,22 @@ class Recording:
         return progress.along(events, doing, "B", lambda _: self._source.progress)
 
     def _refined(
-        self, events: Iterator[Event], branch_filter: Filter, spaces: "AddressSpaces | None"
+        self,
+        events: Iterator[Event],
+        branch_filter: Filter,
+        spaces: "AddressSpaces | None",
+        as_samples: bool = False,
     ) -> Iterator[Event]:
+        events = self._while_intact(events)
+        if isinstance(branch_filter, str):
+            branch_filter = BranchFilter.parse(branch_filter)
         if self.description.is_trace:
+            # A call stays open across runs, so a trace's call stacks are kept as a recorder would.
+            stack = (branch_filter or BranchFilter.ANY) & BranchFilter.STACK
+            if as_samples or stack:
+                from brstack.stream import from_trace
+
+                events = from_trace.as_samples(events, branch_filter=stack or BranchFilter.ANY)
             events = _warning_of_errors(events, self.name)
         if branch_filter is None and spaces is None:
             return events
@@ -183,8 +206,6 @@ class Recording:
         from brstack.stream.filter import RunFilter
 
         self.require_branches()
-        if isinstance(branch_filter, str):
-            branch_filter = BranchFilter.parse(branch_filter)
         machine = self.description.arch or os.uname().machine
         return _filtered(events, RunFilter(branch_filter, spaces, machine))
 

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from brstack.api.export import check_output
-from brstack.api.export_counts import Export, export_counts
+from brstack.api.export import export
+from brstack.api.export.request import ExportResult
 from brstack.api.open import Recording
-from brstack.api.profile import Path
+from brstack.api.paths import Path, as_names
 from brstack.api.record import record
-from brstack.formats.whole_file import write_whole
+from brstack.formats.whole_file import check_writable, write_whole
 from brstack.model.errors import BrstackError, UnsupportedError, UsageError, warn
 from brstack.outputs.optimisers import checks, tools
 from brstack.symbols.elf import Elf
@@ -29,7 +29,7 @@ class Optimized(NamedTuple):
     """`engine` made the recording. It is empty if the recordings were given."""
 
     path: str
-    profile: Export
+    profile: ExportResult
     engine: str
 
 
@@ -53,13 +53,13 @@ def optimize(
     if bool(command) == bool(inputs):
         raise UsageError("give either a command to train on, after --, or recordings with -i")
     output = os.fspath(output or f"{os.fspath(binary)}.bolt")
-    check_output(output, [binary, *inputs])
+    check_writable(output, as_names([binary, *inputs]))
     bolt_command = [_find_bolt(bolt), os.path.abspath(binary), *_options(binary, bolt_options)]
     with tempfile.TemporaryDirectory(prefix="brstack-") as folder:
         recording, counts, draft = (f"{folder}/{name}" for name in ("perf.data", "counts", "new"))
         try:
             engine = _train(command, recording, frequency, engine) if command else ""
-            profile = export_counts("bolt", inputs or [recording], counts, binary)
+            profile = export("bolt", inputs or [recording], counts, binary=binary)
             _run_bolt([*bolt_command, "--pa", "-p", counts, "-o", draft])
             with open(draft, "rb") as file:
                 write_whole(output, file.read(), os.stat(binary).st_mode & 0o777)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from brstack.api.paths import Path
 from brstack.api.record_job import Job, RecordResult, run_job
-from brstack.api.subprocess import Path, Stream, absolute, arguments_of, run_apart
+from brstack.api.subprocess import Stream, absolute, arguments_of, run_in_subprocess
 from brstack.engines.common.request import Request
 from brstack.model.filters import BranchFilter
 
@@ -48,4 +49,4 @@ def record(
     request = request.emulated(sysroot, kernel, copy, append)
     path = absolute(output)
     job = Job(request, path, engine, build_ids, switch_output, switch_max_files, arguments)
-    return run_apart(run_job, job, cwd, env, (stdin, stdout, stderr))
+    return run_in_subprocess(run_job, job, cwd, env, (stdin, stdout, stderr))

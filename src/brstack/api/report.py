@@ -2,34 +2,25 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 from brstack.api.open import Recording
-from brstack.api.open import open as open_recording
-from brstack.api.profile import Path, counted, in_halves, parts
-from brstack.model.branch import TYPE_BITS
+from brstack.api.paths import Path
+from brstack.model.branch import TYPE_BITS, BranchType
 from brstack.model.errors import UnsupportedError, UsageError, warn
-from brstack.model.events import Event
 from brstack.outputs import views
 from brstack.outputs.table import Report
 from brstack.outputs.views import View
-from brstack.profile.counting import ProfileBuilder
-from brstack.profile.counts import (
-    CROSSES_2M,
-    CROSSES_4K,
-    CYCLES,
-    BinaryNumbers,
-    Profile,
-    renumbered,
-)
-from brstack.profile.grouping import PROFILE_KEYS, Grouping, Value, flag_mask, parse_keys
+from brstack.profile.build import build_profile
+from brstack.profile.counting import Counting
+from brstack.profile.counts import CROSSES_2M, CROSSES_4K, Profile
+from brstack.profile.grouping import PROFILE_KEYS, Grouping, Value, detail_mask, parse_keys
 from brstack.profile.merged_file import is_profile_file, read_profile_file
-from brstack.profile.selection import EVERYTHING, Contexts, Only
+from brstack.profile.selection import EVERYTHING, Only, sample_contexts
 from brstack.profile.symbolizer import Symbolizer
 from brstack.symbols.images import Images
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 from brstack.util.rows import Rows
-from brstack.util.workers import usable_cores
 
 _DRAW = {
     "types": views.types,
@@ -39,8 +30,9 @@ _DRAW = {
     "calls": views.calls,
     "indirect": views.indirect,
     "loops": views.loops,
+    "paths": views.paths,
 }
-VIEWS = ("branches", *_DRAW, "paths")
+VIEWS = ("branches", *_DRAW)
 
 _DEFAULT_KEYS = ("comm", "dso_from", "symbol_from", "symbol_to", "cycles")
 _NEED_RANGES = ("blocks", "cycles", "loops", "paths")
@@ -76,7 +68,7 @@ def report(
         profile, drawn = source, _from_profile(source, view, sort, only, symbols)
         is_trace = False
     else:
-        with open_recording(source, symbols) as recording:
+        with Recording(source, symbols) as recording:
             profile, drawn = _from_recording(recording, view, sort, only, path_length)
             is_trace = recording.description.is_trace
     facts: dict[str, Value] = {
@@ -93,7 +85,7 @@ def _tabulate(view: View, facts: dict[str, Value], limit: int | None, percent: f
     rows = view.rows
     if percent:
         least = math.ceil(percent * view.total / 100)
-        rows = rows.where(rows.select(view.weight).between(least, view.total))
+        rows = rows.where(rows[view.weight].between(least, view.total))
     rows = rows.head(limit or None)
     scale = 100 / max(view.total, 1)
     shares = [weight * scale for weight in rows.column(view.weight)]
@@ -114,11 +106,11 @@ def _from_profile(
     lost += ["a choice of samples"] if only.picks_samples else []
     if lost:
         raise UsageError(f"{lost[0]} needs a recording: a merged profile keeps only sums")
-    places = Symbolizer(profile.binaries, Images(symbols))
+    symbolizer = Symbolizer(profile.binaries, Images(symbols, embedded=profile.embedded))
     if view != "branches":
-        return _draw(view, profile, places, only)
-    grouping = Grouping(keys, places)
-    grouping.add(only.traces(profile.with_sources(), places))
+        return _draw(view, profile, symbolizer, only)
+    grouping = Grouping(keys, symbolizer)
+    grouping.add(only.edges(profile.with_sources(), symbolizer))
     return views.groups(grouping)
 
 
@@ -137,78 +129,48 @@ def _from_recording(
     default = ("event", *_DEFAULT_KEYS) if several else _DEFAULT_KEYS
     keys = default if sort is None else parse_keys(sort, default)
     spaces = recording.address_spaces()
-    places = Symbolizer((), spaces.images)
-    contexts = Contexts(keys if view == "branches" else (), only, events, spaces)
+    symbolizer = Symbolizer((), spaces.images)
 
     if view == "branches":
-        counter = ProfileBuilder(spaces, contexts, flag_mask(keys), every_entry=True)
-        grouping = Grouping(keys, places)
-        totals = _group(recording, counter, contexts, only, places, grouping)
-        del counter
-        return totals, views.groups(grouping)
+        grouping = Grouping(keys, symbolizer)
 
-    counter = ProfileBuilder(
-        spaces,
-        contexts if only.picks_samples else None,
+        def add(part: Profile) -> None:
+            symbolizer.binaries = part.binaries
+            grouping.add(only.edges(part.edges, symbolizer), part.contexts)
+
+        contexts = sample_contexts(keys, only, events, spaces)
+        counting = Counting(contexts, detail_mask(keys), every_entry=True)
+        return build_profile(recording, spaces, counting, take_part=add), views.groups(grouping)
+
+    counting = Counting(
+        sample_contexts((), only, events, spaces) if only.picks_samples else None,
         TYPE_BITS | (CROSSES_4K | CROSSES_2M if view == "types" else 0),
         every_entry=view == "types",
         path_length=path_length if view == "paths" else 0,
     )
-    sequences = None
-    if view == "paths":
-        for event in recording.events():
-            counter.add(event)
-        sequences, profile = counter.finish_paths(), counter.finish()
-    else:
-        profile = counted(recording, counter, usable_cores())
-    del counter  # its tables are as large as the view's
-    places.binaries = profile.binaries
-    return profile, _draw(view, profile, places, only, sequences)
+    profile = build_profile(recording, spaces, counting)
+    symbolizer.binaries = profile.binaries
+    return profile, _draw(view, profile, symbolizer, only)
 
 
-def _group(
-    recording: Recording,
-    counter: ProfileBuilder,
-    contexts: Contexts,
-    only: Only,
-    places: Symbolizer,
-    grouping: Grouping,
-) -> Profile:
-    """Adds the recording to the grouping a part at a time, and gives only its totals."""
-    numbers, samples, branches = BinaryNumbers(), 0, 0
-
-    def described(events: Iterable[Event]) -> Iterator[tuple[Profile, list[dict[str, Value]]]]:
-        return ((part, contexts.values) for part in parts(events, counter))
-
-    with in_halves(recording, described, usable_cores()) as halves:
-        for half in halves:
-            for part, values in half:
-                traces = renumbered(part.traces, part.binaries, numbers)
-                places.binaries = numbers.binaries
-                grouping.add(only.traces(traces, places), values)
-            samples, branches = samples + part.samples, branches + part.branches
-    return Profile(samples=samples, branches=branches)
-
-
-def _draw(
-    view: str, profile: Profile, places: Symbolizer, only: Only, sequences: Rows | None = None
-) -> View:
+def _draw(view: str, profile: Profile, symbolizer: Symbolizer, only: Only) -> View:
     if view in _NEED_RANGES and not profile.contiguous:
         raise UnsupportedError(
             f"the {view} view needs every taken branch, and this recording was filtered: "
             "record with -b"
         )
-    if sequences is not None and view == "paths":
-        if (flags := only.flags(profile.traces, places)) is not None:
-            steps = [flags.take(sequences.select(step)) for step in range(sequences.width - 1)]
-            sequences = sequences.where(Rows.join(*steps))
-        return views.paths(profile, places, sequences)
-    profile = profile._replace(traces=only.traces(profile.traces, places))
-    if view == "cycles" and not profile.traces.total(CYCLES):
+    if view != "paths":
+        profile = profile._replace(edges=only.edges(profile.edges, symbolizer))
+    elif (is_wanted := only.flags(profile.edges, symbolizer)) is not None:
+        steps = [is_wanted.take(profile.paths[step]) for step in profile.paths.columns[:-1]]
+        profile = profile._replace(paths=profile.paths.where(Rows.join(*steps)))
+    if view == "cycles" and not profile.edges.total("cycles"):
         raise UnsupportedError("this recording has no cycle counts: only hardware records them")
-    if view in _NEED_TYPES and (untyped := views.untyped(profile, places)):
-        warn(
-            f"this view may miss {untyped} branches that have no saved type and no code at hand: "
-            "record with -j any,save_type, or give the binaries with --symfs or --binary"
-        )
-    return _DRAW[view](profile, places)
+    if view in _NEED_TYPES:
+        untyped = symbolizer.of_types(profile.with_sources(), [BranchType.UNKNOWN])
+        if count := untyped.total("count"):
+            warn(
+                f"this view may miss {count} branches that have no saved type and no code at hand: "
+                "record with -j any,save_type, or give the binaries with --symfs or --binary"
+            )
+    return _DRAW[view](profile, symbolizer)

@@ -13,8 +13,8 @@ from itertools import combinations
 from typing import Literal, NamedTuple
 
 from brstack.api.open import Recording
+from brstack.api.paths import Path
 from brstack.api.record import record
-from brstack.api.subprocess import Path
 from brstack.arch.processors import Processor
 from brstack.engines import hardware
 from brstack.engines.choose import choose

@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any, TypeVar, cast
 
+from brstack.api.paths import Path
+from brstack.engines.common.launch import replace_environment
 from brstack.engines.common.request import Notify
 from brstack.model.errors import BrstackError, UsageError, warn
 
-Path = str | os.PathLike[str]
 Stream = int | IO[Any] | None
 _Job = TypeVar("_Job")
 _Result = TypeVar("_Result")
@@ -32,7 +33,7 @@ def absolute(output: Path) -> str:
     return "-" if output == "-" else os.path.abspath(output)
 
 
-def run_apart(
+def run_in_subprocess(
     run: Callable[[_Job, Notify], _Result],
     job: _Job,
     cwd: Path | None,
@@ -43,14 +44,14 @@ def run_apart(
     if subprocess.PIPE in streams:
         raise UsageError("nobody would read or write subprocess.PIPE; give a file instead")
     import_path = [os.path.abspath(folder) for folder in sys.path if folder]
+    settings = None if env is None else {os.fsencode(k): os.fsencode(v) for k, v in env.items()}
     with tempfile.TemporaryFile() as file:
-        pickle.dump((run, job), file)
+        pickle.dump((run, job, settings), file)
         file.seek(0)
         recorder = subprocess.Popen(
             [sys.executable, "-I", "-c", _RECORDER, str(file.fileno()), *import_path],
             pass_fds=[file.fileno()],
             cwd=cwd,
-            env=env,
             stdin=streams[0],
             stdout=streams[1],
             stderr=streams[2],
@@ -72,11 +73,13 @@ def run_apart(
 
 
 def serve(descriptor: int) -> None:
-    """Runs the job that `run_apart` has left in a file, and puts the outcome in its place."""
+    """Runs the job that the caller has left in a file, and puts the outcome in its place."""
     os.set_inheritable(descriptor, False)
     with open(descriptor, "r+b") as file, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        run, job = pickle.load(file)
+        run, job, settings = pickle.load(file)
+        if settings is not None:
+            replace_environment(settings)
         try:
             outcome = run(job, lambda note: None)
         except (BrstackError, OSError) as error:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from brstack.api.subprocess import Path, Stream, absolute, arguments_of, run_apart
+from brstack.api.paths import Path
+from brstack.api.subprocess import Stream, absolute, arguments_of, run_in_subprocess
 from brstack.api.trace_job import TraceJob, TraceResult, run_trace
 from brstack.engines.common.request import Request
 from brstack.formats.detect import DEFAULT_TRACE
@@ -35,4 +36,4 @@ def trace(
     request = Request(arguments, pids=tuple(pids), duration=duration)
     request = request.emulated(sysroot, kernel, copy, append)
     job = TraceJob(request, absolute(output), engine, function, last, arguments)
-    return run_apart(run_trace, job, cwd, env, (stdin, stdout, stderr))
+    return run_in_subprocess(run_trace, job, cwd, env, (stdin, stdout, stderr))

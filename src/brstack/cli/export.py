@@ -3,8 +3,7 @@
 import argparse
 
 from brstack.api.export import FORMATS, export
-from brstack.api.export_counts import Export
-from brstack.api.export_trace import TRACE_FORMATS, Written
+from brstack.api.export.request import ExportResult
 from brstack.cli.input_option import add_inputs
 from brstack.cli.symbol_options import add_source_option
 from brstack.cli.terminal import note
@@ -48,23 +47,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    inputs = arguments.inputs or [
-        DEFAULT_TRACE if arguments.format in TRACE_FORMATS else "perf.data"
-    ]
+    default = DEFAULT_TRACE if FORMATS[arguments.format].needs_trace else "perf.data"
+    inputs = arguments.inputs or [default]
     options = {name: getattr(arguments, name) for name in _PASSED_ON.split()}
     result = export(arguments.format, inputs, arguments.output, period=arguments.count, **options)
-    if isinstance(result, Written):
+    if not result.next_command:
         note(f"wrote {result.number:,} {result.unit}")
-    elif result:
+    else:
         note(summary(result, arguments.binary[0]))
         if arguments.output != "-":
             note(f"next: {result.next_command}")
     return 0
 
 
-def summary(result: Export, binary: str) -> str:
+def summary(result: ExportResult, binary: str) -> str:
     return (
         f"{result.branches:,} of {result.recorded:,} branches "
-        f"({result.branches / result.recorded:.0%}) fell in {binary}, on {result.edges:,} edges: "
+        f"({result.branches / result.recorded:.0%}) fell in {binary}, on {result.number:,} edges: "
         + ("enough" if result.is_enough else "too few")
     )

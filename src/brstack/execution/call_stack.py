@@ -11,6 +11,7 @@ import struct
 import cython
 from cython.cimports.brstack.execution.frames import Change, Effect, Place, StackFrame
 from cython.cimports.brstack.model.layout import Header
+from cython.cimports.brstack.stream.call_matching import returns_from
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint32_t, uint64_t
@@ -33,7 +34,6 @@ _CALL = cython.declare(uint64_t, Action.CALL)
 _INTERRUPT = cython.declare(uint64_t, Action.INTERRUPT)
 _RETURN = cython.declare(uint64_t, Action.RETURN)
 _SITE_OFFSET = cython.declare(uint64_t, SITE_OFFSET)
-_LONGEST_CALL = cython.declare(uint64_t, 15)
 _DEEPEST = cython.declare(uint64_t, 1 << 22)
 _serial = cython.declare(uint64_t, 0)
 
@@ -133,7 +133,7 @@ class CallStack:
     @cython.cfunc
     def _return(self, place: cython.pointer[Place]) -> cython.void:
         caller: uint64_t = self._depth - 1
-        if not caller or place[0].address - self._frames[caller].site > _LONGEST_CALL:
+        if not caller or not returns_from(self._frames[caller].site, place[0].address):
             caller = self._caller_of(place)
         if caller:
             place[0].serial, place[0].depth = self._frames[caller - 1].serial, caller
@@ -169,12 +169,12 @@ class CallStack:
         """How many frames lie below the one that returns to this place, or 0 if none does."""
         below: uint64_t = self._depth - 1
         while below:
-            distance: uint64_t = place[0].address - self._frames[below].site
+            site: uint64_t = self._frames[below].site
             # A function may begin right after a call that never returns.
             if place[0].is_entry:
-                if self._frames[below].is_interruption and distance == _SITE_OFFSET:
+                if self._frames[below].is_interruption and place[0].address == site + _SITE_OFFSET:
                     break
-            elif distance <= _LONGEST_CALL:
+            elif returns_from(site, place[0].address):
                 break
             below -= 1
         return below

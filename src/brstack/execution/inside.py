@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from brstack.execution.call_stack import CHANGE, CallStack
-from brstack.execution.numbering import SpanTable
+from brstack.execution.span_table import SpanTable
 from brstack.execution.stack_effects import Functions
 from brstack.model.events import Comm, Event, Exit, Lost, TraceError
 from brstack.model.runs import ENTRY, STARTS, STOPS, RunBatch

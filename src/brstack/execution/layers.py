@@ -16,10 +16,9 @@ import zstandard
 
 from brstack.execution.replay import ExecutedPiece, Execution
 from brstack.execution.span import Span
-from brstack.execution.stack_effects import CALLS
-from brstack.model.branch import Branch
+from brstack.model.branch import CALLS, Branch
 from brstack.model.events import TraceError
-from brstack.util.rows import Rows
+from brstack.util.rows import VALUE, Rows
 from brstack.util.transducer import Step, Transducer
 
 _ERROR_ID = 0
@@ -139,7 +138,7 @@ def instruction_layer(execution: Execution, check: Callable[[int], None] | None 
 def _merged(layer: Layer) -> Layer | None:
     """None if no two units would join."""
     neighbours, last = _neighbours(layer)
-    heads, tails = _repeated(neighbours.select(1)), _repeated(neighbours.select(0)) | {last}
+    heads, tails = _repeated(neighbours["after"]), _repeated(neighbours["before"]) | {last}
     if all(before in tails or after in heads for before, after in neighbours):
         return None
     del neighbours
@@ -201,13 +200,13 @@ def _neighbours(layer: Layer) -> tuple[Rows, int]:
         return ends[1] + 1 if ends else state, b""
 
     last = _run(layer, link, len) - 1
-    return Rows.join(Rows.of(befores), Rows.of(afters)).summed(2), last
+    return Rows.join(before=Rows.of(befores), after=Rows.of(afters)).summing(), last
 
 
 def _repeated(ids: Rows) -> set[int]:
-    ordered = ids.sorted(0)
-    earlier, later = Rows(1, ordered.data[:-8]), Rows(1, ordered.data[8:])
-    return set(later.where(later.differs(earlier).between(0, 0)).words) - {_ERROR_ID}
+    ordered = ids.sorted(*ids.columns)
+    earlier, later = Rows(VALUE, ordered.data[:-8]), Rows(VALUE, ordered.data[8:])
+    return set(later.where(later.differs(earlier).equals(0)).words) - {_ERROR_ID}
 
 
 def _run(layer: Layer, step: Step, emit: Callable[[bytes], object]) -> int:

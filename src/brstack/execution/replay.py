@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from brstack.execution.numbering import SpanTable
+from brstack.execution.span_table import SpanTable
 from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Comm, Event, Lost, TraceError
 from brstack.model.runs import HEADER, STARTS, STOPS, RunBatch

@@ -3,13 +3,11 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from brstack.model.branch import Branch, BranchType
+from brstack.model.branch import INTERRUPTIONS, Branch, BranchType
 from brstack.symbols.blocks import DecodedBlock, ProcessImage
 from brstack.symbols.space import Space
 
 _T = BranchType
-# These come from outside: the instruction at such an entry's source has not run.
-INTERRUPTIONS = frozenset({_T.IRQ, _T.SERROR, _T.FAULT_ALGN, _T.FAULT_DATA, _T.FAULT_INST})
 _ALWAYS_TAKEN = (_T.UNCOND, _T.CALL, _T.RET)
 _NEEDS_BRANCH = frozenset({*_ALWAYS_TAKEN, _T.COND, _T.IND, _T.IND_CALL})
 _LONGEST = 1 << 24

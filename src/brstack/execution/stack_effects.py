@@ -6,8 +6,8 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
-from brstack.execution.span import INTERRUPTIONS, Span
-from brstack.model.branch import BranchType
+from brstack.execution.span import Span
+from brstack.model.branch import CALLS, INTERRUPTIONS, RETURNS, BranchType
 from brstack.symbols.image import Image
 from brstack.symbols.space import Space
 
@@ -28,13 +28,12 @@ class Action(IntEnum):
 
 
 _T = BranchType
-CALLS = frozenset({_T.CALL, _T.IND_CALL, _T.COND_CALL})
 _ACTIONS = {
     **dict.fromkeys((_T.COND, _T.UNCOND), Action.JUMP),
     # A software interrupt has no type of its own.
     **dict.fromkeys((*CALLS, _T.SYSCALL, _T.UNKNOWN), Action.CALL),
     **dict.fromkeys(INTERRUPTIONS, Action.INTERRUPT),
-    **dict.fromkeys((_T.RET, _T.COND_RET, _T.SYSRET, _T.ERET), Action.RETURN),
+    **dict.fromkeys((*RETURNS, _T.SYSRET, _T.ERET), Action.RETURN),
 }
 
 
@@ -83,12 +82,12 @@ class Functions:
             return number
         name, is_entry, shown = b"", False, address
         if region and image:
-            position, symbols = region.position(address), image.symbols
-            if symbol := symbols.find(position):
+            offset, symbols = region.file_offset(address), image.symbols
+            if symbol := symbols.find(offset):
                 name, is_cold = _COLD_PART.subn(b"", symbols.name(symbol))
-                is_entry = symbols.start(symbol) == position and not is_cold
+                is_entry = symbols.start(symbol) == offset and not is_cold
             else:
-                shown = image.address_of(position) or position
+                shown = image.address_of(offset) or offset
         function = self._functions.setdefault((image, name), len(self._functions))
         text = name or b"%#x" % shown
         label = self._labels.setdefault((image, text), len(self.labels))

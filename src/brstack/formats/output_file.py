@@ -4,7 +4,7 @@ import os
 import select
 import stat
 
-from brstack.formats.whole_file import probe_beside
+from brstack.formats.whole_file import probe_beside, writing
 from brstack.model.errors import BrstackError, UsageError
 from brstack.model.runs import Buffer
 
@@ -22,14 +22,12 @@ class OutputFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self._descriptor: int | None = None
-        try:
+        with writing(self.path):
             self._descriptor = self._open_stream()
             self.is_stream = self._descriptor is not None
             if not self.is_stream:
                 self.path = os.path.realpath(self.path)
                 self._probe()
-        except OSError as error:
-            raise BrstackError(f"cannot write {os.fspath(path)}: {error.strerror}") from None
 
     def open(self) -> int:
         """The descriptor to write to. The first call moves an earlier file to `.old`."""

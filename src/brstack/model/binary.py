@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Binary(NamedTuple):
-    """A recorded image. For the kernel itself, `base` is the address where position 0 was seen.
+    """A recorded image. For the kernel itself, `base` is the address where offset 0 was seen.
 
     Text that gives names but no addresses makes each function a binary of its own, with a `symbol`.
     """
@@ -23,5 +23,5 @@ class Binary(NamedTuple):
         return self.build_id, counts_from if self.build_id else self.path, self.symbol
 
 
-# Binary 0 of every profile. Its positions are run-time addresses.
+# Binary 0 of every profile. Its offsets are run-time addresses.
 UNKNOWN = Binary(b"", "[unknown]")

@@ -52,6 +52,15 @@ class BranchType(IntEnum):
         return plain << TYPE_SHIFT | (self - plain) << NEW_TYPE_SHIFT
 
 
+_T = BranchType
+CALLS = frozenset({_T.CALL, _T.IND_CALL, _T.COND_CALL})
+RETURNS = frozenset({_T.RET, _T.COND_RET})
+# The same two sets for compiled loops, with a bit for each type.
+CALL_MASK, RETURN_MASK = (sum(1 << each for each in kinds) for kinds in (CALLS, RETURNS))
+JUMPS = frozenset({_T.COND, _T.UNCOND, _T.IND})
+# These come from outside: the instruction at such a branch's source has not run.
+INTERRUPTIONS = frozenset({_T.IRQ, _T.SERROR, _T.FAULT_ALGN, _T.FAULT_DATA, _T.FAULT_INST})
+
 # What a perf built for arm64 calls the types that each architecture defines.
 ARM64_NAMES = {
     BranchType.ARCH_1: "ARM64_FIQ",

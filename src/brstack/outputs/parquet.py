@@ -11,8 +11,8 @@ _GROUP_ROWS = 1 << 17
 _GROUP_BATCHES = 1024
 
 
-def write_parquet(rows: "pyarrow.RecordBatchReader", file: BinaryIO) -> None:
-    """A second thread encodes one group of rows while the next is being made."""
+def write_parquet(rows: "pyarrow.RecordBatchReader", file: BinaryIO) -> int:
+    """Returns the number of rows. A second thread encodes one group while the next is made."""
     import pyarrow.parquet
 
     texts = [field.name for field in rows.schema if isinstance(field.type, pyarrow.DictionaryType)]
@@ -24,12 +24,15 @@ def write_parquet(rows: "pyarrow.RecordBatchReader", file: BinaryIO) -> None:
         table = pyarrow.Table.from_batches(group, rows.schema)
         writer.write_table(table.unify_dictionaries().combine_chunks())
 
+    count = 0
     with writer, ThreadPoolExecutor(1) as thread:
         writing: Future[None] = thread.submit(lambda: None)
         for group in _groups(rows):
+            count += sum(batch.num_rows for batch in group)
             writing.result()
             writing = thread.submit(write, group)
         writing.result()
+    return count
 
 
 def _groups(rows: "pyarrow.RecordBatchReader") -> Iterator[list["pyarrow.RecordBatch"]]:

@@ -13,26 +13,18 @@ from functools import cached_property
 from typing import NamedTuple
 
 from brstack.arch.instruction import Instruction, InstructionDecoder
-from brstack.execution.span import INTERRUPTIONS
-from brstack.model.branch import BranchType, type_number
+from brstack.model import branch
+from brstack.model.branch import INTERRUPTIONS, BranchType, type_number
 from brstack.model.errors import FormatError, UnsupportedError
-from brstack.profile.counts import (
-    COUNT,
-    DETAIL,
-    MISPREDICTS,
-    SOURCE,
-    SOURCE_BINARY,
-    TARGET,
-    TARGET_BINARY,
-)
-from brstack.profile.functions import Function, FunctionStats, FunctionTable
+from brstack.profile.counts import SOURCE, TARGET
+from brstack.profile.functions import Function, FunctionProfile, FunctionStats
 from brstack.profile.symbolizer import type_name
 from brstack.symbols.sources import SourceFiles
 from brstack.util.rows import ALL_BITS, Rows
 
 _T = BranchType
 CONDITIONAL = frozenset(kind.name for kind in (_T.COND, _T.COND_CALL, _T.COND_RET))
-JUMPS = frozenset(kind.name for kind in (_T.COND, _T.UNCOND, _T.IND))
+JUMPS = frozenset(kind.name for kind in branch.JUMPS)
 _NEVER_FALL_THROUGH = frozenset({_T.UNCOND, _T.IND, _T.CALL, _T.IND_CALL, _T.RET})
 _RELATIVE_OPERAND = re.compile(r"(-?(?:0x[0-9a-f]+|\d))\(%rip\)")
 _LARGEST_FUNCTION = 4 << 20
@@ -117,13 +109,16 @@ class Annotation(NamedTuple):
 
 
 class Annotator:
-    def __init__(self, functions: FunctionTable, sources: SourceFiles) -> None:
+    def __init__(self, functions: FunctionProfile, sources: SourceFiles) -> None:
         self.functions, self.sources = functions, sources
 
-    def __call__(self, heat: FunctionStats) -> Annotation:
-        function, profile = heat.function, self.functions.profile
-        name, image = self.functions.name(function), self.functions.places.image(function.binary)
-        decoder = self.functions.places.decoder(function.binary)
+    def __call__(self, stats: FunctionStats) -> Annotation:
+        function, profile = stats.function, self.functions.profile
+        name, image = (
+            self.functions.name(function),
+            self.functions.symbolizer.image(function.binary),
+        )
+        decoder = self.functions.symbolizer.decoder(function.binary)
         if not profile.contiguous:
             raise UnsupportedError(
                 "block counts need every taken branch, and this recording was filtered: "
@@ -140,30 +135,30 @@ class Annotator:
             raise UnsupportedError(f"cannot annotate {name}: it is over 4 MiB long")
         ranges = _rows_in(self._ranges, function, _LONGEST_RUN_UP)
         code = _Code(self, function, decoder, ranges, _rows_in(self._edges, function))
-        share = heat.branches / max(profile.branches, 1)
-        return Annotation(name, image.path, share, heat.calls, code.blocks(), code.ignored)
+        share = stats.branches / max(profile.branches, 1)
+        return Annotation(name, image.path, share, stats.calls, code.blocks(), code.ignored)
 
     @cached_property
     def _ranges(self) -> Rows:
-        return self.functions.profile.ranges().sorted(0, 1)
+        return self.functions.profile.ranges().sorted("binary", "start")
 
     @cached_property
     def _edges(self) -> Rows:
-        columns = SOURCE_BINARY, SOURCE, TARGET_BINARY, TARGET, DETAIL, COUNT, MISPREDICTS
-        return self.functions.profile.with_sources().select(*columns).summed(5).sorted(0, 1)
+        edges, sums = self.functions.profile.with_sources(), ("count", "mispredicts")
+        return edges[*SOURCE, *TARGET, "detail", *sums].summing(*sums).sorted(*SOURCE, *TARGET)
 
 
 def _rows_in(rows: Rows, function: Function, margin: int = 0) -> list[tuple[int, ...]]:
-    """Of sorted rows that begin with a binary and a position. The binary is left off."""
-    binaries, positions = rows.words[:: rows.width], rows.words[1 :: rows.width]
+    """Of sorted rows that begin with a binary and an offset. The binary is left off."""
+    binaries, offsets = rows.words[:: rows.width], rows.words[1 :: rows.width]
     own = bisect_left(binaries, function.binary), bisect_right(binaries, function.binary)
-    first = bisect_left(positions, function.start - margin, *own)
-    last = bisect_left(positions, function.end, *own)
+    first = bisect_left(offsets, function.start - margin, *own)
+    last = bisect_left(offsets, function.end, *own)
     return [row[1:] for row in rows.take(Rows.of(range(first, last)))]
 
 
 class _Code:
-    """One function's instructions, by position, and the counts that fall on them."""
+    """One function's instructions, by offset, and the counts that fall on them."""
 
     def __init__(
         self,
@@ -175,7 +170,7 @@ class _Code:
     ) -> None:
         self._functions, self._sources = annotator.functions, annotator.sources
         self._function, self._decoder = function, decoder
-        self._image = self._functions.places.image(function.binary)
+        self._image = self._functions.symbolizer.image(function.binary)
         self._shift = self._functions.address(function.binary, function.start) - function.start
         ranges = [each for each in ranges if each[1] >= function.start]
         known = {each[0] for each in (*ranges, *edges)}
@@ -200,30 +195,30 @@ class _Code:
             for target in exit.targets
         }
         blocks: list[BasicBlock] = []
-        for position in self._instructions:
-            if position < self._function.start:
+        for offset in self._instructions:
+            if offset < self._function.start:
                 continue
-            statement, times = self._statement(position), self._times[position]
+            statement, times = self._statement(offset), self._times[offset]
             last = blocks[-1] if blocks else None
             if not last or last.exit or last.times != times or statement.address in heads:
                 blocks.append(BasicBlock(times, [], None))
             blocks[-1].instructions.append(statement)
-            if position in exits:
-                blocks[-1] = blocks[-1]._replace(exit=exits[position])
+            if offset in exits:
+                blocks[-1] = blocks[-1]._replace(exit=exits[offset])
         return blocks
 
     def _decode(
-        self, position: int, known: list[int]
+        self, offset: int, known: list[int]
     ) -> Iterator[tuple[int, tuple[Instruction, bytes]]]:
         """Starts afresh at each `known` instruction, since code may hold data, or skip a prefix."""
         longest, following = self._decoder.longest_instruction, 0
-        while position < self._function.end:
-            while known[following] <= position:
+        while offset < self._function.end:
+            while known[following] <= offset:
                 following += 1
-            code = self._image.code(position, longest)
-            found = self._decoder.decode(code, self._address(position)) or Instruction(1)
-            yield position, (found, code)
-            position = min(position + found.size, known[following]) if code else known[following]
+            code = self._image.code(offset, longest)
+            found = self._decoder.decode(code, self._address(offset)) or Instruction(1)
+            yield offset, (found, code)
+            offset = min(offset + found.size, known[following]) if code else known[following]
 
     def _add_edges(self, edges: list[tuple[int, ...]]) -> None:
         fitting = unfitting = 0
@@ -250,17 +245,17 @@ class _Code:
             )
 
     def _add_ranges(self, ranges: list[tuple[int, ...]]) -> None:
-        positions = list(self._instructions)
+        offsets = list(self._instructions)
         # A call of the next instruction only fetches its address, and hardware leaves it out.
         stops = [
-            position
-            for position, (found, _) in self._instructions.items()
+            offset
+            for offset, (found, _) in self._instructions.items()
             if found.type in _NEVER_FALL_THROUGH
-            and found.target != self._address(position + found.size)
+            and found.target != self._address(offset + found.size)
         ]
         changes: Counter[int] = Counter()
         for start, end, count, cycles in ranges:
-            last = positions[bisect_right(positions, end) - 1]
+            last = offsets[bisect_right(offsets, end) - 1]
             stop = bisect_left(stops, start)
             if stop < len(stops) and stops[stop] < last:
                 self.ignored += count * (start >= self._function.start)
@@ -270,38 +265,38 @@ class _Code:
             self._taken[end] += count
             self._cycles[end] += cycles
         times, previous = 0, -1
-        for position in positions:
-            times += changes[position] + changes[previous + 1] * (previous + 1 < position)
+        for offset in offsets:
+            times += changes[offset] + changes[previous + 1] * (previous + 1 < offset)
             # An interrupted instruction runs only after the return from the interrupt.
-            put_off = min(self._taken[position], self._interrupted[position])
-            self._taken[position] -= put_off
-            self._times[position], previous = times - put_off, position
+            put_off = min(self._taken[offset], self._interrupted[offset])
+            self._taken[offset] -= put_off
+            self._times[offset], previous = times - put_off, offset
 
-    def _exit(self, position: int) -> BlockExit:
-        found, binary = self._instructions[position][0], self._function.binary
-        seen = self._targets.get(position, Counter())
+    def _exit(self, offset: int) -> BlockExit:
+        found, binary = self._instructions[offset][0], self._function.binary
+        seen = self._targets.get(offset, Counter())
         if found.target is not None:
             seen = Counter({(binary, (found.target - self._shift) & ALL_BITS): seen.total()})
         return BlockExit(
             type_name(found.type or 0),
             found.target is not None,
-            self._taken[position],
+            self._taken[offset],
             seen.total(),
-            self._mispredicts[position],
-            self._cycles[position],
+            self._mispredicts[offset],
+            self._cycles[offset],
             [self._target(*place, times) for place, times in seen.most_common()],
         )
 
-    def _target(self, binary: int, position: int, times: int) -> BranchTarget:
+    def _target(self, binary: int, offset: int, times: int) -> BranchTarget:
         own = self._function
-        is_inside = binary == own.binary and own.start <= position < own.end
-        name = self._functions.place_name(binary, position, own.binary)
-        return BranchTarget(name, self._address(position) if is_inside else None, times)
+        is_inside = binary == own.binary and own.start <= offset < own.end
+        name = self._functions.place_name(binary, offset, own.binary)
+        return BranchTarget(name, self._address(offset) if is_inside else None, times)
 
-    def _statement(self, position: int) -> Statement:
-        (found, code), address = self._instructions[position], self._address(position)
+    def _statement(self, offset: int) -> Statement:
+        (found, code), address = self._instructions[offset], self._address(offset)
         source = None
-        if frames := self._image.frames(position):
+        if frames := self._image.frames(offset):
             function, file, line = frames[0]
             binary = self._image.elf.name if self._image.elf else ""
             inlined = function if frames[1:] else None
@@ -313,12 +308,12 @@ class _Code:
 
     def _data_name(self, address: int) -> str:
         for segment in self._image.elf.segments if self._image.elf else ():
-            position = address - segment.address + segment.offset
-            if 0 <= address - segment.address < segment.memory_size and position <= ALL_BITS:
+            offset = address - segment.address + segment.offset
+            if 0 <= address - segment.address < segment.memory_size and offset <= ALL_BITS:
                 binary = self._function.binary
-                name = self._functions.place_name(binary, position, binary)
+                name = self._functions.place_name(binary, offset, binary)
                 return f"  # {hex(address) if name.startswith('0x') else name}"
         return ""
 
-    def _address(self, position: int) -> int:
-        return (position + self._shift) & ALL_BITS
+    def _address(self, offset: int) -> int:
+        return (offset + self._shift) & ALL_BITS

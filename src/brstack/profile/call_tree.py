@@ -29,7 +29,7 @@ class CallTree:
 
     def nodes(self) -> Rows:
         """A parent comes before its children."""
-        return Rows(4, self._nodes[:])
+        return Rows(("parent", "label", "weight", "depth"), self._nodes[:])
 
     @cython.ccall
     def child(self, parent: uint64_t, label: uint64_t) -> uint64_t:

@@ -1,21 +1,26 @@
 # cython: boundscheck=False
-"""Sums runs into traces: the one loop that touches every branch.
+"""Counts a recording's branches into a profile: the one loop that touches every branch.
 
-That loop only counts entries as they were recorded, in a hash table of four-word slots:
-
-    source | target | (range length + 1, or 0) << 34, flags | count << 24, thread
-
-A slot's addresses are looked up once, when it is taken, which gives its trace. When the table
-fills up, its counts are added to those traces and it starts again.
+That loop only counts entries as they were recorded, in a hash table of slots (see cells.pxd). A
+slot's addresses are looked up once, when it is taken, which gives its edge. When the table fills
+up, its counts are added to those edges and it starts again.
 """
 
 import mmap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header, WritableBytes
+from cython.cimports.brstack.profile.cells import (
+    COUNT_SHIFT,
+    LENGTH_SHIFT,
+    REGION_PAIRS,
+    EdgeRow,
+    KnownRegion,
+    Slot,
+)
 from cython.cimports.brstack.util.bits import bytearray_words, prefetch
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memset
@@ -28,9 +33,10 @@ from brstack.profile import counts
 from brstack.profile.counts import BinaryNumbers, Profile
 from brstack.symbols.space import Space
 from brstack.symbols.spaces import AddressSpaces
+from brstack.util.numbering import Numbering
 from brstack.util.rows import Rows, Tally
 
-_WIDTH = cython.declare(cython.Py_ssize_t, counts.WIDTH)
+_TYPE_BITS = cython.declare(uint64_t, TYPE_BITS)
 _NO_END = cython.declare(uint64_t, counts.NO_END)
 _CONTEXT_SHIFT = cython.declare(cython.int, counts.CONTEXT_SHIFT)
 _CONTIGUOUS = cython.declare(uint64_t, runs.CONTIGUOUS)
@@ -47,44 +53,52 @@ _LONGEST_RANGE = cython.declare(uint64_t, 1 << 24)
 _FIRST_TABLE_BITS = 11
 _LAST_TABLE_BITS = 20
 
-# Given a run's event, pid, tid and cpu: a number for its traces' context, or None to skip it.
-ContextOf = Callable[[int, int, int, int], int | None]
+
+class Counting(NamedTuple):
+    """What to count, and what to keep apart. The defaults give the profile that `merge` stores."""
+
+    # Given a run's event, pid, tid and cpu: what sets its edges apart, or None to skip it.
+    context_of: Callable[[int, int, int, int], Hashable] | None = None
+    # The bits that each edge's `detail` keeps.
+    detail_mask: int = TYPE_BITS
+    # As perf's report does: count entries that were not taken too, and no ranges.
+    every_entry: bool = False
+    # Also count each sequence of this many edges that ran one after another.
+    path_length: int = 0
 
 
 @cython.final
 @cython.cclass
 class ProfileBuilder:
-    """Takes a recording's events in order, and gives its profile.
-
-    With `every_entry` it counts as perf's report does: all entries, and no ranges. With a
-    `path_length` it also counts each sequence of that many traces that ran one after another.
-    """
+    """Takes a recording's events in order, and gives its profile."""
 
     spaces: AddressSpaces
-    context_of: ContextOf | None
-    flag_mask: uint64_t
+    context_of: Callable[[int, int, int, int], Hashable] | None
+    detail_mask: uint64_t
     every_entry: cython.bint
     path_length: cython.Py_ssize_t
 
     joiner: Any
     numbers: BinaryNumbers
-    traces: Tally
+    contexts: Numbering[Hashable]
+    edges: Tally
+    path_columns: tuple[str, ...]
     paths: Tally
     samples: uint64_t
     branches: uint64_t
     contiguous: cython.bint
 
-    # The table, and beside it each slot's cycles and the number of its trace among the new ones.
+    # The table, and beside it each slot's cycles and the number of its edge among the new ones.
     table_bits: cython.int
     table: WritableBytes
-    slots: cython.pointer[uint64_t]
+    slots: cython.pointer[Slot]
     cycles: cython.pointer[uint64_t]
-    slot_traces: cython.pointer[uint32_t]
-    # The slots' traces and paths. Until the table is drained, a trace's count is its slot.
-    new_traces: bytearray
+    slot_edges: cython.pointer[uint32_t]
+    # The slots' edges and paths. Until the table is drained, an edge's count is its slot's index.
+    new_edges: bytearray
     new_count: cython.Py_ssize_t
     new_paths: Tally
-    # Five words for each entry of the current run.
+    # For each entry of the current run: its tag, its slot's index, and room for a copy of it.
     scratch: bytearray
 
     # The current run's thread. Threads with the same mappings and context share a number.
@@ -95,34 +109,23 @@ class ProfileBuilder:
     threads: dict[object, tuple[Space, int, int, int]]
     thread_numbers: dict[tuple[int, int], int]
 
-    # A cache of regions: space key, first address, last minus first, base, binary.
+    # A cache of regions, in pairs: the latest to have a hash, and the one before it.
     region_store: bytearray
-    regions: cython.pointer[uint64_t]
+    regions: cython.pointer[KnownRegion]
 
-    def __init__(
-        self,
-        spaces: AddressSpaces,
-        context_of: ContextOf | None = None,
-        flag_mask: int = TYPE_BITS,
-        every_entry: bool = False,
-        path_length: int = 0,
-    ) -> None:
+    def __init__(self, spaces: AddressSpaces, counting: Counting) -> None:
         self.spaces = spaces
-        self.context_of = context_of
-        self.flag_mask = flag_mask
-        self.every_entry = every_entry
-        self.path_length = path_length
-        self.numbers = BinaryNumbers()
-        self.traces = Tally(counts.KEY_WIDTH, counts.WIDTH)
-        self.paths = Tally(max(path_length, 1), max(path_length, 1) + 1)
-        self.new_paths = Tally(max(path_length, 1), max(path_length, 1) + 1)
+        self.context_of, self.detail_mask, self.every_entry, self.path_length = counting
+        self.numbers, self.contexts = BinaryNumbers(), Numbering()
+        self.edges = Tally(counts.COLUMNS, counts.SUMS)
+        self.path_columns = (*map("edge_{}".format, range(counting.path_length or 1)), "count")
+        self.paths = Tally(self.path_columns, ("count",))
+        self.new_paths = Tally(self.path_columns, ("count",))
         self.contiguous = True
-        self.new_traces = bytearray()
-        self.scratch = bytearray()
-        self.threads = {}
-        self.thread_numbers = {}
-        self.region_store = bytearray(8 * 10 * 1024)
-        self.regions = bytearray_words(self.region_store)
+        self.new_edges, self.scratch = bytearray(), bytearray()
+        self.threads, self.thread_numbers = {}, {}
+        self.region_store = bytearray(2 * REGION_PAIRS * cython.sizeof(KnownRegion))
+        self.regions = cython.cast(cython.pointer[KnownRegion], bytearray_words(self.region_store))
         self.make_table(_FIRST_TABLE_BITS)
 
     def add(self, event: Event) -> None:
@@ -133,23 +136,20 @@ class ProfileBuilder:
             self.spaces.apply(event)
             self.threads.clear()
 
-    @property
-    def size(self) -> int:
-        """How many traces have left the table."""
-        return len(self.traces)
+    def __len__(self) -> int:
+        """How many edges have left the table."""
+        return len(self.edges)
 
-    def finish(self) -> Profile:
-        """Hands over the traces. Counting may go on, and the totals and binaries carry over."""
-        for batch in self.joiner.flush() if self.joiner else ():
+    def take(self, is_last: bool) -> Profile:
+        """Hands over what has been counted since the last time."""
+        for batch in self.joiner.flush() if self.joiner and is_last else ():
             self.add_batch(batch.headers, batch.entries)
         self.drain()
+        totals = self.samples, self.branches, self.contiguous
+        self.samples = self.branches = 0
+        contexts, paths = tuple(self.contexts.values), self.paths.rows()
         binaries = tuple(self.numbers.binaries)
-        return Profile(binaries, self.traces.rows(), self.samples, self.branches, self.contiguous)
-
-    def finish_paths(self) -> Rows:
-        """Rows of `path_length` row numbers in the profile's traces, and a count."""
-        self.drain()
-        return self.paths.rows()
+        return Profile(binaries, self.edges.rows(), *totals, contexts=contexts, paths=paths)
 
     def joined(self, batch: RunBatch) -> Iterable[RunBatch]:
         """A complete trace has ranges between its runs too."""
@@ -158,7 +158,7 @@ class ProfileBuilder:
         if self.joiner is None:
             from brstack.stream.from_trace import Joiner
 
-            self.joiner = Joiner()
+            self.joiner = Joiner(marks_starts=not self.every_entry and not self.path_length)
         return list(self.joiner.join(batch))
 
     @cython.cfunc
@@ -179,13 +179,15 @@ class ProfileBuilder:
             if not self.thread:
                 continue
             self.samples += 1
-            self.branches += count
-            straight: cython.bint = run[0].flags & _CONTIGUOUS != 0
-            if count and not straight:
+            falls_through: cython.bint = run[0].flags & _CONTIGUOUS != 0
+            if count and not falls_through:
                 self.contiguous = False
             ahead: cython.bint = run[0].flags & _LOOKS_AHEAD != 0
-            self.branches -= ahead
-            self.add_run(entries + run[0].first, count, straight and not self.every_entry, ahead)
+            first = entries + run[0].first
+            # Neither of the entries that a Joiner makes up is a branch.
+            is_start: cython.bint = count > ahead and first[0].flags == _TYPE_BITS
+            self.branches += count - ahead - (is_start and not first[0].source)
+            self.add_run(first, count, falls_through and not self.every_entry, ahead)
         return 0
 
     @cython.cfunc
@@ -199,10 +201,11 @@ class ProfileBuilder:
         if known is None:
             space, numbers = self.spaces.of(pid), self.thread_numbers
             context = self.context_of(event, pid, tid, cpu) if self.context_of else 0
-            number = 0
+            known = space, space.key, 0, 0
             if context is not None:
-                number = numbers.setdefault((space.key, context), len(numbers) + 1)
-            known = self.threads[thread] = space, space.key, context or 0, number
+                key = space.key, self.contexts(context)
+                known = space, *key, numbers.setdefault(key, len(numbers) + 1)
+            self.threads[thread] = known
         self.space, self.space_key, self.context, self.thread = known
         return 0
 
@@ -211,7 +214,7 @@ class ProfileBuilder:
         self,
         entries: cython.pointer[Entry],
         count: cython.Py_ssize_t,
-        straight: cython.bint,
+        falls_through: cython.bint,
         ahead: cython.bint,
     ) -> cython.int:
         if len(self.scratch) < 40 * count:
@@ -223,10 +226,11 @@ class ProfileBuilder:
             count = _copy_taken(entries, count, kept)
             entries = kept
 
-        slots: cython.pointer[uint64_t] = self.slots
+        slots: cython.pointer[Slot] = self.slots
         thread: uint64_t = self.thread
-        mask: uint64_t = self.flag_mask & (_CROSSES_4K - 1) | 1
-        longest: uint64_t = _LONGEST_RANGE if straight else 0
+        # The lowest bit says that the branch was mispredicted.
+        mask: uint64_t = self.detail_mask & (_CROSSES_4K - 1) | 1
+        longest: uint64_t = _LONGEST_RANGE if falls_through else 0
         shift: cython.int = 64 - self.table_bits
         golden: uint64_t = 0x9E3779B97F4A7C15
         index: cython.Py_ssize_t
@@ -235,101 +239,98 @@ class ProfileBuilder:
             source: uint64_t = entries[index].source
             target: uint64_t = entries[index].target
             length: uint64_t = entries[index + 1].source - target if index + 1 < count else longest
-            tag: uint64_t = (length + 1 if length < longest else 0) << 34
+            tag: uint64_t = (length + 1 if length < longest else 0) << LENGTH_SHIFT
             tag |= entries[index].flags & mask
             place: uint64_t = (source * golden ^ target << 13 ^ tag + thread) * golden >> shift
             tags[index] = tag
             places[index] = place
-            prefetch(slots + 4 * place)
+            prefetch(slots + place)
 
         count -= ahead
         last: uint64_t = (cython.cast(uint64_t, 1) << self.table_bits) - 1
         for index in range(count):
             source, target, tag = entries[index].source, entries[index].target, tags[index]
             place = places[index]
-            slot: cython.pointer[uint64_t] = slots + 4 * place
-            while slot[0] ^ source | slot[1] ^ target | slot[2] ^ tag | (slot[3] ^ thread) << 40:
-                if not slot[3]:
-                    slot[0], slot[1], slot[2], slot[3] = source, target, tag, thread
-                    self.add_trace(place)
+            while _differs(slots + place, source, target, tag, thread):
+                if not slots[place].tally:
+                    slots[place] = Slot(source, target, tag, thread)
+                    self.add_edge(place)
                     break
                 place = places[index] = (place + 1) & last
-                slot = slots + 4 * place
-            slot[3] += 1 << 24
+            slots[place].tally += 1 << COUNT_SHIFT
             # An entry's cycles are those of the range that ends at it.
-            if tag >> 34 and entries[index + 1].flags & 0xFFFF0:
+            if tag >> LENGTH_SHIFT and entries[index + 1].flags & 0xFFFF0:
                 self.cycles[place] += entries[index + 1].flags >> 4 & 0xFFFF
         if 0 < self.path_length <= count:
             self.add_paths(places, count)
         return 0
 
     @cython.cfunc
-    def add_trace(self, place: uint64_t) -> cython.int:
-        if len(self.new_traces) == 8 * _WIDTH * self.new_count:
-            self.new_traces += bytes(8 * _WIDTH * 256)
-        row: cython.pointer[uint64_t] = bytearray_words(self.new_traces) + _WIDTH * self.new_count
-        source: uint64_t = self.slots[4 * place]
-        target: uint64_t = self.slots[4 * place + 1]
-        tag: uint64_t = self.slots[4 * place + 2]
-        region: cython.pointer[uint64_t] = self.region(source)
-        row[0], row[1] = region[4], source - region[3]
-        region = self.region(target)
-        base: uint64_t = region[3]
-        row[2], row[3], row[4] = region[4], target - base, _NO_END
-        if tag >> 34 and target:
-            end: uint64_t = target + (tag >> 34) - 1
+    def add_edge(self, place: uint64_t) -> cython.int:
+        """Looks a new slot's addresses up in the current thread's mappings."""
+        if not self.new_count % 256:
+            self.new_edges += bytes(cython.sizeof(EdgeRow) * 256)
+        slot: Slot = self.slots[place]
+        source: KnownRegion = self.region(slot.source)[0]
+        target: KnownRegion = self.region(slot.target)[0]
+        edge = _edge_rows(self.new_edges) + self.new_count
+        edge[0].source_binary, edge[0].source = source.binary, slot.source - source.base
+        edge[0].target_binary, edge[0].target = target.binary, slot.target - target.base
+        edge[0].end, edge[0].count = _NO_END, place
+        if slot.tag >> LENGTH_SHIFT and slot.target:
+            end: uint64_t = slot.target + (slot.tag >> LENGTH_SHIFT) - 1
             region = self.region(end)
-            if region[4] == row[2] and region[3] == base:
-                row[4] = end - base
-        row[5] = tag & self.flag_mask & (_CROSSES_4K - 1) | self.context << _CONTEXT_SHIFT
-        if self.flag_mask & _CROSSES_4K and (source ^ target) >> 12:
-            row[5] |= _CROSSES_2M if (source ^ target) >> 21 else _CROSSES_4K
-        row[6] = place
+            if region[0].binary == target.binary and region[0].base == target.base:
+                edge[0].end = end - target.base
+        edge[0].detail = slot.tag & self.detail_mask & (_CROSSES_4K - 1)
+        edge[0].detail |= self.context << _CONTEXT_SHIFT
+        if self.detail_mask & _CROSSES_4K and (slot.source ^ slot.target) >> 12:
+            edge[0].detail |= _CROSSES_2M if (slot.source ^ slot.target) >> 21 else _CROSSES_4K
         if self.path_length:
-            self.slot_traces[place] = self.new_count
+            self.slot_edges[place] = self.new_count
         self.new_count += 1
         return 0
 
     @cython.cfunc
     def add_paths(self, places: cython.pointer[uint64_t], count: cython.Py_ssize_t) -> cython.int:
         length: cython.Py_ssize_t = self.path_length
-        paths = Rows(length + 1, bytearray(8 * (length + 1) * count))
+        paths = Rows(self.path_columns, bytearray(8 * (length + 1) * count))
         cells: cython.pointer[uint64_t] = bytearray_words(paths.data)
-        traces: cython.pointer[uint64_t] = bytearray_words(self.new_traces)
+        edges = _edge_rows(self.new_edges)
         found: cython.Py_ssize_t = 0
         linked: cython.Py_ssize_t = 0
         index: cython.Py_ssize_t
         step: cython.Py_ssize_t
         for index in range(count):
-            places[index] = self.slot_traces[places[index]]
+            places[index] = self.slot_edges[places[index]]
             if linked >= length - 1:
                 for step in range(length):
                     cells[found * (length + 1) + step] = places[index + 1 - length + step]
                 cells[found * (length + 1) + length] = 1
                 found += 1
-            linked = linked + 1 if traces[places[index] * _WIDTH + 4] != _NO_END else 0
+            linked = linked + 1 if edges[places[index]].end != _NO_END else 0
         self.new_paths.add(paths, found)
         return 0
 
     @cython.cfunc
     def drain(self) -> cython.int:
-        traces: cython.pointer[uint64_t] = bytearray_words(self.new_traces)
+        """Empties the table into the edges and paths."""
         index: cython.Py_ssize_t
         for index in range(self.new_count):
-            row: cython.pointer[uint64_t] = traces + index * _WIDTH
-            place: uint64_t = row[6]
-            slot: cython.pointer[uint64_t] = self.slots + 4 * place
-            row[6] = slot[3] >> 24
-            row[7] = row[6] * (slot[2] & 1)
-            row[8] = 0
-            if slot[2] >> 34 and self.cycles[place]:
-                row[8] = self.cycles[place] * (row[4] != _NO_END)
+            edge = _edge_rows(self.new_edges) + index
+            place: uint64_t = edge[0].count
+            slot = self.slots + place
+            edge[0].count = slot[0].tally >> COUNT_SHIFT
+            edge[0].mispredicts = edge[0].count * (slot[0].tag & 1)
+            edge[0].cycles = 0
+            if slot[0].tag >> LENGTH_SHIFT and self.cycles[place]:
+                edge[0].cycles = self.cycles[place] * (edge[0].end != _NO_END)
                 self.cycles[place] = 0
-            memset(slot, 0, 32)
-        numbers = self.traces.add(Rows(_WIDTH, self.new_traces), self.new_count)
+            memset(slot, 0, cython.sizeof(Slot))
+        numbers = self.edges.add(Rows(counts.COLUMNS, self.new_edges), self.new_count)
         if self.path_length:
-            self.paths.add(self.new_paths.rows().translated(self.path_length, numbers))
-        self.new_traces = bytearray()
+            self.paths.add(self.new_paths.rows().translated(numbers))
+        self.new_edges = bytearray()
         self.new_count = 0
         self.threads.clear()
         self.thread_numbers.clear()
@@ -348,46 +349,58 @@ class ProfileBuilder:
     @cython.cfunc
     def make_table(self, bits: cython.int) -> cython.int:
         size: cython.size_t = cython.cast(cython.size_t, 1) << bits
-        memory = mmap.mmap(-1, 44 * size, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, (cython.sizeof(Slot) + 8 + 4) * size, mmap.MAP_PRIVATE)
         # Small pages would cost a TLB miss for most entries of a large program.
         with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE, 0, 32 * size)
+            memory.madvise(mmap.MADV_HUGEPAGE, 0, cython.sizeof(Slot) * size)
         self.table_bits = bits
         self.table = memoryview(memory)
-        self.slots = cython.cast(cython.pointer[uint64_t], cython.address(self.table[0]))
-        self.cycles = self.slots + 4 * size
-        self.slot_traces = cython.cast(cython.pointer[uint32_t], self.cycles + size)
+        self.slots = cython.cast(cython.pointer[Slot], cython.address(self.table[0]))
+        self.cycles = cython.cast(cython.pointer[uint64_t], self.slots + size)
+        self.slot_edges = cython.cast(cython.pointer[uint32_t], self.cycles + size)
         return 0
 
     @cython.cfunc
     @cython.inline
-    def region(self, address: uint64_t) -> cython.pointer[uint64_t]:
+    def region(self, address: uint64_t) -> cython.pointer[KnownRegion]:
         number: uint64_t = (address >> 16 ^ address >> 29) + self.space_key * 2731
-        slot: cython.pointer[uint64_t] = self.regions + 10 * (number & 1023)
-        if slot[0] == self.space_key and address - slot[1] <= slot[2]:
-            return slot
-        return self.other_region(address, slot)
+        pair = self.regions + 2 * (number & REGION_PAIRS - 1)
+        if pair[0].space_key == self.space_key and address - pair[0].first <= pair[0].extent:
+            return pair
+        return self.other_region(address, pair)
 
     @cython.cfunc
     def other_region(
-        self, address: uint64_t, slot: cython.pointer[uint64_t]
-    ) -> cython.pointer[uint64_t]:
-        """Each slot has a second half, for the region that it held before."""
-        if slot[5] == self.space_key and address - slot[6] <= slot[7]:
-            return slot + 5
-        word: cython.int
-        for word in range(5):
-            slot[5 + word] = slot[word]
+        self, address: uint64_t, pair: cython.pointer[KnownRegion]
+    ) -> cython.pointer[KnownRegion]:
+        if pair[1].space_key == self.space_key and address - pair[1].first <= pair[1].extent:
+            return pair + 1
         first, last, region = self.space.extent(address)
         # Hardware writes 0 for an address that it does not know, whatever is mapped there.
         if not first and not self.every_entry:
             first, last, region = (1, last, region) if address else (0, 0, None)
-        slot[0] = self.space_key
-        slot[1] = first
-        slot[2] = last - first
-        slot[3] = region.base if region else 0
-        slot[4] = self.numbers(region.image.binary) if region else 0
-        return slot
+        base, binary = (region.base, self.numbers(region.image.binary)) if region else (0, 0)
+        pair[1] = pair[0]
+        pair[0] = KnownRegion(self.space_key, first, last - first, base, binary)
+        return pair
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _differs(
+    slot: cython.pointer[Slot], source: uint64_t, target: uint64_t, tag: uint64_t, thread: uint64_t
+) -> uint64_t:
+    """Compares the whole key with no branch. The shift drops the count."""
+    addresses: uint64_t = slot[0].source ^ source | slot[0].target ^ target
+    return addresses | slot[0].tag ^ tag | (slot[0].tally ^ thread) << 64 - COUNT_SHIFT
+
+
+@cython.cfunc
+@cython.inline
+@cython.exceptval(check=False)
+def _edge_rows(data: bytearray) -> cython.pointer[EdgeRow]:
+    return cython.cast(cython.pointer[EdgeRow], bytearray_words(data))
 
 
 @cython.cfunc

@@ -1,55 +1,70 @@
-"""A profile: how often each branch was taken, and how far the code then ran straight on.
+"""A profile: how often each branch was taken, and how far the code then fell through.
 
-Places are kept by binary and *position* (for an ELF file, the file offset), which a recording
-gives without the binary being at hand. The build id fixes the ELF address of each position.
+A place in the code is a binary's number and a file offset, which a recording gives without the
+binary being at hand. The build id ties each offset to one ELF address.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from brstack.model.binary import UNKNOWN, Binary
-from brstack.util.rows import ALL_BITS, Rows, Tally
+from brstack.model.branch import TYPE_BITS
+from brstack.model.embedded import EmbeddedFiles
+from brstack.util.rows import ALL_BITS, VALUE, Rows, Tally
 
-# The columns of a profile's traces. A trace is a branch, and the range from its target to `END`,
-# the source of the next branch. The first KEY_WIDTH columns tell traces apart.
-SOURCE_BINARY, SOURCE, TARGET_BINARY, TARGET, END, DETAIL, COUNT, MISPREDICTS, CYCLES = range(9)
-KEY_WIDTH = COUNT
-WIDTH = CYCLES + 1
+# The columns of a profile's edges. An edge is a branch, together with the fall-through range from
+# its target to `end`, the source of the next branch. The KEY columns tell edges apart.
+SOURCE = ("source_binary", "source")
+TARGET = ("target_binary", "target")
+KEY = (*SOURCE, *TARGET, "end", "detail")
+SUMS = ("count", "mispredicts", "cycles")
+COLUMNS = (*KEY, *SUMS)
 
-# The END of a trace after whose branch no range is known.
+# The `end` of an edge after whose branch no range is known.
 NO_END = ALL_BITS
-# DETAIL holds the type bits of the flag word. A report may ask for its other bits, for the
-# largest kind of page boundary that the branch crossed, and for a context above them.
+# `detail` holds the type bits of the flag word. A report may ask for its other bits, for the
+# largest kind of page boundary that the branch crossed, and for a context's number above them.
 CROSSES_4K = 1 << 34
 CROSSES_2M = 1 << 35
 CONTEXT_SHIFT = 36
 
 
 class Profile(NamedTuple):
-    """`contiguous` is false if a filter hid branches from some run, which then gave no ranges.
-
-    `branches` counts every recorded entry, including those that the traces leave out.
-    """
+    """The counts of one or more recordings. Profiles add, and need no binaries until printed."""
 
     binaries: tuple[Binary, ...] = (UNKNOWN,)
-    traces: Rows = Rows(WIDTH)
+    edges: Rows = Rows(COLUMNS)
     samples: int = 0
+    # Every recorded entry, including those that the edges leave out.
     branches: int = 0
+    # False if a filter hid branches from some run, which then gave no ranges.
     contiguous: bool = True
+    # A merged profile stores none of the rest. This is what guests' recordings hold of their files.
+    embedded: EmbeddedFiles | None = None
+    # If they were asked for: the contexts by number, and paths as rows of edge numbers and a count.
+    contexts: tuple[Hashable, ...] = ()
+    paths: Rows = Rows(VALUE)
 
     def with_sources(self) -> Rows:
-        """The traces whose branch has a known source. The others count only for their range."""
-        return self.traces.where(self.traces.select(SOURCE_BINARY, SOURCE))
+        """The edges whose branch has a known source. The others count only for their range."""
+        return self.edges.where(self.edges[SOURCE])
 
-    def edges(self) -> Rows:
-        """Rows of source binary, source, target binary, target, count and mispredicts."""
-        columns = SOURCE_BINARY, SOURCE, TARGET_BINARY, TARGET, COUNT, MISPREDICTS
-        return self.with_sources().select(*columns).summed(4)
+    def with_ranges(self) -> Rows:
+        return self.edges.where(self.edges["end"].between(0, NO_END - 1))
+
+    def branch_counts(self) -> Rows:
+        """How often each source led to each target, whatever range followed."""
+        return self.with_sources()[*SOURCE, *TARGET, "count"].summing("count")
 
     def ranges(self) -> Rows:
-        """Rows of binary, start, end (which is included), count and cycles."""
-        ended = self.traces.where(self.traces.select(END).between(0, NO_END - 1))
-        return ended.select(TARGET_BINARY, TARGET, END, COUNT, CYCLES).summed(3)
+        """How often the code fell through from each `start` to each `end`, which is included."""
+        ranges = self.with_ranges()[*TARGET, "end", "count", "cycles"]
+        return ranges.named("binary", "start", "end", "count", "cycles").summing("count", "cycles")
+
+
+def were_recorded(edges: Rows) -> Rows:
+    """Flags all edges but those that stand for where a trace starts: see stream/from_trace.py."""
+    return Rows.join(edges[SOURCE], edges["detail"].bits(0, TYPE_BITS).between(0, TYPE_BITS - 1))
 
 
 class BinaryNumbers:
@@ -65,28 +80,28 @@ class BinaryNumbers:
             self.binaries.append(binary)
         return number
 
-
-def renumbered(traces: Rows, binaries: Iterable[Binary], numbers: BinaryNumbers) -> Rows:
-    new = Rows.of(map(numbers, binaries))
-    if new.column(0) == list(range(len(new))):
-        return traces
-    return Rows.join(
-        new.take(traces.select(SOURCE_BINARY)),
-        traces.select(SOURCE),
-        new.take(traces.select(TARGET_BINARY)),
-        traces.select(*range(TARGET, WIDTH)),
-    )
+    def renumbered(self, profile: Profile) -> Profile:
+        """The same profile, with the binaries numbered here."""
+        numbers, edges = list(map(self, profile.binaries)), profile.edges
+        if numbers != list(range(len(numbers))):
+            edges = Rows.join(
+                Rows.of(numbers).take(edges["source_binary"]),
+                edges["source"],
+                Rows.of(numbers).take(edges["target_binary"]),
+                edges["target", "end", "detail", *SUMS],
+            ).named(*COLUMNS)
+        return profile._replace(binaries=tuple(self.binaries), edges=edges)
 
 
 def sum_profiles(profiles: Iterable[Profile]) -> Profile:
     """Holds only the sum and one profile at a time."""
-    numbers = BinaryNumbers()
-    tally = Tally(KEY_WIDTH, WIDTH)
+    numbers, tally, embedded = BinaryNumbers(), Tally(COLUMNS, SUMS), EmbeddedFiles()
     samples = branches = 0
     contiguous = True
     for profile in profiles:
-        tally.add(renumbered(profile.traces, profile.binaries, numbers))
+        tally.add(numbers.renumbered(profile).edges)
+        embedded.update(profile.embedded)
         samples += profile.samples
         branches += profile.branches
         contiguous &= profile.contiguous
-    return Profile(tuple(numbers.binaries), tally.rows(), samples, branches, contiguous)
+    return Profile(tuple(numbers.binaries), tally.rows(), samples, branches, contiguous, embedded)

@@ -15,10 +15,11 @@ from brstack.model.filters import BranchFilter
 from brstack.model.runs import ENTRY, HEADER, RunBatch
 from brstack.profile.call_tree import CallTree
 from brstack.profile.counts import BinaryNumbers, Profile
-from brstack.profile.functions import Function, FunctionTable
-from brstack.profile.symbolizer import Numbering, Symbolizer
+from brstack.profile.functions import Function, FunctionProfile
+from brstack.profile.symbolizer import Symbolizer
 from brstack.symbols.space import Space
 from brstack.symbols.spaces import AddressSpaces
+from brstack.util.numbering import Numbering
 
 _MOST_FRAMES = 20_000
 # A call chain's words from here up only say whether kernel or user addresses follow.
@@ -100,7 +101,7 @@ class _FrameLabels:
     def __init__(self, spaces: AddressSpaces) -> None:
         self.labels: Numbering[Label] = Numbering()
         self._binaries = BinaryNumbers()
-        self._functions = FunctionTable(
+        self._functions = FunctionProfile(
             Profile(), Symbolizer(self._binaries.binaries, spaces.images)
         )
         self._numbers: dict[tuple[int, int], int] = {}
@@ -109,14 +110,16 @@ class _FrameLabels:
         if (space.key, address) not in self._numbers:
             region = space.find(address)
             binary = self._binaries(region.image.binary if region else UNKNOWN)
-            function = self._functions.at(binary, region.position(address) if region else address)
+            function = self._functions.at(
+                binary, region.file_offset(address) if region else address
+            )
             self._numbers[space.key, address] = self.labels(label_of(self._functions, function))
         return self._numbers[space.key, address]
 
 
-def estimated(functions: FunctionTable) -> Flames | None:
+def estimated(functions: FunctionProfile) -> Flames | None:
     """Shares each function's branches among its callers by their calls, as gprof does with time."""
-    own = {heat.function: heat.branches for heat in functions.hottest}
+    own = {stats.function: stats.branches for stats in functions.hottest}
     counted = [call for call in functions.call_counts() if call[0] != call[1] and call[2]]
     if not counted:
         return None
@@ -167,13 +170,13 @@ def _callees_first(
                 del callees[function][callee]
 
 
-def label_of(functions: FunctionTable, function: Function) -> Label:
-    return Label(functions.places.dso(function.binary), functions.name(function))
+def label_of(functions: FunctionProfile, function: Function) -> Label:
+    return Label(functions.symbolizer.dso(function.binary), functions.name(function))
 
 
 def _flames(basis: Basis, tree: CallTree, labels: list[Label]) -> Flames | None:
     nodes = tree.nodes()
-    parents, numbers, totals = map(nodes.column, range(3))
+    parents, numbers, totals = map(nodes.column, ("parent", "label", "weight"))
     for node in range(len(nodes) - 1, 0, -1):
         totals[parents[node]] += totals[node]
     # Ties go to the earlier node, so a kept node's parent is kept too.

@@ -1,28 +1,22 @@
 """Groups branches by perf's sort keys."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 from brstack.model import branch
 from brstack.model.branch import TYPE_BITS, Branch
 from brstack.model.errors import UsageError
-from brstack.profile.counts import (
-    CONTEXT_SHIFT,
-    COUNT,
-    DETAIL,
-    SOURCE,
-    SOURCE_BINARY,
-    TARGET,
-    TARGET_BINARY,
-)
-from brstack.profile.symbolizer import Numbering, Symbolizer, labels, type_name
+from brstack.profile.counts import CONTEXT_SHIFT, SOURCE, TARGET
+from brstack.profile.symbolizer import IN_SYMBOL, Symbolizer, labels, type_name
+from brstack.util.numbering import Numbering
 from brstack.util.rows import ALL_BITS, Rows, Tally
 
 Value = str | int | float | None
 
 # What a sample says of all its branches.
 SAMPLE_KEYS = ("event", "comm", "pid", "tgid", "cpu")
-_ENDS = {"from": (SOURCE_BINARY, SOURCE), "to": (TARGET_BINARY, TARGET)}
+_ENDS = {"from": SOURCE, "to": TARGET}
 PLACE_KEYS = tuple(
     f"{what}_{end}" for what in ("dso", "symbol", "addr", "srcline") for end in _ENDS
 )
@@ -72,62 +66,69 @@ def parse_keys(keys: str | Sequence[str], default: Sequence[str]) -> list[str]:
     return result
 
 
-def flag_mask(keys: Sequence[str]) -> int:
+def detail_mask(keys: Sequence[str]) -> int:
     """The bits of the flag word that these keys need."""
     masks = [FLAG_KEYS[key].mask for key in keys if key in FLAG_KEYS]
     return sum(masks) | (TYPE_BITS if "type" in keys else 0)
 
 
 class Grouping:
-    """Sums traces, a part at a time, into one row for each combination of the keys' values."""
+    """Sums edges, a part at a time, into one row for each combination of the keys' values."""
 
-    def __init__(self, keys: Sequence[str], places: Symbolizer) -> None:
-        self._places = places
+    def __init__(self, keys: Sequence[str], symbolizer: Symbolizer) -> None:
+        self._symbolizer = symbolizer
         self._values: Numbering[Value] = Numbering()
-        self._widths = {key: 3 if key.startswith(("symbol_", "addr_")) else 1 for key in keys}
-        self._key_width = sum(self._widths.values())
-        self._tally = Tally(self._key_width, self._key_width + 1)
+        # A symbol or an address takes several columns, so that only those shown need be named.
+        self._columns = {
+            key: tuple(f"{key}.{name}" for name in IN_SYMBOL) if _is_in_symbol(key) else (key,)
+            for key in keys
+        }
+        self._names = (*chain(*self._columns.values()), "count")
+        self._tally = Tally(self._names, ("count",))
 
-    def add(self, traces: Rows, contexts: Sequence[dict[str, Value]] = ()) -> None:
-        columns = [self._column(key, traces, contexts) for key in self._widths]
-        self._tally.add(Rows.join(*columns, traces.select(COUNT)))
+    def add(self, edges: Rows, contexts: Sequence[Any] = ()) -> None:
+        """Each context is a tuple of the values of the keys that are in SAMPLE_KEYS."""
+        columns = [self._column(key, edges, contexts) for key in self._columns]
+        self._tally.add(Rows.join(*columns, edges["count"]).named(*self._names))
 
     def finish(self) -> Rows:
-        """The groups, most frequent first. The last column is the count."""
-        return self._tally.rows().sorted(self._key_width, descending=True)
+        """The groups, most frequent first."""
+        return self._tally.rows().sorted("count", descending=True)
 
-    def columns(self, groups: Rows) -> dict[str, Sequence[Value]]:
+    def values(self, groups: Rows) -> dict[str, Sequence[Value]]:
         """Each key's value in each of the groups."""
         result: dict[str, Sequence[Value]] = {}
-        first = 0
-        for key, width in self._widths.items():
-            words = groups.select(*range(first, first + width))
-            first += width
+        for key, columns in self._columns.items():
             if key.startswith("symbol_"):
-                result[key] = self._places.function_names(words)
+                result[key] = self._symbolizer.function_names(groups[columns].named(*IN_SYMBOL))
             elif key.startswith("addr_"):
-                result[key] = self._places.offset_names(words)
+                result[key] = self._symbolizer.offset_names(groups[columns].named(*IN_SYMBOL))
             else:
-                result[key] = labels(words, self._values.values.__getitem__)
+                result[key] = labels(groups[key], self._values.values.__getitem__)
         return result
 
-    def _column(self, key: str, traces: Rows, contexts: Sequence[dict[str, Value]]) -> Rows:
-        number = self._values
+    def _column(self, key: str, edges: Rows, contexts: Sequence[Any]) -> Rows:
+        number, symbolizer = self._values, self._symbolizer
         if key in SAMPLE_KEYS:
-            numbers = traces.select(DETAIL).bits(CONTEXT_SHIFT, ALL_BITS)
-            return numbers.map(lambda context: number(contexts[context][key]))
+            at = [each for each in self._columns if each in SAMPLE_KEYS].index(key)
+            numbers = edges["detail"].bits(CONTEXT_SHIFT, ALL_BITS)
+            return numbers.map(lambda context: number(contexts[context][at]))
         if key in FLAG_KEYS:
             mask, label = FLAG_KEYS[key]
-            flags = traces.select(DETAIL).bits(0, mask)
+            flags = edges["detail"].bits(0, mask)
             return flags.map(lambda word: number(label(Branch(0, 0, word))))
         if key == "type":
-            return self._places.types(traces).map(lambda kind: number(type_name(kind)))
+            return symbolizer.types(edges).map(lambda kind: number(type_name(kind)))
         what, _, end = key.partition("_")
-        places = traces.select(*_ENDS[end])
+        binary, offset = _ENDS[end]
         if what == "dso":
-            return places.select(0).map(lambda binary: number(self._places.dso(binary)))
+            return edges[binary].map(lambda each: number(symbolizer.dso(each)))
         if what == "srcline":
-            return places.map(lambda *place: number(self._places.source_line(*place)))
+            return edges[binary, offset].map(lambda *at: number(symbolizer.source_line(*at)))
         if what == "symbol":
-            return self._places.functions(places)
-        return self._places.locate(places).select(0, 1, 2)
+            return symbolizer.functions(edges[binary, offset])
+        return symbolizer.locate(edges[binary, offset])[IN_SYMBOL]
+
+
+def _is_in_symbol(key: str) -> bool:
+    return key.startswith(("symbol_", "addr_"))

@@ -104,7 +104,7 @@ def _confirm(one: Input, other: Input) -> bool:
 def _identify(path: str) -> Input:
     if is_profile_file(path):
         profile, recordings = read_profile_file(path)
-        return Input(path, len(profile.traces.data), recordings, is_merged=True)
+        return Input(path, len(profile.edges.data), recordings, is_merged=True)
     if path == "-" or stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
         # A stream can be read only once.
         return Input(path, None, (os.urandom(16).hex(),))

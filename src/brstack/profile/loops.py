@@ -11,13 +11,12 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
-from brstack.model.branch import BranchType
-from brstack.profile.counts import COUNT, END, NO_END, SOURCE, SOURCE_BINARY, TARGET, TARGET_BINARY
+from brstack.model.branch import JUMPS, RETURNS, BranchType
+from brstack.profile.counts import SOURCE, TARGET, Profile
 from brstack.profile.symbolizer import Symbolizer
 from brstack.util.rows import Rows
 
-_JUMPS = (BranchType.COND, BranchType.UNCOND, BranchType.IND)
-_RETURNS = (BranchType.RET, BranchType.COND_RET, BranchType.SYSRET)
+_RETURNS = RETURNS | {BranchType.SYSRET}
 _LONGEST_CALL = 15
 # Stands for a caller, or any other place that is no block of the binary.
 _ELSEWHERE = -1
@@ -33,7 +32,7 @@ class Loop(NamedTuple):
     depth: int
 
 
-class _Trace(NamedTuple):
+class _Edge(NamedTuple):
     target: int
     end: int
     times: int
@@ -41,31 +40,31 @@ class _Trace(NamedTuple):
     kind: int
 
 
-def find_loops(traces: Rows, places: Symbolizer) -> Iterator[Loop]:
-    # Branches and ranges are sampled alike only in traces that have both.
-    traces = traces.where(traces.select(END).between(0, NO_END - 1))
+def find_loops(profile: Profile, symbolizer: Symbolizer) -> Iterator[Loop]:
+    # Branches and ranges are sampled alike only in edges that have both.
+    edges = profile.with_ranges()
     rows = Rows.join(
-        traces.select(TARGET_BINARY, TARGET, END, COUNT, SOURCE_BINARY, SOURCE),
-        places.types(traces),
-        places.locate(traces.select(SOURCE_BINARY, SOURCE)).select(1),
-        places.locate(traces.select(TARGET_BINARY, TARGET)).select(1, 2),
+        edges[*TARGET, "end", "count", *SOURCE],
+        symbolizer.types(edges),
+        symbolizer.locate(edges[SOURCE])["symbol"],
+        symbolizer.locate(edges[TARGET])["symbol", "symbol_offset"],
     )
-    by_binary: defaultdict[int, list[_Trace]] = defaultdict(list)
+    by_binary: defaultdict[int, list[_Edge]] = defaultdict(list)
     for binary, target, end, count, source_binary, source, kind, leaves, enters, offset in rows:
         if kind == BranchType.UNKNOWN and enters and offset:
             # Without types, symbols tell most jumps and returns from calls.
             is_local = (source_binary, leaves) == (binary, enters)
             kind = BranchType.UNCOND if is_local else BranchType.RET
-        if kind in _JUMPS and source_binary != binary:
+        if kind in JUMPS and source_binary != binary:
             kind = BranchType.CALL
-        by_binary[binary].append(_Trace(target, end, count, source, kind))
+        by_binary[binary].append(_Edge(target, end, count, source, kind))
     for binary, own in by_binary.items():
         yield from _loops(binary, own)
 
 
-def _loops(binary: int, traces: list[_Trace]) -> Iterator[Loop]:
-    starts = sorted({trace.target for trace in traces})
-    inflows = _inflows(starts, traces)
+def _loops(binary: int, edges: list[_Edge]) -> Iterator[Loop]:
+    starts = sorted({edge.target for edge in edges})
+    inflows = _inflows(starts, edges)
     waiting = [(set(range(len(starts))), 1)]
     while waiting:
         region, depth = waiting.pop()
@@ -81,19 +80,19 @@ def _loops(binary: int, traces: list[_Trace]) -> Iterator[Loop]:
             waiting.append((body - {head}, depth + 1))
 
 
-def _inflows(starts: list[int], traces: list[_Trace]) -> list[dict[int, int]]:
+def _inflows(starts: list[int], edges: list[_Edge]) -> list[dict[int, int]]:
     """For each block, how often control came from each other. A call is passed over."""
     inflows: list[dict[int, int]] = [{} for _ in starts]
     falls = [0] * (len(starts) + 1)
     last_run = [0] * len(starts)
-    for target, end, count, _, _ in traces:
+    for target, end, count, _, _ in edges:
         first, last = bisect_left(starts, target), bisect_right(starts, end) - 1
         falls[first + 1] += count
         falls[last + 1] -= count
         last_run[last] = max(last_run[last], end)
-    for target, _, count, source, kind in traces:
+    for target, _, count, source, kind in edges:
         block, before = bisect_left(starts, target), _ELSEWHERE
-        if kind in _JUMPS:
+        if kind in JUMPS:
             before = bisect_right(starts, source) - 1
         elif kind in _RETURNS and block and target - last_run[block - 1] <= _LONGEST_CALL:
             before = block - 1

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from brstack.formats.expansion import HELD
 from brstack.model.binary import Binary
 from brstack.model.errors import FormatError
-from brstack.profile.counts import KEY_WIDTH, SOURCE_BINARY, TARGET_BINARY, WIDTH, Profile
+from brstack.profile.counts import COLUMNS, KEY, Profile
 from brstack.util.rows import ALL_BITS, Rows
 
 MAGIC = b"BRSTPROF"
@@ -47,13 +47,13 @@ def encode(merged: MergedProfile) -> bytes:
         "samples": profile.samples,
         "branches": profile.branches,
         "contiguous": profile.contiguous,
-        "traces": len(profile.traces),
+        "traces": len(profile.edges),
         "binaries": [b._asdict() | {"build_id": b.build_id.hex()} for b in profile.binaries],
         "recordings": merged.recordings,
     }
     text = json.dumps(header).encode()
-    traces = profile.traces.sorted(*range(KEY_WIDTH))
-    body = text + zstandard.compress(_little_endian(traces.data))
+    edges = profile.edges.sorted(*KEY)
+    body = text + zstandard.compress(_little_endian(edges.data))
     return _PREAMBLE.pack(MAGIC, VERSION, zlib.crc32(body), len(text)) + body
 
 
@@ -75,7 +75,7 @@ def read_profile_file(path: str) -> MergedProfile:
             raise ValueError("its checksum is wrong, so it was cut short or altered")
         header = load(body[:size], path, _MOST_VALUES)
         binaries = tuple(map(_binary, header["binaries"]))
-        expected = _number(header["traces"]) * WIDTH * 8
+        expected = _number(header["traces"]) * len(COLUMNS) * 8
         HELD.check(len(body), expected, path)
         data = bytearray()
         with zstandard.ZstdDecompressor().stream_reader(body[size:]) as stream:
@@ -83,12 +83,12 @@ def read_profile_file(path: str) -> MergedProfile:
                 data += block
         if len(data) != expected:
             raise ValueError("its table is not of the stated size")
-        traces = Rows(WIDTH, _little_endian(data))
-        strays = traces.select(SOURCE_BINARY, TARGET_BINARY).between(len(binaries), ALL_BITS)
-        if strays.total(0) or strays.total(1) or not binaries:
+        edges = Rows(COLUMNS, _little_endian(data))
+        strays = edges["source_binary", "target_binary"].between(len(binaries), ALL_BITS)
+        if any(map(strays.total, strays.columns)) or not binaries:
             raise ValueError("its table names a binary that it does not list")
         totals = _number(header["samples"]), _number(header["branches"])
-        profile = Profile(binaries, traces, *totals, bool(header["contiguous"]))
+        profile = Profile(binaries, edges, *totals, bool(header["contiguous"]))
         return MergedProfile(profile, tuple(map(str, header["recordings"])))
     except (ValueError, TypeError, KeyError, zstandard.ZstdError) as error:
         raise FormatError(f"{path} is a damaged profile: {error}") from None

@@ -5,21 +5,12 @@ from functools import cached_property
 
 from brstack.model.binary import Binary
 from brstack.model.errors import UsageError, warn
-from brstack.profile.counts import (
-    COUNT,
-    END,
-    MISPREDICTS,
-    SOURCE,
-    SOURCE_BINARY,
-    TARGET,
-    TARGET_BINARY,
-    Profile,
-)
+from brstack.profile.counts import Profile, were_recorded
 from brstack.symbols.elf import ET_EXEC, Elf
 from brstack.symbols.files import canonical_id
 from brstack.symbols.image import ElfImage
 from brstack.symbols.options import DEFAULT_OPTIONS
-from brstack.util.rows import Rows
+from brstack.util.rows import Rows, shift_table
 
 # Stands for an address in another binary, and for the end of a range that is not known.
 OUTSIDE = 0
@@ -28,37 +19,32 @@ _LISTED = 12
 
 
 class BinaryCounts:
-    """`traces` has rows of source, target, end, count and mispredicts. All tables are sorted."""
+    """One binary's share of a profile, as optimisers want it. Every table is sorted."""
 
-    def __init__(self, traces: Rows, image: ElfImage) -> None:
-        self.traces = traces
+    def __init__(self, profile: Profile, number: int, shifts: Rows, image: ElfImage) -> None:
         self._image = image
-
-    @cached_property
-    def edges(self) -> Rows:
-        """Rows of source, target, count and mispredicts."""
-        return self.traces.select(0, 1, 3, 4).summed(2)
+        edges = profile.edges
+        edges = edges.where(edges["source_binary", "target_binary"].equals(number))
+        sources = edges["source"].shifted(shifts).masked(edges["source_binary"].equals(number))
+        ends = edges["target", "end"].shifted(shifts).masked(edges["target_binary"].equals(number))
+        rows = Rows.join(sources, ends.masked(ends["target"]), edges["count", "mispredicts"])
+        branches = rows.where(were_recorded(edges))["source", "target", "count", "mispredicts"]
+        branches = branches.where(branches["source", "target"]).summing("count", "mispredicts")
+        self.edges = branches.sorted("source", "target")
+        # Each range, with the source of the branch that led to it.
+        ranges = rows.where(rows["end"])["source", "target", "end", "count"]
+        ranges = ranges.named("source", "start", "end", "count")
+        self.entered_ranges = ranges.sorted("source", "start", "end")
+        self.branches = self.edges.total("count")
 
     @cached_property
     def ranges(self) -> Rows:
-        """Rows of start, end (which is included) and count."""
-        ended = self.traces.where(self.traces.select(2))
-        return ended.select(1, 2, 3).summed(2).sorted(0, 1)
-
-    @property
-    def branches(self) -> int:
-        return self.traces.total(3)
+        """Each `start` and `end`, which is included, with its `count`."""
+        return self.entered_ranges["start", "end", "count"].summing("count").sorted("start", "end")
 
     def functions(self, addresses: Rows) -> Rows:
         """For each ELF address, a number for the symbol that holds it, or 0."""
-        back = Rows.of(
-            (
-                word % 2**64
-                for start, size, shift in self._image.spans
-                for word in (start + shift, size, -shift)
-            ),
-            3,
-        )
+        back = shift_table((at + shift, size, -shift) for at, size, shift in self._image.spans)
         return self._image.symbols.find_all(addresses.shifted(back)).masked(addresses)
 
 
@@ -69,20 +55,10 @@ def counts_in(profile: Profile, path: str | os.PathLike[str]) -> BinaryCounts:
         if len(profile.binaries) == 1 and elf.kind == ET_EXEC:
             # With no mappings at all, the addresses can only be a fixed-address program's own.
             number = 0
-            spans = Rows.of((n for s in elf.segments for n in (s.address, s.file_size, 0)), 3)
+            spans = shift_table((s.address, s.file_size, 0) for s in elf.segments)
         else:
             number, spans = _find(profile, image.binary), image.spans
-    traces = profile.traces
-    traces = traces.where(traces.select(SOURCE_BINARY, TARGET_BINARY).between(number, number))
-
-    def addresses(binary: int, *columns: int) -> Rows:
-        inside = traces.select(binary).between(number, number)
-        return traces.select(*columns).shifted(spans).masked(inside)
-
-    sources, targets = addresses(SOURCE_BINARY, SOURCE), addresses(TARGET_BINARY, TARGET, END)
-    targets = targets.masked(targets.select(0))
-    rows = Rows.join(sources, targets, traces.select(COUNT, MISPREDICTS))
-    return BinaryCounts(rows.where(rows.select(0, 1)).summed(3).sorted(0, 1, 2), image)
+    return BinaryCounts(profile, number, spans, image)
 
 
 def _find(profile: Profile, wanted: Binary) -> int:
@@ -112,7 +88,7 @@ def _find(profile: Profile, wanted: Binary) -> int:
 
 
 def _contents(profile: Profile) -> str:
-    busiest = profile.traces.select(TARGET_BINARY, COUNT).summed(1).sorted(1, descending=True)
+    busiest = profile.edges.totals_by("target_binary", "count").most_common()
     paths = [profile.binaries[number].path for number, _ in busiest if number]
     if not paths:
         return "whose branches fall in no mapped file"

@@ -1,34 +1,22 @@
-"""Names for the places in a profile, worked out a whole column at a time."""
+"""Turns a profile's numbers into names, a whole column at a time."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import cache
-from typing import Generic, TypeVar, overload
+from typing import TypeVar, overload
 
 from brstack.arch.instruction import InstructionDecoder
 from brstack.model.binary import Binary
 from brstack.model.branch import TYPE_BITS, BranchType, type_number
-from brstack.profile.counts import DETAIL, SOURCE, SOURCE_BINARY
+from brstack.profile.counts import SOURCE
 from brstack.symbols.image import NO_SYMBOLS, Image
 from brstack.symbols.images import Images
 from brstack.symbols.table import locate
-from brstack.util.rows import Rows
+from brstack.util.rows import Rows, shift_table
 from brstack.util.text import printable
 
 _Value = TypeVar("_Value", bound=Hashable)
 
-
-class Numbering(Generic[_Value]):
-    """Gives each different value a number, so that it can stand in a table."""
-
-    def __init__(self) -> None:
-        self.values: list[_Value] = []
-        self._numbers: dict[_Value, int] = {}
-
-    def __call__(self, value: _Value) -> int:
-        number = self._numbers.setdefault(value, len(self.values))
-        if number == len(self.values):
-            self.values.append(value)
-        return number
+IN_SYMBOL = ("binary", "symbol", "symbol_offset")
 
 
 def labels(rows: Rows, label: Callable[..., _Value]) -> list[_Value]:
@@ -67,9 +55,10 @@ def hexadecimal(column: Rows) -> list[str]:
 
 
 class Symbolizer:
-    """A place is a row of (binary, position). `binaries` may be replaced by a longer list.
+    """Finds the symbols, source lines and branch types of a profile's places.
 
-    `machine` is the recorded processor, for code that lies in no ELF file.
+    A place is a row of a binary's number and a file offset. `binaries` may be replaced by a longer
+    list. `machine` is the recorded processor, for code that lies in no ELF file.
     """
 
     def __init__(self, binaries: Sequence[Binary], images: Images, machine: str = "") -> None:
@@ -89,50 +78,53 @@ class Symbolizer:
         return self.image(binary).decoder(self._machine)
 
     def locate(self, places: Rows) -> Rows:
-        """Rows of binary, symbol (or 0), offset in the symbol (or else address), and address."""
+        """Each place's `binary`, `symbol` (or 0), `symbol_offset` (or address), and `address`."""
         tables = [NO_SYMBOLS] * len(self.binaries)
-        spans = [Rows(3)] * len(self.binaries)
-        for (binary,) in places.select(0).summed(1):
+        spans = [shift_table([])] * len(self.binaries)
+        for (binary,) in places.named("binary", "offset")["binary"].summing():
             tables[binary], spans[binary] = self.image(binary).symbols, self.image(binary).spans
         return locate(places, tables, spans)
 
     def functions(self, places: Rows) -> Rows:
-        """Rows of binary, symbol, and the address only where there is no symbol."""
+        """The IN_SYMBOL columns, with the offset kept only where there is no symbol."""
         found = self.locate(places)
-        nameless = found.select(1).between(0, 0)
-        return Rows.join(found.select(0, 1), found.select(2).masked(nameless))
+        addresses = found["symbol_offset"].masked(found["symbol"].equals(0))
+        return Rows.join(found["binary", "symbol"], addresses)
 
     def function_names(self, functions: Rows) -> list[str]:
         """The symbol, or the address as perf shows it."""
-        addresses = functions.select(2).format(b"0x%X ").decode().split()
+        addresses = functions["symbol_offset"].format(b"0x%X ").decode().split()
         return [name or at for name, at in zip(self._names(functions), addresses, strict=True)]
 
     def offset_names(self, located: Rows) -> list[str]:
-        """`symbol+0x1f`, or the address, for rows that start as `locate` gives them."""
-        pairs = zip(self._names(located), hexadecimal(located.select(2)), strict=True)
+        """`symbol+0x1f`, or the address, for rows with the IN_SYMBOL columns."""
+        pairs = zip(self._names(located), hexadecimal(located["symbol_offset"]), strict=True)
         return [f"{name}+{at}" if name else at for name, at in pairs]
 
     def _names(self, rows: Rows) -> list[str]:
-        return labels(rows.select(0, 1), self.symbol_name)
+        return labels(rows["binary", "symbol"], self.symbol_name)
 
     def _symbol_name(self, binary: int, symbol: int) -> str:
         return self.image(binary).symbols.name(symbol).decode() if symbol else ""
 
-    def source_line(self, binary: int, position: int) -> str:
-        for _, file, line in self.image(binary).frames(position):
+    def source_line(self, binary: int, offset: int) -> str:
+        for _, file, line in self.image(binary).frames(offset):
             return f"{file.rpartition('/')[2]}:{line}"
         return "??:0"
 
-    def types(self, traces: Rows) -> Rows:
-        """Each trace's type number: the recorded one, or else that of the code at its source."""
-        recorded = traces.select(DETAIL).bits(0, TYPE_BITS)
-        untyped = traces.select(SOURCE_BINARY, SOURCE).masked(recorded.between(0, 0))
-        return Rows.join(recorded, untyped).map(self._type)
+    def types(self, edges: Rows) -> Rows:
+        """Each edge's `type`: the recorded one, or else that of the code at its source."""
+        recorded = edges["detail"].bits(0, TYPE_BITS)
+        untyped = edges[SOURCE].masked(recorded.equals(0))
+        return Rows.join(recorded, untyped).map(self._type).named("type")
 
-    def _find_type(self, flags: int, binary: int, position: int) -> int:
+    def of_types(self, edges: Rows, wanted: Collection[BranchType]) -> Rows:
+        return edges.where(self.types(edges).map(wanted.__contains__))
+
+    def _find_type(self, flags: int, binary: int, offset: int) -> int:
         if flags or not binary:
             return type_number(flags)
-        instruction = self.image(binary).instruction(position, self._machine)
+        instruction = self.image(binary).instruction(offset, self._machine)
         return (instruction and instruction.type) or BranchType.UNKNOWN
 
 

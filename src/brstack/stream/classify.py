@@ -22,7 +22,7 @@ def saved_kinds() -> bytes:
 def kinds_from_code(space: Space, address: int, machine: str) -> int:
     """The answer for the instruction at an address, or 0 if it cannot be read."""
     region = space.find(address)
-    instruction = region.image.instruction(region.position(address), machine) if region else None
+    instruction = region.image.instruction(region.file_offset(address), machine) if region else None
     if instruction is None:
         return 0
     if instruction.type is None:

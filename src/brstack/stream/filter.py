@@ -3,6 +3,7 @@
 
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header, WritableBytes
+from cython.cimports.brstack.stream.call_matching import depth_after
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memmove, memset
 
@@ -38,6 +39,8 @@ _KERNEL = cython.declare(uint64_t, Privilege.KERNEL)
 _HYPERVISOR = cython.declare(uint64_t, Privilege.HYPERVISOR)
 _IRQ_FLAGS = cython.declare(uint64_t, BranchType.IRQ.flags)
 _SYSCALL_FLAGS = cython.declare(uint64_t, BranchType.SYSCALL.flags)
+_CALLS = cython.declare(uint64_t, branch.CALL_MASK)
+_RETURNS = cython.declare(uint64_t, branch.RETURN_MASK)
 _CONTIGUOUS = cython.declare(uint64_t, runs.CONTIGUOUS)
 
 _CACHE_BITS = cython.declare(uint64_t, 17)
@@ -84,7 +87,7 @@ class RunFilter:
         self._machine = machine
         self._wanted = wanted
         kinds = wanted & (KINDS | BranchFilter.ABORT_TX)
-        self._kinds = kinds or (_ANY_CALL if wanted & BranchFilter.STACK else _ANY)
+        self._kinds = kinds or _ANY
         self._levels = wanted & LEVELS
         self._transactions = wanted & (BranchFilter.IN_TX | BranchFilter.NO_TX)
         self._erased_flags = _erased_flags(wanted)
@@ -185,10 +188,16 @@ class RunFilter:
             if self._transactions and not self._transactions & state:
                 continue
             found: uint64_t = self._classify(entry) if needs_kinds else _ANY
-            if self._wanted & _STACK and found & _ANY_RET:
-                end -= end > 0
-                continue
-            if not (found | _ANY | (_ABORT_TX if entry.flags & _ABORT else 0)) & self._kinds:
+            if self._wanted & _STACK:
+                kind: uint64_t = entry.flags >> _TYPE_SHIFT & 15 or found >> _TYPE_SHIFT & 15
+                depth: uint64_t = depth_after(
+                    kept, end, entries + index, _CALLS >> kind & 1, _RETURNS >> kind & 1
+                )
+                if depth <= end:
+                    self._unclassified += not found
+                    end = depth
+                    continue
+            elif not (found | _ANY | (_ABORT_TX if entry.flags & _ABORT else 0)) & self._kinds:
                 self._unclassified += not found
                 continue
             if self._wanted & _SAVE_TYPE and not entry.flags >> _TYPE_SHIFT & 15:

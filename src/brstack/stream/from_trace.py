@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from brstack.model.branch import TYPE_BITS
 from brstack.model.events import Event, Exit
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import CONTIGUOUS, ENTRY, LOOKS_AHEAD, STARTS, STOPS, RunBatch
@@ -11,7 +12,12 @@ from brstack.stream.sample import Sampler
 DEPTH = 32
 
 
-def as_samples(events: Iterable[Event], period: int = DEPTH, depth: int = DEPTH) -> Iterator[Event]:
+def as_samples(
+    events: Iterable[Event],
+    period: int = DEPTH,
+    depth: int = DEPTH,
+    branch_filter: BranchFilter = BranchFilter.ANY,
+) -> Iterator[Event]:
     """What `record -c PERIOD` would have taken. The defaults hold every branch once."""
     cutter = Cutter()
     samplers: dict[int, Sampler] = {}
@@ -23,7 +29,7 @@ def as_samples(events: Iterable[Event], period: int = DEPTH, depth: int = DEPTH)
             continue
         for piece in cutter.cut(event):
             if piece.tid not in samplers:
-                samplers[piece.tid] = Sampler(BranchFilter.ANY, depth, period)
+                samplers[piece.tid] = Sampler(branch_filter, depth, period)
             sampler, fed = samplers[piece.tid], 0
             if piece.flags & STARTS:
                 sampler.mark_gap()
@@ -46,24 +52,33 @@ def _taken(sampler: Sampler, at_gap: bool) -> Iterator[RunBatch]:
 
 
 class Joiner:
-    """Rewrites a trace so that the range between two runs of a thread lies within one."""
+    """Rewrites a trace so that all the code that ran lies between two entries of one run.
 
-    def __init__(self) -> None:
+    A run repeats the last entry of the one before it, and gains one that ends the range before a
+    gap. With `marks_starts`, it also gains one that begins the range after a gap: an entry with
+    source 0 and every type bit set.
+    """
+
+    def __init__(self, marks_starts: bool) -> None:
+        self._marks_starts = marks_starts
         self._cutter = Cutter()
+        # Each thread's latest piece, and its last entry.
         self._held: dict[int, tuple[Piece, bytes]] = {}
 
     def join(self, batch: RunBatch) -> Iterator[RunBatch]:
         for piece in self._cutter.cut(batch):
             before, held = self._held.pop(piece.tid, (piece, b""))
-            if held and piece.flags & STARTS:
-                yield before.as_run(held, CONTIGUOUS)
-                held = b""
-            entries = held + piece.entries
-            if entries and piece.flags & STOPS:
-                yield piece.as_run(entries, CONTIGUOUS)
-            elif entries:
+            if piece.flags & STARTS:
+                if held:
+                    yield before.as_run(held, CONTIGUOUS)
+                held = ENTRY.pack(0, piece.start, TYPE_BITS) if self._marks_starts else b""
+            if not (entries := held + piece.entries):
+                continue
+            if piece.flags & STOPS:
+                entries += ENTRY.pack((piece.end - 1) % 2**64, 0, 0)
+            else:
                 self._held[piece.tid] = piece._replace(entries=_NONE), entries[-ENTRY.size :]
-                yield piece.as_run(entries, CONTIGUOUS | LOOKS_AHEAD)
+            yield piece.as_run(entries, CONTIGUOUS | LOOKS_AHEAD)
 
     def flush(self) -> list[RunBatch]:
         held, self._held = self._held, {}

@@ -5,11 +5,19 @@ from functools import cache
 
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.brstack.stream.call_matching import depth_after
 from cython.cimports.brstack.util.arrays import append
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memmove
 
-from brstack.model.branch import PRIVILEGE_SHIFT, TYPE_SHIFT, BranchType, Privilege
+from brstack.model.branch import (
+    CALL_MASK,
+    PRIVILEGE_SHIFT,
+    RETURN_MASK,
+    TYPE_SHIFT,
+    BranchType,
+    Privilege,
+)
 from brstack.model.filters import BranchFilter, kinds_of
 from brstack.model.runs import CONTIGUOUS, MODE_KERNEL, MODE_MASK, STARTS, STOPS, RunBatch
 
@@ -21,11 +29,8 @@ _NOT_FOR_SAMPLES = cython.declare(uint64_t, STOPS | STARTS)
 _KINDS_SHIFT = cython.declare(cython.int, KINDS_SHIFT)
 _ENTRY_FLAGS = cython.declare(uint64_t, (1 << KINDS_SHIFT) - 1)
 _TYPE_SHIFT = cython.declare(cython.int, TYPE_SHIFT)
-_CALLS = cython.declare(
-    uint32_t, 1 << BranchType.CALL | 1 << BranchType.IND_CALL | 1 << BranchType.COND_CALL
-)
-_RETURNS = cython.declare(uint32_t, 1 << BranchType.RET | 1 << BranchType.COND_RET)
-_LONGEST_CALL = cython.declare(uint64_t, 15)
+_CALLS = cython.declare(uint32_t, CALL_MASK)
+_RETURNS = cython.declare(uint32_t, RETURN_MASK)
 # Calls deeper than this have scrolled out of a call stack for good.
 _CALL_HISTORY = 4096
 
@@ -190,17 +195,14 @@ class Sampler:
     @cython.cfunc
     @cython.exceptval(check=False)
     def _follow_call(self, entry: cython.pointer[Entry]) -> cython.void:
-        """A return ends its own call and any that a longjmp or an exception left open."""
-        if _CALLS >> _type_of(entry) & 1:
-            # A call to the next instruction only fetches its own address.
-            if entry[0].target - entry[0].source not in (4, 5):
-                self._push(entry)
-        elif _RETURNS >> _type_of(entry) & 1:
-            level: uint64_t = self._held
-            while level and entry[0].target - self._stack[level - 1].source - 1 >= _LONGEST_CALL:
-                level -= 1
-            if level:
-                self._held = level - 1
+        kind: uint32_t = _type_of(entry)
+        depth: uint64_t = depth_after(
+            self._stack, self._held, entry, _CALLS >> kind & 1, _RETURNS >> kind & 1
+        )
+        if depth > self._held:
+            self._push(entry)
+        else:
+            self._held = depth
 
     @cython.cfunc
     def _sample(self, most: uint64_t) -> cython.void:

@@ -18,7 +18,7 @@ PAGE_SHIFT = 12
 _PAGE = 1 << PAGE_SHIFT
 _WINDOW = 128
 _MOST_WINDOWS = 1024
-# A process's other threads may outlive its first.
+# A process's last runs may follow its exit, so its code is kept until this many more have ended.
 _KEPT_AFTER_EXIT = 8
 _keys = count(1)
 
@@ -148,12 +148,15 @@ class ProcessImages:
         if isinstance(event, Code):
             self._store(event)
         elif isinstance(event, Fork) and event.pid != event.parent_pid and not event.is_synthetic:
-            self._pages[event.pid] = dict(self._pages[event.parent_pid])
+            self._pages[event.pid] = dict(self._pages.get(event.parent_pid, {}))
             self._tables.pop(event.pid, None)
-        elif isinstance(event, Exit) and event.pid == event.tid:
+        elif isinstance(event, Exit) and not self.spaces.has_threads(event.pid):
             self._ended.append(event.pid)
             if len(self._ended) > _KEPT_AFTER_EXIT:
-                self._tables.pop(self._ended.popleft(), None)
+                pid = self._ended.popleft()
+                if not self.spaces.has_threads(pid):  # or else another process has its number
+                    self._tables.pop(pid, None)
+                    self._pages.pop(pid, None)
 
     def read(self, pid: int, address: int, size: int) -> bytes:
         """Up to `size` bytes: as many as are known."""

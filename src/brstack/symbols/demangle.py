@@ -46,7 +46,7 @@ def printable_bytes(text: bytes) -> bytes:
     return text
 
 
-def spell(demangles: bool, parameters: bool, name: bytes) -> bytes:
+def format_name(demangles: bool, parameters: bool, name: bytes) -> bytes:
     return printable_bytes(demangle(name, parameters) if demangles else name)
 
 

@@ -93,14 +93,14 @@ def string_at(table: bytes, offset: int, longest: int = _LONGEST_STRING) -> byte
 def find_build_id(notes: bytes, order: str = "=", alignment: int = 4) -> tuple[bytes, int] | None:
     """The GNU build id among some notes, and where in them it starts."""
     padding = 7 if alignment == 8 else 3
-    position = 0
-    while position + 12 <= len(notes):
-        name_size, size, kind = struct.unpack_from(order + "3I", notes, position)
-        name = notes[position + 12 : position + 12 + name_size]
-        start = (position + 12 + name_size + padding) & ~padding
+    offset = 0
+    while offset + 12 <= len(notes):
+        name_size, size, kind = struct.unpack_from(order + "3I", notes, offset)
+        name = notes[offset + 12 : offset + 12 + name_size]
+        start = (offset + 12 + name_size + padding) & ~padding
         if kind == _NT_GNU_BUILD_ID and name == b"GNU\0" and start + size <= len(notes):
             return notes[start : start + size], start
-        position = (start + size + padding) & ~padding
+        offset = (start + size + padding) & ~padding
     return None
 
 

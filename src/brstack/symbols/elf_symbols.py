@@ -13,6 +13,7 @@ from brstack.symbols.table import (
     LABELS_TOO,
     NOTHING,
     SOURCE,
+    SYMBOL_COLUMNS,
     TYPED,
     SymbolTable,
     scan_elf_symbols,
@@ -21,6 +22,8 @@ from brstack.util.rows import ALL_BITS, Rows
 
 # The upper half of a name says which table it is in.
 _STUBS = 2
+# An Elf64_Sym. Its first word holds the name, the type, the visibility and the section.
+_ELF_SYMBOL = ("info", "address", "size")
 
 
 def offset_shift(segments: Sequence[Segment], section: Section) -> int | None:
@@ -35,7 +38,7 @@ def read_symbols(
     names: Elf,
     code: Elf | None,
     shift_of: Callable[[Section], int | None],
-    spell: Callable[[bytes], bytes],
+    format_name: Callable[[bytes], bytes],
 ) -> SymbolTable:
     """`names` may be a debug file. Stubs come from `code`, the binary itself."""
     rules = []
@@ -45,14 +48,16 @@ def read_symbols(
         rules += [NOTHING, 0] if shift is None else [allowed, shift & ALL_BITS]
     marked = names.machine in (EM_ARM, EM_AARCH64, EM_RISCV)
     thumb = names.machine == EM_ARM
-    rows = Rows(4)
+    rows = Rows(SYMBOL_COLUMNS)
     strings = []
     for source, kind in enumerate((abi.SHT_SYMTAB, abi.SHT_DYNSYM)):
         symbols, text = _symbols_and_strings(names, kind)
-        rows += scan_elf_symbols(symbols, text, Rows.of(rules, 2), source, marked, thumb)
+        rows += scan_elf_symbols(
+            symbols, text, Rows.of(rules, ("allowed", "shift")), source, marked, thumb
+        )
         strings.append(text)
 
-    stubs = Stubs(code, spell) if code else None
+    stubs = Stubs(code, format_name) if code else None
     if stubs:
         rank = _STUBS * SOURCE + GLOBAL
         for first, offsets, _, _ in stubs.groups:
@@ -60,15 +65,15 @@ def read_symbols(
             words[0::4] = offsets
             words[2::4] = range((_STUBS << 32) + first, (_STUBS << 32) + first + len(offsets))
             words[3::4] = [rank] * len(offsets)
-            rows += Rows.of(words, 4)
+            rows += Rows.of(words, SYMBOL_COLUMNS)
 
-    def spell_name(name: int) -> bytes:
+    def name_of(name: int) -> bytes:
         source, at = divmod(name, 1 << 32)
         if stubs and source == _STUBS:
             return stubs.name(at, table)
-        return spell(abi.string_at(strings[source], at))
+        return format_name(abi.string_at(strings[source], at))
 
-    table = SymbolTable(rows, spell_name)
+    table = SymbolTable(rows, name_of)
     return table
 
 
@@ -86,11 +91,11 @@ def _symbols_and_strings(elf: Elf, kind: int) -> tuple[Rows, bytes]:
     """A symbol table in the form that `scan_elf_symbols` takes."""
     section = next((section for section in elf.sections if section.kind == kind), None)
     if section is None or section.link >= len(elf.sections):
-        return Rows(3), b""
+        return Rows(_ELF_SYMBOL), b""
     strings = elf.contents(elf.sections[section.link])
     if elf.is_64_bit and elf.order == "<" and sys.byteorder == "little":
         table = elf.contents(section)
-        return Rows(3, table[: len(table) - len(table) % 24]), strings
+        return Rows(_ELF_SYMBOL, table[: len(table) - len(table) % 24]), strings
     if elf.is_64_bit:
         fields = elf.rows("IBBHQQ", section.offset, section.size // 24)
         fields = _past_descriptors(elf, fields) if elf.machine == EM_PPC64 else fields
@@ -101,7 +106,7 @@ def _symbols_and_strings(elf: Elf, kind: int) -> tuple[Rows, bytes]:
         struct.pack("=3Q", name | info << 32 | other << 40 | index << 48, value, size)
         for name, info, other, index, value, size in fields
     )
-    return Rows(3, packed), strings
+    return Rows(_ELF_SYMBOL, packed), strings
 
 
 def _past_descriptors(elf: Elf, symbols: Iterator[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:

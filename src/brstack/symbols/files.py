@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, cached_property
 
 from brstack.model.errors import FormatError, warn
-from brstack.symbols import carried
+from brstack.symbols import build_id_cache
 from brstack.symbols.elf import SHF_EXECINSTR, SHT_NOBITS, Elf, Segment, string_at
 from brstack.symbols.options import SymbolOptions
 
@@ -24,7 +24,7 @@ def canonical_id(build_id: bytes) -> bytes:
 
 def cache_folder(build_id: bytes) -> str:
     """Where perf's build-id cache keeps a build's files."""
-    return f"{carried.cache_root()}/{_by_id(build_id)}"
+    return f"{build_id_cache.cache_root()}/{_by_id(build_id)}"
 
 
 def _by_id(build_id: bytes) -> str:
@@ -54,12 +54,18 @@ class BuildFiles:
     """The files that belong to one recorded image. A file of another build is never offered.
 
     `paths` are where the recorded machine may have kept the binary. Without a recorded build id,
-    the first of them that exists sets it.
+    the first of them that exists sets it. `vdso` is the recording's own copy of that, if any.
     """
 
     def __init__(
-        self, name: str, paths: list[str], build_id: bytes, options: SymbolOptions
+        self,
+        name: str,
+        paths: list[str],
+        build_id: bytes,
+        options: SymbolOptions,
+        vdso: bytes = b"",
     ) -> None:
+        self._vdso = vdso
         self._name = name
         self._root = (options.symfs or "").rstrip("/")
         self._paths = paths
@@ -96,7 +102,10 @@ class BuildFiles:
     @cached_property
     def _at_path(self) -> list[Elf]:
         if self._name == VDSO:
-            return _carried_vdso(self._build_id) or _own_vdso()
+            try:
+                return [Elf(self._vdso, VDSO)]
+            except FormatError:
+                return _own_vdso()
         return [elf for path in self._paths if (elf := self._open(self._root + path))]
 
     def _first(self, wanted: Callable[[Elf], bool]) -> Elf | None:
@@ -182,13 +191,6 @@ def _original_layout(segments: tuple[Segment, ...]) -> Iterator[Segment]:
         offset = end + (segment.address - end) % max(segment.alignment, 1)
         yield segment._replace(offset=offset, file_size=segment.memory_size)
         end = offset + segment.memory_size
-
-
-def _carried_vdso(build_id: bytes) -> list[Elf]:
-    try:
-        return [Elf(carried.find(build_id), VDSO)]
-    except FormatError:
-        return []
 
 
 @cache

@@ -1,7 +1,8 @@
-"""One mapped thing: its names, code and source lines, each loaded when it is first wanted.
+"""A program, library or other mapped thing: its symbols, code and source lines.
 
-A *position* is a place in an image that does not depend on where the image was loaded: a file
-offset in an ELF file, an offset from a reference in the kernel, and the address in other memory.
+Each is loaded when it is first wanted. An *offset* in an image does not depend on where that was
+loaded. It is the file offset in an ELF file, the distance from a reference symbol in the kernel,
+and the address in other memory.
 """
 
 import os
@@ -13,31 +14,35 @@ from typing import TYPE_CHECKING
 from brstack.arch.instruction import Instruction, InstructionDecoder
 from brstack.arch.processors import decoder_for
 from brstack.model.binary import UNKNOWN, Binary
+from brstack.model.embedded import EmbeddedFiles
 from brstack.model.errors import FormatError
-from brstack.symbols.demangle import spell
+from brstack.symbols.demangle import format_name
 from brstack.symbols.elf import Elf, open_regular
 from brstack.symbols.elf_symbols import offset_shift, read_symbols
 from brstack.symbols.files import BuildFiles
 from brstack.symbols.options import SymbolOptions
-from brstack.symbols.table import GLOBAL, SymbolTable
-from brstack.util.rows import ALL_BITS, Rows
+from brstack.symbols.table import GLOBAL, SYMBOL_COLUMNS, SymbolTable
+from brstack.util.rows import ALL_BITS, Rows, shift_table
 
 if TYPE_CHECKING:
     from brstack.symbols.lines import Frame, LineTable
 
-NO_SYMBOLS = SymbolTable(Rows(4), bytes)
+NO_SYMBOLS = SymbolTable(Rows(SYMBOL_COLUMNS), bytes)
 _BLOCK = 1 << 14
 
 
 class Image:
     """Memory with no file behind it, and the base of the other kinds."""
 
-    def __init__(self, binary: Binary, options: SymbolOptions) -> None:
+    def __init__(
+        self, binary: Binary, options: SymbolOptions, embedded: EmbeddedFiles | None = None
+    ) -> None:
         self.binary = binary
+        self.embedded = embedded or EmbeddedFiles()
         self.options = options
         self.path = binary.path
         # Choosing among aliases spells each, and two tables often hold the same name.
-        self.spell = lru_cache(8)(partial(spell, options.demangle, options.parameters))
+        self.format_name = lru_cache(8)(partial(format_name, options.demangle, options.parameters))
 
     @property
     def build_id(self) -> bytes:
@@ -58,17 +63,17 @@ class Image:
 
     @cached_property
     def spans(self) -> Rows:
-        """Rows of (start, size, shift) that turn positions into the image's own addresses."""
-        return Rows.of((0, ALL_BITS, self.binary.base), 3)
+        """The shift table that turns offsets into the image's own addresses."""
+        return shift_table([(0, ALL_BITS, self.binary.base)])
 
-    def address_of(self, position: int) -> int | None:
+    def address_of(self, offset: int) -> int | None:
         """The ELF address, which is unknown without the binary or its debug file."""
         for start, size, shift in self.spans:
-            if (position - start) & ALL_BITS < size:
-                return (position + shift) & ALL_BITS
+            if (offset - start) & ALL_BITS < size:
+                return (offset + shift) & ALL_BITS
         return None
 
-    def code(self, position: int, size: int) -> bytes:
+    def code(self, offset: int, size: int) -> bytes:
         return b""
 
     def decoder(self, machine: str) -> InstructionDecoder | None:
@@ -77,10 +82,10 @@ class Image:
             return decoder_for(machine)
         return self.elf.processor and decoder_for(self.elf.processor.machine)
 
-    def instruction(self, position: int, machine: str) -> Instruction | None:
+    def instruction(self, offset: int, machine: str) -> Instruction | None:
         """Gives a type and kinds to a branch that was recorded without. Its target is unusable."""
         if decoder := self.decoder(machine):
-            return _decode(decoder.decode, self.code(position, decoder.longest_instruction))
+            return _decode(decoder.decode, self.code(offset, decoder.longest_instruction))
         return None
 
     def why_no_code(self) -> str:
@@ -97,7 +102,7 @@ class Image:
         option = "--vmlinux" if self.path.startswith("[kernel") else "--binary"
         return f"{self.path} {flaw}; give it with {option} or --symfs"
 
-    def frames(self, position: int) -> "list[Frame]":
+    def frames(self, offset: int) -> "list[Frame]":
         return []
 
     def read_text(self, path: str) -> bytes:
@@ -122,7 +127,8 @@ class ElfImage(Image):
         # Whatever now stands at a deleted file's path is another build, unless its id says not.
         unknowable = self.binary.deleted and not self.build_id
         paths = [self.path] if self.path.startswith("/") and not unknowable else []
-        return BuildFiles(self.path, paths, self.build_id, self.options)
+        contents = self.embedded.file(self.build_id)
+        return BuildFiles(self.path, paths, self.build_id, self.options, contents)
 
     @property
     def elf(self) -> Elf | None:
@@ -134,22 +140,21 @@ class ElfImage(Image):
         if names is None:
             return NO_SYMBOLS
         return read_symbols(
-            names, self.elf, lambda section: offset_shift(segments, section), self.spell
+            names, self.elf, lambda section: offset_shift(segments, section), self.format_name
         )
 
     @cached_property
     def spans(self) -> Rows:
         # Code comes first, in case a damaged file's segments overlap.
         segments = sorted(self.files.segments, key=lambda segment: not segment.executable)
-        rows = [(s.offset, s.file_size, s.address - s.offset) for s in segments]
-        return Rows.of((word & ALL_BITS for row in rows for word in row), 3)
+        return shift_table((s.offset, s.file_size, s.address - s.offset) for s in segments)
 
-    def code(self, position: int, size: int) -> bytes:
+    def code(self, offset: int, size: int) -> bytes:
         if self.elf is None:
             return b""
-        block, skip = divmod(position, _BLOCK)
+        block, skip = divmod(offset, _BLOCK)
         if skip + size > _BLOCK:
-            return self.elf.read(position, size)
+            return self.elf.read(offset, size)
         return _read_block(self.elf, block)[skip : skip + size]
 
     @cached_property
@@ -157,10 +162,10 @@ class ElfImage(Image):
         from brstack.symbols.lines import LineTable
 
         debug_info = self.files.debug_info
-        return LineTable(debug_info, self.spell) if debug_info else None
+        return LineTable(debug_info, self.format_name) if debug_info else None
 
-    def frames(self, position: int) -> "list[Frame]":
-        address = self.address_of(position)
+    def frames(self, offset: int) -> "list[Frame]":
+        address = self.address_of(offset)
         return self._lines.frames(address) if self._lines and address is not None else []
 
 
@@ -177,7 +182,9 @@ class FunctionImage(Image):
         if self.binary.symbol == UNKNOWN.path:
             return NO_SYMBOLS
         name = os.fsencode(self.binary.symbol)
-        return SymbolTable(Rows.of((0, ALL_BITS, 0, GLOBAL), 4), lambda _: self.spell(name))
+        return SymbolTable(
+            Rows.of((0, ALL_BITS, 0, GLOBAL), SYMBOL_COLUMNS), lambda _: self.format_name(name)
+        )
 
 
 class JitImage(Image):
@@ -199,4 +206,6 @@ class JitImage(Image):
             for number, (start, (size, _)) in enumerate(latest.items())
             for word in (start, size, number, GLOBAL)
         ]
-        return SymbolTable(Rows.of(words, 4), lambda number: self.spell(names[number]))
+        return SymbolTable(
+            Rows.of(words, SYMBOL_COLUMNS), lambda number: self.format_name(names[number])
+        )

@@ -4,6 +4,7 @@ import os
 import re
 
 from brstack.model.binary import Binary
+from brstack.model.embedded import EmbeddedFiles
 from brstack.model.errors import UsageError
 from brstack.symbols.elf import Elf
 from brstack.symbols.files import VDSO
@@ -15,8 +16,14 @@ from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 class Images:
     """`release` is the recorded kernel's, as `uname -r` gives it, if that is known."""
 
-    def __init__(self, options: SymbolOptions = DEFAULT_OPTIONS, release: str = "") -> None:
+    def __init__(
+        self,
+        options: SymbolOptions = DEFAULT_OPTIONS,
+        release: str = "",
+        embedded: EmbeddedFiles | None = None,
+    ) -> None:
         _check(options)
+        self.embedded = embedded or EmbeddedFiles()
         self._options = options
         self._release = release
         self._images: dict[Binary, Image] = {}
@@ -32,16 +39,16 @@ class Images:
         if binary.symbol:
             return FunctionImage(binary, self._options)
         if binary.in_kernel and path.startswith(KERNEL):
-            self._kernel = KernelImage(binary, self._options, self._release)
+            self._kernel = KernelImage(binary, self._options, self._release, self.embedded)
             return self._kernel
         if binary.in_kernel:
             return ModuleImage(binary, self._options, lambda: self._kernel)
         if re.fullmatch(r"/tmp/perf-\d+\.map", path):
             return JitImage(binary, self._options)
         # With no build id, only the kernel's release says that the vDSO here is the recorded one.
-        is_vdso = path == VDSO and (binary.build_id or self._release == os.uname().release)
-        is_file = is_vdso or not path.startswith(("//", "["))
-        return (ElfImage if is_file else Image)(binary, self._options)
+        if path == VDSO and (binary.build_id or self._release == os.uname().release):
+            return ElfImage(binary, self._options, self.embedded)
+        return (Image if path.startswith(("//", "[")) else ElfImage)(binary, self._options)
 
 
 def _check(options: SymbolOptions) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import cached_property
 
 from brstack.model.binary import Binary
-from brstack.symbols import carried
+from brstack.model.embedded import EmbeddedFiles
 from brstack.symbols.elf import Elf, Section, find_build_id
 from brstack.symbols.elf_symbols import read_symbols, symbol_address
 from brstack.symbols.files import BuildFiles, cache_folder, canonical_id
 from brstack.symbols.image import NO_SYMBOLS, ElfImage, Image
 from brstack.symbols.options import SymbolOptions
 from brstack.symbols.table import SymbolTable, scan_kallsyms
-from brstack.util.rows import ALL_BITS, Rows
+from brstack.util.rows import ALL_BITS, Rows, shift_table
 
 KERNEL = "[kernel.kallsyms]"
 
@@ -21,13 +21,15 @@ _LONGEST_NAME = 512
 
 
 class KernelImage(ElfImage):
-    """Positions count from a reference symbol, so they hold wherever KASLR put the kernel.
+    """Offsets count from a reference symbol, so they hold wherever KASLR put the kernel.
 
     The binary's path is the mapping's: KERNEL, and then the name of that symbol.
     """
 
-    def __init__(self, binary: Binary, options: SymbolOptions, release: str) -> None:
-        super().__init__(binary, options)
+    def __init__(
+        self, binary: Binary, options: SymbolOptions, release: str, embedded: EmbeddedFiles
+    ) -> None:
+        super().__init__(binary, options, embedded)
         self.path = KERNEL
         self._reference = os.fsencode(binary.path.removeprefix(KERNEL))
         self._release = release
@@ -47,7 +49,7 @@ class KernelImage(ElfImage):
 
     @cached_property
     def _elf_base(self) -> int | None:
-        """The ELF address of position 0."""
+        """The ELF address of offset 0."""
         vmlinux = self.files.symbols
         if vmlinux is None:
             return None
@@ -56,26 +58,26 @@ class KernelImage(ElfImage):
     @cached_property
     def spans(self) -> Rows:
         base = self.binary.base if self._elf_base is None else self._elf_base
-        return Rows.of((0, ALL_BITS, base), 3)
+        return shift_table([(0, ALL_BITS, base)])
 
-    def code(self, position: int, size: int) -> bytes:
-        if code := carried.find_code(self.build_id, self.binary.base + position, size):
+    def code(self, offset: int, size: int) -> bytes:
+        if code := self.embedded.code(self.build_id, self.binary.base + offset, size):
             return code
         if self.elf is None or self._elf_base is None:
             return b""
-        return self.elf.read_at((self._elf_base + position) & ALL_BITS, size)
+        return self.elf.read_at((self._elf_base + offset) & ALL_BITS, size)
 
     @cached_property
     def symbols(self) -> SymbolTable:
         if not self.options.kallsyms and self.files.symbols and self._elf_base is not None:
             shift = -self._elf_base
-            return read_symbols(self.files.symbols, None, lambda _: shift, self.spell)
+            return read_symbols(self.files.symbols, None, lambda _: shift, self.format_name)
         rows = scan_kallsyms(self.kallsyms, b"")
         if not self._reference:
             return _table(self, self.kallsyms, rows, 0)
         line = re.search(rb" \w %b\s" % re.escape(self._reference), self.kallsyms)
         at = line.start() + 3 if line else 0
-        for base, *_ in rows.where(rows.select(2).between(at, at)):
+        for base, *_ in rows.where(rows["name"].equals(at)):
             return _table(self, self.kallsyms, rows, base)
         return NO_SYMBOLS
 
@@ -83,7 +85,7 @@ class KernelImage(ElfImage):
     def kallsyms(self) -> bytes:
         if self.options.kallsyms:
             return read_own(self.options.kallsyms) + b"\n"
-        cached = carried.find(self.build_id)
+        cached = self.embedded.file(self.build_id)
         cached = cached or self.read_text(f"{cache_folder(self.build_id)}/kallsyms")
         return cached or (read_own("/proc/kallsyms") if self._is_running() else b"")
 
@@ -95,7 +97,7 @@ class KernelImage(ElfImage):
 
 
 class ModuleImage(Image):
-    """Positions count from the start of the module's code."""
+    """Offsets count from the start of the module's code."""
 
     def __init__(
         self, binary: Binary, options: SymbolOptions, kernel: Callable[[], KernelImage | None]
@@ -119,11 +121,11 @@ class ModuleImage(Image):
     def elf(self) -> Elf | None:
         return self._files.binary
 
-    def code(self, position: int, size: int) -> bytes:
+    def code(self, offset: int, size: int) -> bytes:
         text = self.elf.section(".text") if self.elf else None
-        if self.elf is None or text is None or position >= text.size:
+        if self.elf is None or text is None or offset >= text.size:
             return b""
-        return self.elf.read(text.offset + position, min(size, text.size - position))
+        return self.elf.read(text.offset + offset, min(size, text.size - offset))
 
     @cached_property
     def symbols(self) -> SymbolTable:
@@ -134,7 +136,7 @@ class ModuleImage(Image):
         if code:
             return _table(self, text, rows, min(code))
         names = self._files.symbols
-        return read_symbols(names, None, _text_only, self.spell) if names else NO_SYMBOLS
+        return read_symbols(names, None, _text_only, self.format_name) if names else NO_SYMBOLS
 
 
 def read_own(path: str) -> bytes:
@@ -151,8 +153,8 @@ def _text_only(section: Section) -> int | None:
 
 
 def _table(image: Image, kallsyms: bytes, rows: Rows, base: int) -> SymbolTable:
-    def spell(at: int) -> bytes:
-        return image.spell(b"".join(kallsyms[at : at + _LONGEST_NAME].split(maxsplit=1)[:1]))
+    def format_name(at: int) -> bytes:
+        return image.format_name(b"".join(kallsyms[at : at + _LONGEST_NAME].split(maxsplit=1)[:1]))
 
-    positions = rows.select(0).shifted(Rows.of((0, ALL_BITS, -base & ALL_BITS), 3))
-    return SymbolTable(Rows.join(positions, rows.select(1, 2, 3)), spell)
+    starts = rows["start"].shifted(shift_table([(0, ALL_BITS, -base)]))
+    return SymbolTable(Rows.join(starts, rows["size", "name", "rank"]), format_name)

@@ -17,8 +17,8 @@ class Frame(NamedTuple):
 
 
 class LineTable:
-    def __init__(self, elf: Elf, spell: Callable[[bytes], bytes]) -> None:
-        self._spell = spell
+    def __init__(self, elf: Elf, format_name: Callable[[bytes], bytes]) -> None:
+        self._format_name = format_name
         self._base = elf.segments[0].address if elf.segments else 0
         self._cache = None
         if not os.path.isfile(elf.name):  # a vDSO
@@ -49,7 +49,7 @@ class LineTable:
         look_up: Callable[[int], list[_Location]] = self._cache.lookup
         return [
             Frame(
-                self._spell(place.symbol.encode()).decode(),
+                self._format_name(place.symbol.encode()).decode(),
                 printable(place.full_path),
                 place.line,
             )

@@ -32,9 +32,9 @@ class Stubs:
     layout. Elsewhere the stubs follow the order of their relocations.
     """
 
-    def __init__(self, elf: Elf, spell: Callable[[bytes], bytes]) -> None:
+    def __init__(self, elf: Elf, format_name: Callable[[bytes], bytes]) -> None:
         self._elf = elf
-        self._spell = spell
+        self._format_name = format_name
         self._contents: dict[Section, bytes] = {}
         self._jumps = elf.section(".rela.plt") or elf.section(".rel.plt")
         self._jump_count = self._jumps.size // max(self._jumps.entry_size, 1) if self._jumps else 0
@@ -113,7 +113,7 @@ class Stubs:
             (name,) = struct.unpack_from(elf.order + "I", self._read(symbols), at)
         except (IndexError, OverflowError, struct.error):
             return b""
-        return self._spell(abi.string_at(self._read(strings), name))
+        return self._format_name(abi.string_at(self._read(strings), name))
 
     def _resolver(self, address: int, table: SymbolTable) -> bytes:
         """The name of an indirect function, whose relocation gives its address."""

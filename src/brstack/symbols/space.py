@@ -22,7 +22,7 @@ _keys = count(1)
 @cython.final
 @cython.cclass
 class Region:
-    """The addresses from `start` up to `end`. Position 0 of the image is at the address `base`."""
+    """One mapping: the addresses from `start` up to `end`. Its image's offset 0 is at `base`."""
 
     start = cython.declare(uint64_t, visibility="readonly")
     end = cython.declare(uint64_t, visibility="readonly")
@@ -44,7 +44,7 @@ class Region:
     def image(self) -> Image:
         return self.source()
 
-    def position(self, address: uint64_t) -> int:
+    def file_offset(self, address: uint64_t) -> int:
         return address - self.base
 
     @cython.ccall

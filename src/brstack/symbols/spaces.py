@@ -6,9 +6,9 @@ from collections.abc import Mapping as Table
 from functools import cache, partial
 
 from brstack.model.binary import Binary
+from brstack.model.embedded import EmbeddedFiles
 from brstack.model.events import KERNEL_PID, Comm, Event, Exit, Fork, Mapping
 from brstack.model.runs import MODE_KERNEL, MODE_MASK, MODE_USER
-from brstack.symbols import carried
 from brstack.symbols.files import VDSO, canonical_id
 from brstack.symbols.image import Image
 from brstack.symbols.images import Images
@@ -34,8 +34,9 @@ class AddressSpaces:
         build_ids: Table[str, bytes],
         options: SymbolOptions = DEFAULT_OPTIONS,
         release: str = "",
+        embedded: EmbeddedFiles | None = None,
     ) -> None:
-        self.images = Images(options, release)
+        self.images = Images(options, release, embedded)
         self.kernel = Space()
         self._nowhere = Space()
         self._build_ids = build_ids
@@ -60,13 +61,16 @@ class AddressSpaces:
         space = self.of(pid)
         return space if mode == MODE_USER and space.peek(ip) else self._nowhere
 
+    def has_threads(self, pid: int) -> bool:
+        return bool(self._threads.get(pid))
+
     def comm(self, tid: int) -> str:
         return self._names.get(tid) or f":{-1 if tid in _KERNEL_PIDS else tid}"
 
     def apply(self, event: Event) -> None:
         if isinstance(event, Mapping):
             if event.contents:
-                carried.keep(event.build_id, event.contents)
+                self.images.embedded.add_file(event.build_id, event.contents)
             if event.pid in _KERNEL_PIDS:
                 self._map_kernel(event)
             elif event.size:
@@ -170,7 +174,7 @@ def _text_under(anonymous: Region, replaced: Region | None, beside: Region | Non
         return replaced.spanning(start, end)
     elf = beside.image.elf if beside else None
     if beside and elf:
-        first, last = beside.position(start), beside.position(end - 1)
+        first, last = beside.file_offset(start), beside.file_offset(end - 1)
         for segment in elf.segments:
             low = segment.offset - segment.offset % 4096
             if segment.executable and low <= first <= last < segment.offset + segment.file_size:

@@ -1,5 +1,5 @@
 # cython: boundscheck=False
-"""From a position in an image to its symbol, with the choices that perf makes among aliases."""
+"""From an offset in an image to its symbol, with the choices that perf makes among aliases."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,7 @@ from cython.cimports.libc.stdint import uint64_t
 
 from brstack.util.rows import Rows
 
+SYMBOL_COLUMNS = ("start", "size", "name", "rank")
 # A symbol's rank is its ELF binding, plus a multiple of SOURCE for the table that it came from.
 GLOBAL = 1
 WEAK = 2
@@ -23,14 +24,14 @@ LABELS_TOO = 2
 @cython.final
 @cython.cclass
 class SymbolTable:
-    """Takes rows of (start, size, name, rank), where `spell` turns a name into text.
+    """Takes rows of (start, size, name, rank), where `format_name` turns a name into text.
 
     Aliases share a place, and places are numbered from 1. A name is spelt, and an alias chosen,
     only when its place is first found: most of a large program's symbols never are.
     """
 
     symbols: Rows
-    spell: Callable[[int], bytes]
+    format_name: Callable[[int], bytes]
     names: list[bytes | None]
     count: cython.Py_ssize_t
     store: bytearray
@@ -41,11 +42,11 @@ class SymbolTable:
     # Each place's first row in `symbols`.
     firsts: cython.pointer[uint64_t]
 
-    def __init__(self, symbols: Rows, spell: Callable[[int], bytes]) -> None:
-        if symbols.width != 4:
+    def __init__(self, symbols: Rows, format_name: Callable[[int], bytes]) -> None:
+        if symbols.columns != SYMBOL_COLUMNS:
             raise ValueError("not a table of symbols")
-        self.symbols = symbols.sorted(0)
-        self.spell = spell
+        self.symbols = symbols.sorted("start")
+        self.format_name = format_name
         total: uint64_t = len(symbols)
         self.store = bytearray(32 * (total + 2))
         self.starts = bytearray_words(self.store)
@@ -79,22 +80,22 @@ class SymbolTable:
 
     @cython.cfunc
     @cython.inline
-    def nearest(self, position: uint64_t) -> cython.Py_ssize_t:
-        """The last place that starts at or below the position, or 0."""
+    def nearest(self, offset: uint64_t) -> cython.Py_ssize_t:
+        """The last place that starts at or below the offset, or 0."""
         place: cython.Py_ssize_t = 0
         span: cython.Py_ssize_t = self.count + 1
         while span > 1:
             half: cython.Py_ssize_t = span >> 1
-            place += half if self.starts[place + half] <= position else 0
+            place += half if self.starts[place + half] <= offset else 0
             span -= half
         return place
 
     @cython.ccall
-    def find(self, position: uint64_t) -> cython.Py_ssize_t:
-        """The innermost place that holds the position, or 0."""
-        place: cython.Py_ssize_t = self.nearest(position)
-        while place and position < self.reaches[place]:
-            if position < self.end(place):
+    def find(self, offset: uint64_t) -> cython.Py_ssize_t:
+        """The innermost place that holds the offset, or 0."""
+        place: cython.Py_ssize_t = self.nearest(offset)
+        while place and offset < self.reaches[place]:
+            if offset < self.end(place):
                 return place
             place -= 1
         return 0
@@ -110,11 +111,11 @@ class SymbolTable:
             earlier -= 1
         return place
 
-    def surroundings(self, position: uint64_t) -> tuple[int, int, bytes, int | None]:
-        """How many positions below and above surely share the symbol; its name; the offset."""
-        place: cython.Py_ssize_t = self.find(position)
-        nearest: cython.Py_ssize_t = self.nearest(position)
-        first: uint64_t = position
+    def surroundings(self, offset: uint64_t) -> tuple[int, int, bytes, int | None]:
+        """How many offsets below and above surely share the symbol; its name; the offset."""
+        place: cython.Py_ssize_t = self.find(offset)
+        nearest: cython.Py_ssize_t = self.nearest(offset)
+        first: uint64_t = offset
         last: uint64_t = ~cython.cast(uint64_t, 0)
         if nearest < self.count:
             last = self.starts[nearest + 1] - 1
@@ -122,14 +123,14 @@ class SymbolTable:
             last = min(last, self.end(place) - 1)
         if place == nearest:
             first = self.starts[place]
-        elif not place and self.reaches[nearest] <= position:
+        elif not place and self.reaches[nearest] <= offset:
             first = max(self.starts[nearest], self.reaches[nearest])
         if not place:
-            return position - first, last - position, b"[unknown]", None
-        return position - first, last - position, self.name(place), position - self.starts[place]
+            return offset - first, last - offset, b"[unknown]", None
+        return offset - first, last - offset, self.name(place), offset - self.starts[place]
 
-    def find_all(self, positions: Rows) -> Rows:
-        places = positions.select(0)
+    def find_all(self, offsets: Rows) -> Rows:
+        places = Rows.join(offsets)
         cells: cython.pointer[uint64_t] = bytearray_words(places.data)
         row: cython.Py_ssize_t
         for row in range(len(places)):
@@ -160,18 +161,18 @@ class SymbolTable:
         self.check(place)
         name = self.names[place]
         if name is None:
-            name = self.names[place] = self.spell(self.chosen(place)[2])
+            name = self.names[place] = self.format_name(self.chosen(place)[2])
         return name
 
-    def symbol(self, position: uint64_t) -> bytes:
-        place: cython.Py_ssize_t = self.find(position)
+    def symbol(self, offset: uint64_t) -> bytes:
+        place: cython.Py_ssize_t = self.find(offset)
         return self.name(place) if place else b"[unknown]"
 
-    def symoff(self, position: uint64_t) -> bytes:
-        place: cython.Py_ssize_t = self.find(position)
+    def symoff(self, offset: uint64_t) -> bytes:
+        place: cython.Py_ssize_t = self.find(offset)
         if not place:
             return b"[unknown]"
-        return b"%b+0x%x" % (self.name(place), position - self.starts[place])
+        return b"%b+0x%x" % (self.name(place), offset - self.starts[place])
 
     @cython.cfunc
     @cython.inline
@@ -198,8 +199,8 @@ class SymbolTable:
             return _strength(new[3]) > _strength(old[3])
         if new[2] == old[2]:
             return False
-        old_name = self.spell(old[2])
-        new_merit, old_merit = _merit(self.spell(new[2])), _merit(old_name)
+        old_name = self.format_name(old[2])
+        new_merit, old_merit = _merit(self.format_name(new[2])), _merit(old_name)
         if new_merit != old_merit:
             return new_merit > old_merit
         return old_name.startswith((b"SyS", b"compat_SyS"))
@@ -211,10 +212,10 @@ def _strength(rank: uint64_t) -> cython.int:
 
 
 def locate(places: Rows, tables: list[SymbolTable], spans: list[Rows]) -> Rows:
-    """Takes rows of (image, position), and each image's table and (start, size, shift) spans.
+    """Finds many symbols at once, for rows of a binary's number and an offset in it.
 
-    Gives rows of: the image, the symbol's place or 0, the offset in the symbol or else the
-    address, and the address. A position that no span holds is its own address.
+    Each binary has a symbol table and a shift table. In the result, `symbol` is 0 where there is
+    none, and `symbol_offset` is then the address. An offset with no shift is its own address.
     """
     if places.width != 2 or {rows.width for rows in spans} - {3}:
         raise ValueError("not a table of places and tables of spans")
@@ -227,22 +228,22 @@ def locate(places: Rows, tables: list[SymbolTable], spans: list[Rows]) -> Rows:
     at: cython.Py_ssize_t
     for row in range(len(places)):
         image: uint64_t = cells[2 * row]
-        position: uint64_t = cells[2 * row + 1]
+        offset: uint64_t = cells[2 * row + 1]
         if image >= image_count:
             raise IndexError(image)
-        address: uint64_t = position
+        address: uint64_t = offset
         span: cython.pointer[uint64_t] = bytearray_words(span_data[image])
         for at in range(0, len(span_data[image]) // 8, 3):
-            if position - span[at] < span[at + 1]:
+            if offset - span[at] < span[at + 1]:
                 address += span[at + 2]
                 break
         table: SymbolTable = tables[image]
-        place: cython.Py_ssize_t = table.find(position)
+        place: cython.Py_ssize_t = table.find(offset)
         output[4 * row] = image
         output[4 * row + 1] = place
-        output[4 * row + 2] = position - table.starts[place] if place else address
+        output[4 * row + 2] = offset - table.starts[place] if place else address
         output[4 * row + 3] = address
-    return Rows(4, result)
+    return Rows(("binary", "symbol", "symbol_offset", "address"), result)
 
 
 def _merit(name: bytes) -> tuple[int, int]:
@@ -255,7 +256,7 @@ def scan_elf_symbols(
 ) -> Rows:
     """Picks the functions, objects and labels out of a little-endian, 64-bit symbol table.
 
-    `sections` holds what each section's symbols may be, and the shift from address to position.
+    `sections` holds what each section's symbols may be, and the shift from address to offset.
     A name is its place in `strings`, with `source` above it. Labels that start with `$` only mark
     code and data if `marked`, and an odd function is one byte lower if `thumb`.
     """
@@ -294,7 +295,7 @@ def scan_elf_symbols(
         output[4 * kept + 3] = source << 4 | (word >> 36 & 15)
         kept += 1
     del result[32 * kept :]
-    return Rows(4, result)
+    return Rows(SYMBOL_COLUMNS, result)
 
 
 def scan_kallsyms(text: bytes, module: bytes) -> Rows:
@@ -332,4 +333,4 @@ def scan_kallsyms(text: bytes, module: bytes) -> Rows:
             at += 1
         at += 1
     del result[32 * kept :]
-    return Rows(4, result)
+    return Rows(SYMBOL_COLUMNS, result)

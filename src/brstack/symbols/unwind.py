@@ -5,7 +5,7 @@ import struct
 from brstack.symbols.elf import SHF_EXECINSTR, Elf
 from brstack.symbols.image import NO_SYMBOLS
 from brstack.symbols.table import SymbolTable
-from brstack.util.rows import ALL_BITS, Rows
+from brstack.util.rows import ALL_BITS, Rows, shift_table
 
 # Version 1, then the encodings that every linker uses: the rows are pairs of signed 32-bit offsets.
 _USUAL_HEADER = b"\x01\x1b\x03\x3b"
@@ -13,7 +13,7 @@ _HEADER_SIZE = 12
 
 
 def unnamed_functions(elf: Elf | None) -> SymbolTable:
-    """By position. Each runs up to the next, or to the end of its section."""
+    """By offset. Each runs up to the next, or to the end of its section."""
     index = elf.section(".eh_frame_hdr") if elf else None
     table = elf.contents(index) if elf and index else b""
     if not elf or not index or not table.startswith(_USUAL_HEADER):
@@ -24,9 +24,9 @@ def unnamed_functions(elf: Elf | None) -> SymbolTable:
     for section in elf.sections:
         if section.flags & SHF_EXECINSTR:
             bounds += [section.address, (section.address + section.size) & ALL_BITS]
-    spans = [
-        (s.address, s.file_size + 1, s.offset - s.address) for s in elf.segments if s.executable
-    ]
-    starts = Rows.of(bounds).shifted(Rows.of((n & ALL_BITS for span in spans for n in span), 3))
+    segments = [segment for segment in elf.segments if segment.executable]
+    shifts = shift_table((s.address, s.file_size + 1, s.offset - s.address) for s in segments)
+    starts = Rows.of(bounds, ("start",)).shifted(shifts)
     starts = starts.where(starts)
-    return SymbolTable(Rows.join(starts, Rows(3, bytes(24 * len(starts)))), lambda _: b"")
+    blanks = Rows(("size", "name", "rank"), bytes(24 * len(starts)))
+    return SymbolTable(Rows.join(starts, blanks), lambda _: b"")

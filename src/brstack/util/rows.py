@@ -1,5 +1,5 @@
 # cython: boundscheck=False
-"""Tables of 64-bit words, and the few bulk operations that profiles and symbol tables need.
+"""Tables of 64-bit numbers with named columns, and the bulk operations that profiles need.
 
 NumPy could do these, but takes longer to import than most commands take to finish.
 """
@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import struct
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 import cython
 from cython.cimports.brstack.util.bits import bytearray_words, new_bytes, prefetch
+from cython.cimports.brstack.util.decimal import put_decimal
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
 ALL_BITS = 2**64 - 1
+Columns = tuple[str, ...]
+VALUE = ("value",)
 
 # Once a block this large has been freed, glibc reuses the memory of tables and batches, instead of
 # giving it back to the kernel and faulting it in again.
@@ -26,11 +30,13 @@ new_bytes(cython.NULL, 30 << 20)
 @cython.final
 @cython.cclass
 class Rows:
-    """Rows of `width` unsigned words. No operation changes a table.
+    """A table of unsigned 64-bit words, stored row by row. No operation changes a table.
 
-    A table of one column also serves as a list of values, of flags or of row numbers.
+    `rows["source", "count"]` is a table of those columns. A table of one column also serves as a
+    list of values, of flags or of row numbers.
     """
 
+    columns = cython.declare(tuple[str, ...], visibility="readonly")
     width = cython.declare(cython.Py_ssize_t, visibility="readonly")
     data = cython.declare(bytearray, visibility="readonly")
     # Exporting the buffer stops anyone from resizing it under `cells`.
@@ -38,26 +44,27 @@ class Rows:
     count: cython.Py_ssize_t
     cells: cython.pointer[uint64_t]
 
-    def __init__(self, width: cython.Py_ssize_t, data: bytes | bytearray = b"") -> None:
-        if width < 1 or len(data) % (8 * width):
-            raise ValueError(f"{len(data)} bytes are not rows of {width} words")
-        self.width = width
+    def __init__(self, columns: Columns, data: bytes | bytearray = b"") -> None:
+        self.columns, self.width = columns, len(columns)
+        if not columns or len(data) % (8 * self.width):
+            raise ValueError(f"{len(data)} bytes are not rows of {self.width} words")
         self.data = data if isinstance(data, bytearray) else bytearray(data)
         self.words = memoryview(self.data).cast("Q")
-        self.count = len(data) // (8 * width)
+        self.count = len(data) // (8 * self.width)
         self.cells = bytearray_words(self.data)
 
     @staticmethod
-    def of(words: Iterable[int], width: int = 1) -> Rows:
-        return Rows(width, bytearray(array("Q", words)))
+    def of(words: Iterable[int], columns: Columns = VALUE) -> Rows:
+        return Rows(columns, bytearray(array("Q", words)))
 
     @staticmethod
-    def join(*tables: Rows) -> Rows:
-        """The tables side by side."""
-        return _gather([(table, column) for table in tables for column in range(table.width)])
+    def join(*tables: Rows, **new: Rows) -> Rows:
+        """The tables side by side. Each keyword names a table of one column."""
+        every = [*tables, *[table.named(name) for name, table in new.items()]]
+        return _gather([(table, column) for table in every for column in range(table.width)])
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Rows, (self.width, self.data)
+        return Rows, (self.columns, self.data)
 
     def __len__(self) -> int:
         return self.count
@@ -65,22 +72,33 @@ class Rows:
     def __iter__(self) -> Iterator[tuple[int, ...]]:
         return struct.iter_unpack(f"={self.width}Q", self.data)
 
+    def __getitem__(self, names: str | Columns) -> Rows:
+        wanted = (names,) if isinstance(names, str) else names
+        return _gather([(self, self.index(name)) for name in wanted])
+
     def __add__(self, other: Rows) -> Rows:
         """One table below the other."""
-        _require(other.width == self.width)
-        return Rows(self.width, self.data + other.data)
+        _require(other.columns == self.columns)
+        return Rows(self.columns, self.data + other.data)
+
+    def index(self, name: str) -> int:
+        if self.columns.count(name) != 1:
+            raise KeyError(f"{name} is not one of the columns {self.columns}")
+        return self.columns.index(name)
+
+    def named(self, *columns: str) -> Rows:
+        """The same table, with other names for its columns."""
+        _require(len(columns) == self.width)
+        return Rows(columns, self.data)
 
     def head(self, count: int | None) -> Rows:
-        return self if count is None else Rows(self.width, self.data[: count * self.width * 8])
+        return self if count is None else Rows(self.columns, self.data[: count * self.width * 8])
 
-    def select(self, *columns: int) -> Rows:
-        return _gather([(self, column) for column in columns])
+    def column(self, name: str) -> list[int]:
+        return self.words[self.index(name) :: self.width].tolist()
 
-    def column(self, column: int) -> list[int]:
-        return self.words[column :: self.width].tolist()
-
-    def total(self, column: cython.Py_ssize_t) -> int:
-        _require(0 <= column < self.width)
+    def total(self, name: str) -> int:
+        column: cython.Py_ssize_t = self.index(name)
         result: uint64_t = 0
         row: cython.Py_ssize_t
         for row in range(self.count):
@@ -89,7 +107,7 @@ class Rows:
 
     def bits(self, shift: cython.uchar, mask: uint64_t) -> Rows:
         """A bit field of every word."""
-        result: Rows = _blank(self.width, self.count)
+        result: Rows = _blank(self.columns, self.count)
         cell: cython.Py_ssize_t
         for cell in range(self.count * self.width):
             result.cells[cell] = self.cells[cell] >> shift & mask
@@ -97,16 +115,20 @@ class Rows:
 
     def between(self, low: uint64_t, high: uint64_t) -> Rows:
         """1 for each word in the closed interval, and 0 for the others."""
-        result: Rows = _blank(self.width, self.count)
+        result: Rows = _blank(self.columns, self.count)
         cell: cython.Py_ssize_t
         for cell in range(self.count * self.width):
             result.cells[cell] = low <= self.cells[cell] <= high
         return result
 
+    def equals(self, value: int) -> Rows:
+        """1 for each word that is the value, and 0 for the others."""
+        return self.between(value, value)
+
     def masked(self, flags: Rows) -> Rows:
         """The table with zeros in each row whose flag is 0."""
         _require(flags.width == 1 and flags.count == self.count)
-        result: Rows = _blank(self.width, self.count)
+        result: Rows = _blank(self.columns, self.count)
         row: cython.Py_ssize_t
         cell: cython.Py_ssize_t
         for row in range(self.count):
@@ -117,7 +139,7 @@ class Rows:
     def differs(self, other: Rows) -> Rows:
         """1 for each word that is not the other table's, and 0 for the rest."""
         _require(other.width == self.width and other.count == self.count)
-        result: Rows = _blank(self.width, self.count)
+        result: Rows = _blank(self.columns, self.count)
         cell: cython.Py_ssize_t
         for cell in range(self.count * self.width):
             result.cells[cell] = self.cells[cell] != other.cells[cell]
@@ -126,7 +148,7 @@ class Rows:
     def where(self, flags: Rows) -> Rows:
         """The rows for which any of the flags is not 0."""
         _require(flags.count == self.count)
-        numbers: Rows = _blank(1, self.count + 1)
+        numbers: Rows = _blank(VALUE, self.count + 1)
         kept: cython.Py_ssize_t = 0
         row: cython.Py_ssize_t
         column: cython.Py_ssize_t
@@ -141,7 +163,7 @@ class Rows:
     def take(self, numbers: Rows) -> Rows:
         """The rows with these numbers."""
         _require(numbers.width == 1)
-        result: Rows = _blank(self.width, numbers.count)
+        result: Rows = _blank(self.columns, numbers.count)
         row: cython.Py_ssize_t
         cells: cython.pointer[uint64_t] = self.cells
         width: cython.Py_ssize_t = self.width
@@ -155,23 +177,23 @@ class Rows:
                 result.cells[row * width + column] = cells[number * width + column]
         return result
 
-    def translated(self, columns: cython.Py_ssize_t, values: Rows) -> Rows:
-        """The table with each word of its first columns replaced by the value of that number."""
-        _require(values.width == 1 and columns <= self.width)
-        result: Rows = Rows(self.width, bytearray(self.data))
+    def translated(self, values: Rows) -> Rows:
+        """The table with each word, but for the last column's, replaced by `values[word]`."""
+        _require(values.width == 1)
+        result: Rows = Rows(self.columns, bytearray(self.data))
         row: cython.Py_ssize_t
         cell: cython.Py_ssize_t
         for row in range(self.count):
-            for cell in range(row * self.width, row * self.width + columns):
+            for cell in range(row * self.width, (row + 1) * self.width - 1):
                 if self.cells[cell] >= cython.cast(uint64_t, values.count):
                     _require(False)
                 result.cells[cell] = values.cells[self.cells[cell]]
         return result
 
     def shifted(self, spans: Rows) -> Rows:
-        """Each word plus the shift of the first (start, size, shift) that holds it, or else 0."""
+        """Each word plus the shift of the first row of a `shift_table` that holds it, or else 0."""
         _require(spans.width == 3)
-        result: Rows = _blank(self.width, self.count)
+        result: Rows = _blank(self.columns, self.count)
         cell: cython.Py_ssize_t
         span: cython.Py_ssize_t
         for cell in range(self.count * self.width):
@@ -182,30 +204,34 @@ class Rows:
                     break
         return result
 
-    def sorted(self, *columns: int, descending: bool = False) -> Rows:
+    def sorted(self, *names: str, descending: bool = False) -> Rows:
         """A stable sort, with the first column deciding first."""
-        order: Rows = _blank(1, self.count)
+        order: Rows = _blank(VALUE, self.count)
         row: cython.Py_ssize_t
         for row in range(self.count):
             order.cells[row] = row
         column: cython.Py_ssize_t
-        for column in reversed(columns):
-            _require(0 <= column < self.width)
-            keys: Rows = _blank(1, self.count)
+        for column in map(self.index, reversed(names)):
+            keys: Rows = _blank(VALUE, self.count)
             for row in range(self.count):
                 keys.cells[row] = self.cells[order.cells[row] * self.width + column]
             order = _radix_sort(keys, order, ALL_BITS if descending else 0)
         return self.take(order)
 
-    def summed(self, key_width: int) -> Rows:
-        """One row for each value of the first columns, with the sums of the others."""
-        tally = Tally(key_width, self.width)
+    def summing(self, *last: str) -> Rows:
+        """Adds up the named columns, which come last, for each value of the other columns."""
+        tally = Tally(self.columns, last)
         tally.add(self)
         return tally.rows()
 
+    def totals_by(self, key: str, name: str) -> Counter[int]:
+        """A column's total for each value of another."""
+        sums = self[key, name].summing(name)
+        return Counter(dict(zip(sums.column(key), sums.column(name), strict=True)))
+
     def distinct(self) -> tuple[Rows, Rows]:
         """The different rows, and each row's number among them."""
-        tally = Tally(self.width, self.width)
+        tally = Tally(self.columns, ())
         numbers = tally.add(self)
         return tally.rows(), numbers
 
@@ -243,11 +269,13 @@ class Rows:
 @cython.final
 @cython.cclass
 class Tally:
-    """Sums rows by their first `key_width` words, in order of first appearance.
+    """A running sum of tables. The `summed` columns come last, and the others are the key.
 
-    That order keeps the rows of one stretch of a program's code together in the cache.
+    Keys stay in order of first appearance, which keeps the rows of one stretch of a program's
+    code together in the cache.
     """
 
+    columns: Columns
     key_width: cython.Py_ssize_t
     width: cython.Py_ssize_t
     count: cython.Py_ssize_t
@@ -256,10 +284,10 @@ class Tally:
     index: bytearray
     index_bits: cython.int
 
-    def __init__(self, key_width: cython.Py_ssize_t, width: cython.Py_ssize_t) -> None:
-        _require(0 < key_width <= width)
-        self.key_width = key_width
-        self.width = width
+    def __init__(self, columns: Columns, summed: Columns) -> None:
+        self.columns, self.width = columns, len(columns)
+        self.key_width = len(columns) - len(summed)
+        _require(self.key_width > 0 and columns[self.key_width :] == summed)
         self.count = 0
         self.store = bytearray()
         self.index_bits = 10
@@ -274,13 +302,13 @@ class Tally:
         del result[self.count * self.width * 8 :]
         self.count = 0
         self.index = bytearray(len(self.index))
-        return Rows(self.width, result)
+        return Rows(self.columns, result)
 
     def add(self, rows: Rows, count: cython.Py_ssize_t = -1) -> Rows:
         """Adds the rows, or only the first `count`. Returns each one's number in the tally."""
         count = rows.count if count < 0 else count
-        _require(rows.width == self.width and count <= rows.count)
-        numbers: Rows = _blank(1, count)
+        _require(rows.columns == self.columns and count <= rows.count)
+        numbers: Rows = _blank(VALUE, count)
         done: cython.Py_ssize_t = 0
         while done < count:
             step: cython.Py_ssize_t = min(count - done, 256)
@@ -347,6 +375,11 @@ class Tally:
             index[slot] = row + 1
 
 
+def shift_table(spans: Iterable[tuple[int, int, int]]) -> Rows:
+    """Says to add `shift`, which may be negative, to the `size` numbers from `start` on."""
+    return Rows.of([word & ALL_BITS for span in spans for word in span], ("start", "size", "shift"))
+
+
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
@@ -368,16 +401,17 @@ def _require(condition: cython.bint) -> cython.int:
 
 
 @cython.cfunc
-def _blank(width: cython.Py_ssize_t, count: cython.Py_ssize_t) -> Rows:
+def _blank(columns: Columns, count: cython.Py_ssize_t) -> Rows:
     """The caller fills every cell."""
     data = bytearray()
-    PyByteArray_Resize(data, 8 * width * count)
-    return Rows(width, data)
+    PyByteArray_Resize(data, 8 * len(columns) * count)
+    return Rows(columns, data)
 
 
 @cython.cfunc
 def _gather(columns: list[tuple[Rows, int]]) -> Rows:
-    result: Rows = _blank(len(columns), len(columns[0][0]))
+    names = [part.columns[at] for part, at in columns]
+    result: Rows = _blank(tuple(names), len(columns[0][0]))
     table: Rows
     column: cython.Py_ssize_t
     place: cython.Py_ssize_t
@@ -395,8 +429,8 @@ def _gather(columns: list[tuple[Rows, int]]) -> Rows:
 @cython.cfunc
 def _radix_sort(keys: Rows, values: Rows, flip: uint64_t) -> Rows:
     """The values in the order of their keys. Overwrites both tables."""
-    next_keys: Rows = _blank(1, keys.count)
-    next_values: Rows = _blank(1, keys.count)
+    next_keys: Rows = _blank(VALUE, keys.count)
+    next_values: Rows = _blank(VALUE, keys.count)
     varying: uint64_t = 0
     row: cython.Py_ssize_t
     shift: cython.int
@@ -407,7 +441,7 @@ def _radix_sort(keys: Rows, values: Rows, flip: uint64_t) -> Rows:
     for shift in range(0, 64, 11):
         if not varying >> shift & 2047:
             continue
-        places: Rows = Rows(1, bytearray(8 * 2049))
+        places: Rows = Rows(VALUE, bytearray(8 * 2049))
         for row in range(keys.count):
             places.cells[(keys.cells[row] >> shift & 2047) + 1] += 1
         for digit in range(2048):
@@ -425,12 +459,13 @@ def _radix_sort(keys: Rows, values: Rows, flip: uint64_t) -> Rows:
 @cython.cfunc
 @cython.exceptval(check=False)
 def _put_number(output: cython.p_char, value: uint64_t, letter: cython.char) -> cython.int:
-    hexadecimal: cython.bint = letter != ord("d")
+    if letter == ord("d"):
+        return put_decimal(output, value)
     least: cython.int = 16 if letter == ord("X") else 1
     size: cython.int = 0
     while value or size < least:
-        digit: cython.int = value & 15 if hexadecimal else value % 10
-        value = value >> 4 if hexadecimal else value // 10
+        digit: cython.int = value & 15
+        value >>= 4
         output[size] = digit + (ord("0") if digit < 10 else ord("a") - 10)
         size += 1
     place: cython.int

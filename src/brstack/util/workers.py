@@ -1,13 +1,13 @@
-"""Shares work with forked processes, each of which has all that this one has."""
+"""Shares work among forked processes. Each inherits all that this one has, and sends results."""
 
 import contextlib
 import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
-from brstack.model.errors import BrstackError
+from brstack.model.errors import BrstackError, warn
 
 _Item = TypeVar("_Item")
 _SIGKILL = 9
@@ -19,20 +19,16 @@ def usable_cores() -> int:
     return 1 if threading and threading.active_count() > 1 else len(os.sched_getaffinity(0))
 
 
-def move_to_processor(number: int) -> None:
-    """A new process starts beside its parent, and the kernel is slow to part them."""
-    allowed = os.sched_getaffinity(0)
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, [sorted(allowed)[(os.getpgrp() + number) % len(allowed)]])
-        os.sched_setaffinity(0, allowed)
-
-
 @contextlib.contextmanager
-def shares(work: Callable[[int], Iterable[_Item]], count: int) -> Iterator[list[Iterable[_Item]]]:
+def fork_map(work: Callable[[int], Iterable[_Item]], count: int) -> Iterator[list[Iterator[_Item]]]:
     """What `work` gives for 0, in this process, and for each later number, in a fork.
 
-    A fork's warnings are dropped. It waits at a large item until that is taken.
+    A fork waits at a large item until that is taken. After its last item come its error, if any,
+    and those of its warnings that have not been given already.
     """
+    if count == 1:
+        yield [iter(work(0))]
+        return
     children: list[tuple[int, BinaryIO]] = []
     try:
         for number in range(1, count):
@@ -40,15 +36,14 @@ def shares(work: Callable[[int], Iterable[_Item]], count: int) -> Iterator[list[
             if not (pid := os.fork()):
                 try:
                     os.close(reading)
-                    move_to_processor(number)
                     _send(work, number, writing)
                 finally:
                     os._exit(0)
             os.close(writing)
             children.append((pid, open(reading, "rb")))  # noqa: SIM115
-        if children:
-            move_to_processor(0)
-        yield [work(0), *(_received(answer) for _, answer in children)]
+        _move_to_processor(0)
+        with _noting_warnings() as given:
+            yield [iter(work(0)), *(_received(answer, given) for _, answer in children)]
     finally:
         for pid, answer in children:
             # A program that ignores SIGCHLD has no child to wait for.
@@ -57,26 +52,60 @@ def shares(work: Callable[[int], Iterable[_Item]], count: int) -> Iterator[list[
                 os.waitpid(pid, 0)
 
 
-def _send(work: Callable[[int], Iterable[_Item]], number: int, descriptor: int) -> None:
-    import pickle
+def _move_to_processor(number: int) -> None:
+    """A new process starts beside its parent, and the kernel is slow to part them."""
+    allowed = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, [sorted(allowed)[(os.getpgrp() + number) % len(allowed)]])
+        os.sched_setaffinity(0, allowed)
 
-    warnings.simplefilter("ignore")
-    with open(descriptor, "wb") as pipe:
+
+def _send(work: Callable[[int], Iterable[_Item]], number: int, descriptor: int) -> None:
+    """Sends each item in a list of one, and at last a tuple of the warnings and the error."""
+    _move_to_processor(number)
+    error = None
+    with open(descriptor, "wb") as pipe, warnings.catch_warnings(record=True) as caught:
         try:
             for item in work(number):
-                pickle.dump((item,), pipe)
-            pickle.dump((), pipe)
-        except BrstackError as error:
-            pickle.dump(error, pipe)
+                _dump([item], pipe)
+        except Exception as raised:
+            error = raised
+        _dump(([str(each.message) for each in caught], error), pipe)
 
 
-def _received(pipe: BinaryIO) -> Iterator[_Item]:
+def _dump(message: object, pipe: BinaryIO) -> None:
+    import pickle
+
+    pickle.dump(message, pipe)
+    pipe.flush()
+
+
+def _received(pipe: BinaryIO, given: set[str]) -> Iterator[_Item]:
     import pickle
 
     try:
-        while message := pickle.load(pipe):
-            if isinstance(message, BrstackError):
-                raise message
-            yield message[0]
+        while isinstance(message := pickle.load(pipe), list):
+            yield message.pop()
     except (EOFError, pickle.UnpicklingError):
-        raise BrstackError("a worker ended without its result") from None
+        raise BrstackError("a worker process was killed, perhaps for lack of memory") from None
+    texts, error = message
+    for text in texts:
+        if text not in given:
+            warn(text)
+    if error:
+        raise error
+
+
+@contextlib.contextmanager
+def _noting_warnings() -> Iterator[set[str]]:
+    show, given = warnings.showwarning, set()
+
+    def show_and_note(message: Warning | str, *details: Any, **more: Any) -> None:
+        given.add(str(message))
+        show(message, *details, **more)
+
+    warnings.showwarning = show_and_note
+    try:
+        yield given
+    finally:
+        warnings.showwarning = show

@@ -4,6 +4,7 @@ import errno
 import os
 import signal
 from contextlib import suppress
+from functools import cache
 from types import TracebackType
 from typing import NoReturn, Self
 
@@ -92,11 +93,20 @@ class Command:
         raise CommandError(f"cannot run {self.name}: {os.strerror(failure[0])}", 126)
 
 
+@cache
 def original_environment() -> dict[bytes, bytes]:
+    """The command's environment."""
     # Not os.environ: Python adds LC_CTYPE to that when it starts in the C locale.
     with open("/proc/self/environ", "rb") as file:
         settings = (setting.partition(b"=") for setting in file.read().split(b"\0"))
         return {name: value for name, _, value in settings if name}
+
+
+def replace_environment(new: dict[bytes, bytes]) -> None:
+    """For the command, and for finding it. The recorder has started, so is not affected."""
+    for environment in original_environment(), os.environb:
+        environment.clear()
+        environment.update(new)
 
 
 def _run(

@@ -78,7 +78,7 @@ def _settings(info: dict[str, int], attr: Attr, cpuid: str, filters: str) -> Set
 def _is_outside(ranges: list[tuple[int, int, str]], space: Space, address: int) -> bool:
     """A range with a path counts offsets in that file, and one without is in the kernel."""
     region = space.find(address)
-    place = (region.position(address), region.image.path) if region else (0, None)
+    place = (region.file_offset(address), region.image.path) if region else (0, None)
     return not any(
         0 <= (place[0] if path else address) - start < size and path in ("", place[1])
         for start, size, path in ranges

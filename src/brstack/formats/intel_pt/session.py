@@ -17,7 +17,7 @@ from brstack.model.runs import ABSENT, CONTIGUOUS, MODE_USER, STARTS, STOPS, TRA
 from brstack.symbols.blocks import ProcessImages
 from brstack.symbols.options import SymbolOptions
 from brstack.symbols.spaces import AddressSpaces
-from brstack.util.workers import shares, usable_cores
+from brstack.util.workers import fork_map, usable_cores
 
 _CHUNK = 1 << 20
 _BYTES_A_WORKER = 4 << 20
@@ -104,7 +104,7 @@ class PtReader:
             # Whoever comes first may be the chosen thread, and all workers must agree on that.
             next((event for event in self.events(takes) if isinstance(event, RunBatch)), None)
         total: Counter[int] = Counter()
-        with shares(lambda share: [self._count_share(takes, share, workers)], workers) as results:
+        with fork_map(lambda share: [self._count_share(takes, share, workers)], workers) as results:
             for counts, errors in chain.from_iterable(results):
                 total.update(counts)
                 for message in errors:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from brstack.formats.expansion import HELD
 from brstack.formats.perf_data import abi, encode
+from brstack.model.embedded import EmbeddedFiles
 from brstack.model.events import KERNEL_PID, Code, Mapping
 
 # The last letter is the version.
@@ -45,14 +46,13 @@ class ContentsWriter:
 class ContentsReader:
     """Damaged contents are passed over: the samples matter more."""
 
-    def __init__(self) -> None:
+    def __init__(self, embedded: EmbeddedFiles) -> None:
+        self._embedded = embedded
         self._frame = bytearray()
         self._packed = self._unpacked = 0
 
     def add(self, body: memoryview) -> None:
         import zstandard
-
-        from brstack.symbols import carried
 
         kind, _, build_id, size = _PREFIX.unpack_from(body)
         self._frame += body[_PREFIX.size :][:size]
@@ -67,9 +67,9 @@ class ContentsReader:
         except zstandard.ZstdError:
             return
         if kind == _CONTENTS:
-            carried.keep(build_id, contents)
+            self._embedded.add_file(build_id, contents)
         else:
-            carried.keep_code(build_id, _stretches(contents))
+            self._embedded.add_code(build_id, _stretches(contents))
 
 
 def _records(kind: int, build_id: bytes, contents: bytes) -> bytes:

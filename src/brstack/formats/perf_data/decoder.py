@@ -9,7 +9,7 @@ from brstack.formats.perf_data.side_band import DECODED_TYPES, SideBandDecoder
 from brstack.formats.perf_data.store import RecordBuffer, RecordStore
 from brstack.model.errors import FormatError
 from brstack.model.events import Event
-from brstack.model.runs import Buffer
+from brstack.model.runs import Buffer, RunBatch
 from brstack.stream.order import TimeOrder
 
 NATIVE = "<" if sys.byteorder == "little" else ">"
@@ -26,8 +26,9 @@ class Decoder:
         self.store = RecordStore(byte_order == ">", DECODED_TYPES)
         self.order = TimeOrder()
         self.counts = self.store.counts
-        # Asked before each batch. An unwanted one comes out empty, at little cost.
-        self.is_unwanted: Callable[[], bool] = bool
+        # As for PerfDataReader.events.
+        self.wants: Callable[[int], bool] | None = None
+        self._batches = 0
         self._byte_order = byte_order
         self._side_bands: list[SideBandDecoder] = []
         self._skipped = 0
@@ -68,7 +69,9 @@ class Decoder:
     def ready(self) -> Iterator[Event]:
         """The events that have been released from the time order."""
         while self.order.ready:
-            taken = self.store.take(self.order.ready, self.is_unwanted())
+            is_unwanted = self.wants is not None and not self.wants(self._batches)
+            taken = self.store.take(self.order.ready, is_unwanted)
+            self._batches += isinstance(taken, RunBatch)
             event = self._decode(*taken) if isinstance(taken, tuple) else taken
             if event is not None:
                 yield event

@@ -12,6 +12,7 @@ from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.event_names import default_name
 from brstack.formats.perf_data.side_band import c_string
 from brstack.model.description import Accuracy, Description
+from brstack.model.embedded import EmbeddedFiles
 from brstack.model.errors import FormatError, LimitError
 
 _BYTE_ORDERS = {abi.MAGIC: "<", abi.MAGIC[::-1]: ">", b"PERFFILE": "<"}
@@ -50,7 +51,13 @@ class DataSection(NamedTuple):
 class FileHeader:
     """Gathers the facts. A damaged optional section is passed over: the samples matter more."""
 
-    def __init__(self, order: str, form: str, build_ids: dict[str, bytes]) -> None:
+    def __init__(
+        self,
+        order: str,
+        form: str,
+        build_ids: dict[str, bytes],
+        embedded: EmbeddedFiles | None = None,
+    ) -> None:
         self.order = order
         self.attrs: list[Attr] = []
         self.ids: list[tuple[int, ...]] = []
@@ -58,7 +65,7 @@ class FileHeader:
         self.build_ids = build_ids
         self.is_directory = False
         self._form = form
-        self._contents = contents.ContentsReader()
+        self._contents = contents.ContentsReader(embedded or EmbeddedFiles())
         self._id_count = 0
         self._names: dict[int, str] = {}
         self._strings: dict[str, str] = {}

@@ -11,6 +11,7 @@ from brstack.formats.perf_data import abi
 from brstack.formats.perf_data.header import DataSection, FileHeader, byte_order, is_pipe_mode
 from brstack.formats.perf_data.walk import DamageError, Steps, Walk
 from brstack.model.description import Description
+from brstack.model.embedded import EmbeddedFiles
 from brstack.model.errors import FormatError, warn
 from brstack.model.events import Event
 
@@ -27,7 +28,7 @@ class PerfDataReader:
         self._map = None if is_streamed else source.map()
         # Forked processes can each read a mapped file, passing over one another's batches.
         self.mapped_size = len(self._map) if self._map else 0
-        self.is_unwanted: Callable[[], bool] = bool
+        self.embedded = EmbeddedFiles()
         self._build_ids: dict[str, bytes] = {}
         self._first_pass: tuple[Walk, Iterator[None]] | None = self._begin()
 
@@ -35,10 +36,11 @@ class PerfDataReader:
     def description(self) -> Description:
         return self._header.description
 
-    def events(self) -> Iterator[Event]:
+    def events(self, wants: Callable[[int], bool] | None = None) -> Iterator[Event]:
+        """A batch whose number `wants` refuses comes out empty, at little cost."""
         walk, steps = self._first_pass or self._begin()
         self._first_pass = None
-        walk.decoder.is_unwanted = self.is_unwanted
+        walk.decoder.wants = wants
         yield from walk.ready()
         for _ in steps:
             if self._map:
@@ -57,7 +59,7 @@ class PerfDataReader:
 
     def _begin(self) -> tuple[Walk, Iterator[None]]:
         form = "perf.data pipe" if self._is_pipe_mode else "perf.data"
-        self._header = FileHeader(self._order, form, self._build_ids)
+        self._header = FileHeader(self._order, form, self._build_ids, self.embedded)
         try:
             if self._map is None or self._is_pipe_mode:
                 return self._begin_pipe()

@@ -27,6 +27,8 @@ from brstack.model.runs import ABSENT, CODE_32, CONTIGUOUS, STARTS, STOPS, TRACE
 _STARTS = cython.declare(uint64_t, STARTS)
 _STOPS = cython.declare(uint64_t, STOPS)
 _CODE_32 = cython.declare(uint64_t, CODE_32)
+# Marks a run whose `addr` was stored, until the others have been given theirs.
+_HAS_ADDR = cython.declare(uint64_t, 1 << 62)
 _ALWAYS = cython.declare(uint64_t, TRACED | CONTIGUOUS)
 # A batch of this size stays in the processor's second cache.
 _BATCH_ENTRIES = cython.declare(uint64_t, 1 << 14)
@@ -190,9 +192,9 @@ class ChunkDecoder:
         index: uint64_t
         for index in range(count):
             run = headers + index
-            # Until here, `chain_count` says that `addr` was stored, and `ip` is a distance.
-            position = run[0].addr if run[0].chain_count else position
-            run[0].addr, run[0].chain_count = position, 0
+            # Until here, `ip` is a distance.
+            position = run[0].addr if run[0].flags & _HAS_ADDR else position
+            run[0].addr, run[0].flags = position, run[0].flags & ~_HAS_ADDR
             if run[0].count:
                 self._read_entries(entry + run[0].first, run[0].count)
                 position = entry[run[0].first + run[0].count - 1].target
@@ -222,8 +224,8 @@ class ChunkDecoder:
         if kind & RUN_HAS_THREAD:
             run[0].pid = self._runs.get()
             run[0].tid = self._runs.get()
-        run[0].chain_count = kind & (RUN_HAS_THREAD | RUN_STARTS)
-        if run[0].chain_count:
+        if kind & (RUN_HAS_THREAD | RUN_STARTS):
+            run[0].flags |= _HAS_ADDR
             run[0].addr = self._runs.get()
             # The stretch may have begun in a chunk that was dropped or skipped.
             if kind & RUN_STARTS or run[0].tid not in self._running:

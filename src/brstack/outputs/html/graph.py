@@ -4,7 +4,7 @@ import heapq
 from collections import Counter
 from typing import NamedTuple
 
-from brstack.model.branch import BranchType
+from brstack.model.branch import CALLS, BranchType
 from brstack.outputs.html.layout import Arrow, Point, lay_out
 from brstack.profile.annotation import CONDITIONAL, JUMPS, Annotation, BasicBlock
 
@@ -13,7 +13,7 @@ _MOST_NODES, _MOST_EDGES = 80, 200
 _LONGEST_TEXT, _MOST_CALLS = 30, 2
 # In points, for page.css's font.
 _CHARACTER, _LINE, _PADDING = 6.7, 14, 12
-_CALLS = {kind.name for kind in (BranchType.CALL, BranchType.IND_CALL, BranchType.SYSCALL)}
+_CALLS = {kind.name for kind in (*CALLS, BranchType.SYSCALL)}
 
 
 class Node(NamedTuple):

@@ -12,7 +12,7 @@ from brstack.outputs.html.tables import binary_table, branch_table, function_tab
 from brstack.outputs.listing import describe
 from brstack.profile.annotation import Annotation
 from brstack.profile.flames import Flames, label_of
-from brstack.profile.functions import Function, FunctionTable
+from brstack.profile.functions import Function, FunctionProfile
 from brstack.util.text import printable
 
 _SCRIPTS = ("dom.js", "table.js", "flames.js", "graph.js", "code.js", "main.js")
@@ -21,7 +21,7 @@ _SCRIPTS = ("dom.js", "table.js", "flames.js", "graph.js", "code.js", "main.js")
 def page(
     title: str,
     facts: list[tuple[str, str]],
-    functions: FunctionTable,
+    functions: FunctionProfile,
     annotations: dict[Function, Annotation],
     flames: Flames | None,
     notes: list[str],

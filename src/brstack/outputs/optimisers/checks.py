@@ -110,10 +110,10 @@ def check_source_lines(counts: BinaryCounts, elf: Elf) -> None:
     if has_section(elf, ".debug_gnu_pubnames", ".pseudo_probe"):
         return
     lines = LineTable(elf, bytes)
-    hot = counts.ranges.sorted(2, descending=True).head(_HOT_RANGES)
+    hot = counts.ranges.sorted("count", descending=True).head(_HOT_RANGES)
     covered = sum(count for start, _, count in hot if lines.frames(start))
-    if lines.was_read and covered < hot.total(2) / 2:
+    if lines.was_read and covered < hot.total("count") / 2:
         warn(
-            f"only {covered / hot.total(2):.0%} of the hot code in {elf.name} has source lines, "
+            f"only {covered:.0%} of the hot code in {elf.name} has source lines, "
             "and the profile will lack the rest: compile every file with -g"
         )

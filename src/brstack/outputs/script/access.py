@@ -23,7 +23,7 @@ _TLBS = "N/A", "", "", "L1", "L2", "Walker", "Fault"
 _HOPS = {1: "core, same node", 2: "node, same socket", 3: "socket, same board", 4: "board"}
 
 
-class AccessSpeller:
+class AccessFormatter:
     def __init__(
         self,
         event: SampledEvent,

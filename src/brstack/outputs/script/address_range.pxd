@@ -1,4 +1,4 @@
-# Some addresses that are spelled alike, as stacks.py keeps them: see AddressRange in addresses.py.
+# Some addresses that are spelled alike, as stacks.py keeps them: see RangeText in addresses.py.
 from libc.stdint cimport int16_t, uint16_t, uint32_t, uint64_t
 
 cdef struct AddressRange:

@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     from brstack.symbols.spaces import AddressSpaces
 
 # Text that is made anew for each run, given its batch and index.
-RunSpeller = Callable[[RunBatch, int], bytes]
+RunText = Callable[[RunBatch, int], bytes]
 
 # Spells an address, given a pid and the mode that the processor was in.
-PlaceSpeller = Callable[[int, int, int], bytes]
+AddressText = Callable[[int, int, int], bytes]
 # For a pid and a tid: their text and the key of their mappings, or None if they are not wanted.
-TaskSpeller = Callable[[int, int], tuple[bytes, int] | None]
+TaskText = Callable[[int, int], tuple[bytes, int] | None]
 # The first and last of some addresses that are spelled alike: as a text, then their distance in
 # hex from a base (unless that is None), and then another text.
-Span = tuple[int, int, bytes, int | None, bytes]
+RangeText = tuple[int, int, bytes, int | None, bytes]
 
 CYCLES = 0xFFFF << CYCLES_SHIFT
 PRINTED_BITS = (1 << 30) - 1 | 1 << 33
@@ -52,7 +52,7 @@ def _tail_pattern(flags: int) -> bytes:
     return "/".join(("", prediction, *marks, "%d", name, f"{speculation} ")).encode()
 
 
-class Spans:
+class StackAddressFormatter:
     """Spells the sources and targets of entries, a symbol or a mapping at a time."""
 
     def __init__(self, fields: frozenset[str], spaces: AddressSpaces) -> None:
@@ -61,7 +61,7 @@ class Spans:
         self._has_dso = "dso" in fields
         self._spaces = spaces
 
-    def span_of(self, pid: int, address: int) -> Span:
+    def text_of(self, pid: int, address: int) -> RangeText:
         space = self._spaces.of(pid)
         after = b"(%b)" % space.dso(address) if self._has_dso else b""
         if self._has_symbol:
@@ -114,11 +114,11 @@ class AddressFormatter:
             return b""
         if frames := space.frames(address):
             return self._source(frames[0].file, frames[0].line, lead)
-        image, position = region.image, region.position(address)
+        image, offset = region.image, region.file_offset(address)
         is_module = image.binary.in_kernel and not image.path.startswith("[kernel.")
-        inside = None if is_module else image.address_of(position)
+        inside = None if is_module else image.address_of(offset)
         name = printable(image.short_name).encode()
-        return b"%b%b[%x]" % (lead, name, position if inside is None else inside)
+        return b"%b%b[%x]" % (lead, name, offset if inside is None else inside)
 
     def _space(self, pid: int, mode: int, address: int) -> Space:
         # Only a space that has been asked changes its key when the address gets mapped.

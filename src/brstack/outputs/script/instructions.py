@@ -30,7 +30,7 @@ class _Block(NamedTuple):
     last_symbol: _Symbol
 
 
-class InstructionSpeller:
+class InstructionFormatter:
     def __init__(self, arch: str, places: AddressFormatter, spaces: AddressSpaces) -> None:
         found = decoder_for(arch or os.uname().machine)
         if found is None:
@@ -114,12 +114,12 @@ class InstructionSpeller:
         region = space.find(address)
         if region is None:
             return b"", last
-        table, position = region.image.symbols, region.position(address)
-        place = table.find(position)
+        table, offset = region.image.symbols, region.file_offset(address)
+        place = table.find(offset)
         if not place or (id(table), place) == last:
             return b"", last
-        offset = position - table.start(place)
-        name = table.name(place) + (b"%+d" % offset if offset else b"")
+        inside = offset - table.start(place)
+        name = table.name(place) + (b"%+d" % inside if inside else b"")
         return b"\t%b:%b\n" % (name, self._places.line(space, address, b"\t")), (id(table), place)
 
 

@@ -7,12 +7,13 @@ import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
 from cython.cimports.brstack.util.arrays import append
 from cython.cimports.brstack.util.bits import bytearray_start, bytearray_words, bytes_start
+from cython.cimports.brstack.util.decimal import put_padded
 from cython.cimports.brstack.util.memo import Cell, Memo, claim, clear, find, release
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
 from brstack.model.runs import MODE_KERNEL, MODE_USER, Buffer, RunBatch
-from brstack.outputs.script.addresses import PlaceSpeller, RunSpeller, TaskSpeller
+from brstack.outputs.script.addresses import AddressText, RunText, TaskText
 from brstack.outputs.script.options import ScriptOptions
 from brstack.outputs.script.stacks import StackWriter
 
@@ -35,12 +36,12 @@ _USER = cython.declare(uint64_t, MODE_USER)
 class AddressTexts:
     """Remembers the text of addresses, each under a key for the mappings that gave it meaning."""
 
-    _spell: PlaceSpeller
+    _format: AddressText
     _memo: Memo
     texts: bytearray
 
-    def __init__(self, spell: PlaceSpeller) -> None:
-        self._spell, self.texts = spell, bytearray()
+    def __init__(self, format: AddressText) -> None:
+        self._format, self.texts = format, bytearray()
         clear(cython.address(self._memo))
 
     def __dealloc__(self) -> None:
@@ -58,7 +59,7 @@ class AddressTexts:
             if len(self.texts) > _MOST_TEXT or self._memo.used >= _MOST_ADDRESSES:
                 self.texts = bytearray()
                 clear(memo)
-            text: bytes = self._spell(pid, mode, address)
+            text: bytes = self._format(pid, mode, address)
             cell = claim(memo, address, key, mode, True)
             cell[0].values[0], cell[0].values[1] = len(self.texts), len(text)
             append(self.texts, bytes_start(text), len(text))
@@ -70,30 +71,30 @@ class AddressTexts:
 class Layout:
     """How one event's samples are printed. Parts that are None are left out."""
 
-    task: TaskSpeller
+    task: TaskText
     has_cpu: cython.bint
     has_time: cython.bint
     has_period: cython.bint
     name: bytes
-    access: RunSpeller | None
+    access: RunText | None
     has_ip: cython.bint
     # None where the ip is a bare number.
     ips: AddressTexts
     frames: AddressTexts
     stack_is_calls: cython.bint
-    instructions: RunSpeller | None
+    instructions: RunText | None
 
     def __init__(
         self,
         fields: frozenset[str],
         *,
-        task: TaskSpeller,
+        task: TaskText,
         name: bytes,
-        access: RunSpeller | None,
+        access: RunText | None,
         ips: AddressTexts | None,
         frames: AddressTexts | None,
         stack_is_calls: bool,
-        instructions: RunSpeller | None,
+        instructions: RunText | None,
     ) -> None:
         self.task = task
         self.has_cpu = "cpu" in fields
@@ -263,18 +264,7 @@ class Printer:
     def _put_number(
         self, number: uint64_t, width: int64_t, pad: int64_t, then: bytes
     ) -> cython.void:
-        out = self._room(32)
-        size: int64_t = 1
-        rest: uint64_t = number // 10
-        while rest:
-            size, rest = size + 1, rest // 10
-        memset(out, pad, 16)
-        width = max(width, size)
-        at: int64_t
-        for at in range(size):
-            out[width - 1 - at] = ord("0") + number % 10
-            number //= 10
-        self._used += width
+        self._used += put_padded(self._room(32), number, width, pad)
         self._put(then)
 
     @cython.cfunc

@@ -66,9 +66,13 @@ class Script:
         if not fields & _STACKS:
             return None
         is_bare = "brstack" in fields and "dso" not in fields
-        spans = None if is_bare or not self._spaces else addresses.Spans(fields, self._spaces)
+        spans = (
+            None
+            if is_bare or not self._spaces
+            else addresses.StackAddressFormatter(fields, self._spaces)
+        )
         leading_space = "brstack" in fields or "brstacksym" not in fields
-        return StackWriter(write, spans.span_of if spans else None, leading_space)
+        return StackWriter(write, spans.text_of if spans else None, leading_space)
 
     def _event(self, index: int) -> SampledEvent:
         return self._describe().events[index]
@@ -78,20 +82,20 @@ class Script:
         width = max(len(printable(each.name).encode()) for each in self._describe().events)
         name = printable(event.name).encode().rjust(width) + b": " if "event" in fields else b""
         ips = frames = None
-        access: addresses.RunSpeller | None = None
-        instructions: addresses.RunSpeller | None = None
+        access: addresses.RunText | None = None
+        instructions: addresses.RunText | None = None
         if spaces := self._spaces:
             places = self._places(fields, spaces)
             ips = self._texts(places.ip) if "ip" in fields and fields & _NAMES else None
             frames = self._texts(places.frame) if self._has_chain(index) else None
             if not fields.isdisjoint(MEMORY_FIELDS):
-                from brstack.outputs.script.access import AccessSpeller
+                from brstack.outputs.script.access import AccessFormatter
 
-                access = AccessSpeller(event, fields, places, spaces)
+                access = AccessFormatter(event, fields, places, spaces)
             if "brstackinsn" in fields:
-                from brstack.outputs.script.instructions import InstructionSpeller
+                from brstack.outputs.script.instructions import InstructionFormatter
 
-                instructions = InstructionSpeller(self._describe().arch, places, spaces)
+                instructions = InstructionFormatter(self._describe().arch, places, spaces)
         return Layout(
             fields,
             task=partial(self._selected_task, index),

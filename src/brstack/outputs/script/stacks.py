@@ -55,7 +55,7 @@ class _Memory:
 
 @cython.final
 @cython.cclass
-class _Spans:
+class _Ranges:
     """The spans that have been found, cut at page boundaries and listed by page.
 
     Each is stored with its two texts after it. Place 0 holds one that covers nothing, since no key
@@ -67,13 +67,13 @@ class _Spans:
     # Earlier stores, until the caller clears this: it may still hold a span of theirs.
     retired: list[_Memory]
     _used: int64_t
-    _span_of: Callable[[int, int], addresses.Span]
+    _text_of: Callable[[int, int], addresses.RangeText]
     _storage: _Memory
     _hint_storage: _Memory
     _pages: Memo
 
-    def __init__(self, span_of: Callable[[int, int], addresses.Span]) -> None:
-        self._span_of, self.retired = span_of, []
+    def __init__(self, text_of: Callable[[int, int], addresses.RangeText]) -> None:
+        self._text_of, self.retired = text_of, []
         self._forget(0)
 
     def __dealloc__(self) -> None:
@@ -130,7 +130,7 @@ class _Spans:
         after: bytes
         first: uint64_t
         last: uint64_t
-        first, last, before, base, after = self._span_of(pid, address)
+        first, last, before, base, after = self._text_of(pid, address)
         first, last = max(first, address >> 12 << 12), min(last, address | 0xFFF)
         size: int64_t = cython.sizeof(AddressRange) + (len(before) + len(after) + 7 & -8)
         if self._used + size > _MOST_SPAN_BYTES or self._pages.used > _MOST_PAGES:
@@ -152,10 +152,10 @@ class _Spans:
 @cython.final
 @cython.cclass
 class StackWriter:
-    """Without `span_of`, addresses are bare. With it, they are spelled as their span says."""
+    """Without `text_of`, addresses are bare. With it, they are spelled as their span says."""
 
     _write: Callable[[memoryview], object]
-    _spans: _Spans
+    _spans: _Ranges
     _lead: cython.bint
     _output: _Memory
     _used: int64_t
@@ -173,11 +173,11 @@ class StackWriter:
     def __init__(
         self,
         write: Callable[[memoryview], object],
-        span_of: Callable[[int, int], addresses.Span] | None,
+        text_of: Callable[[int, int], addresses.RangeText] | None,
         leading_space: bool,
     ) -> None:
         self._write, self._lead = write, leading_space
-        self._spans = cython.cast(_Spans, _Spans(span_of) if span_of else None)
+        self._spans = cython.cast(_Ranges, _Ranges(text_of) if text_of else None)
         self._output, self._digits = _Memory(_OUTPUT_SIZE + _SPARE), _Memory((4 << 16) + 4)
         self._highs, self._tails = _Memory(32 << 12), _Memory(64 << 12)
         self._known, self._credit = _Memory(128 << 12), _MOST_CREDIT
@@ -366,7 +366,7 @@ class StackWriter:
 @cython.cfunc
 @cython.inline
 def _find(
-    spans: _Spans, pid: uint64_t, key: uint64_t, address: uint64_t
+    spans: _Ranges, pid: uint64_t, key: uint64_t, address: uint64_t
 ) -> cython.pointer[AddressRange]:
     span = spans.hinted(key, address)
     return span if _covers(span, key, address) else spans.search(pid, key, address)

@@ -8,9 +8,9 @@ from functools import partial
 from itertools import count
 
 from brstack.execution.replay import ExecutedPiece, Execution
-from brstack.execution.span import INTERRUPTIONS, Span
+from brstack.execution.span import Span
 from brstack.formats.intel_pt.encoder import OP, Encoder, Op
-from brstack.model.branch import BranchType
+from brstack.model.branch import INTERRUPTIONS, BranchType
 from brstack.model.errors import BrstackError, UsageError, warn
 from brstack.model.runs import CODE_32, HEADER, STARTS, STOPS
 from brstack.outputs.traces.modules import ExecutedCode, ModuleStore

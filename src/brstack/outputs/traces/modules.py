@@ -53,10 +53,10 @@ class ExecutedCode:
             return
         loaded.codes[span.start] = span.code
         if region and not loaded.differs:
-            image, position = region.image, region.position(span.start)
+            image, offset = region.image, region.file_offset(span.start)
             if loaded.bias is None:
-                loaded.bias = span.start - (image.address_of(position) or 0)
-            loaded.differs = image.code(position, len(span.code)) != span.code
+                loaded.bias = span.start - (image.address_of(offset) or 0)
+            loaded.differs = image.code(offset, len(span.code)) != span.code
 
     def modules(self, store: "ModuleStore") -> Iterator[Module]:
         pages: dict[int, bytearray] = {}

@@ -13,7 +13,7 @@ from brstack.formats.perf_data.abi import DUMMY_EVENT, AttrFlag, Sample
 from brstack.formats.perf_data.attr import WRITTEN_SIZE, Attr
 from brstack.model.errors import UnsupportedError
 from brstack.model.events import KERNEL_PID, Mapping
-from brstack.symbols import carried
+from brstack.symbols import build_id_cache
 from brstack.symbols.elf import Elf, find_build_id
 from brstack.symbols.kernel import KERNEL
 
@@ -71,7 +71,7 @@ class Survey:
         start = next(chunks, b"")
         symbols = _code_symbols(start)
         # Reading them all takes the guest seconds.
-        known = carried.cached_kallsyms(notes[0]) if notes else b""
+        known = build_id_cache.cached_kallsyms(notes[0]) if notes else b""
         is_known = bool(symbols) and known.startswith(symbols)
         symbols = known if is_known else _code_symbols(start + b"".join(chunks))
         limits = re.findall(rb"(?m)^(\w+) . (_text|_stext|_etext)$", symbols)
@@ -81,7 +81,7 @@ class Survey:
             return None
         build_id = notes[0] if notes else hashlib.sha256(symbols).digest()[:20]
         if not is_known:
-            carried.cache_kallsyms(build_id, symbols)
+            build_id_cache.cache_kallsyms(build_id, symbols)
         low = addresses[reference]
         high = addresses.get("_etext") or int(symbols.splitlines()[-1].split()[0], 16)
         where = KERNEL_PID, 0, low, high - low, low, KERNEL + reference

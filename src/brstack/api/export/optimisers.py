@@ -1,28 +1,15 @@
-"""The exports for optimisers: one binary's counts."""
+"""`export bolt`, `llvm` and `autofdo`: one binary's counts, for an optimiser."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from brstack.api.profile import Path, load_profile
+from brstack.api.export.request import ExportRequest, ExportResult
+from brstack.api.profile import load_profile
 from brstack.formats.whole_file import write_whole
 from brstack.model.errors import UsageError, warn
 from brstack.outputs.optimisers import checks, text, tools
 from brstack.profile.one_binary import BinaryCounts, counts_in
 from brstack.symbols.elf import Elf
-
-
-class Export(NamedTuple):
-    """`branches` of the `recorded` ones fell in the binary. About `needed` give the full gain."""
-
-    branches: int
-    recorded: int
-    edges: int
-    needed: int
-    next_command: str
-
-    @property
-    def is_enough(self) -> bool:
-        return self.branches >= self.needed
 
 
 class _Optimiser(NamedTuple):
@@ -31,21 +18,22 @@ class _Optimiser(NamedTuple):
     next_command: Callable[[Elf, str], str]
 
 
-OPTIMISERS = {
+_OPTIMISERS = {
     "bolt": _Optimiser(checks.check_for_bolt, text.bolt_text, tools.after_bolt),
     "llvm": _Optimiser(checks.check_for_llvm, text.llvm_text, tools.after_llvm),
     "autofdo": _Optimiser(checks.check_for_autofdo, text.autofdo_text, tools.after_autofdo),
 }
 
 
-def export_counts(
-    format: str, paths: Sequence[Path], output: str, binary: Path, tid: int | None = None
-) -> Export:
+def export_counts(request: ExportRequest) -> ExportResult:
     """Writes one binary's counts, summed over recordings and merged profiles.
 
     What would give the optimiser an empty profile raises UsageError, and a weak one warns.
     """
-    optimiser = OPTIMISERS[format]
+    format, paths, output, symbols, tid, _ = request
+    if len(symbols.binaries) != 1:
+        raise UsageError(f"export {format} needs --binary ELF, once: the file to optimise")
+    optimiser, binary = _OPTIMISERS[format], symbols.binaries[0]
     with Elf.open(binary) as elf:
         optimiser.check(elf)
         profile = load_profile(paths, tid=tid)
@@ -64,4 +52,5 @@ def export_counts(
         write_whole(output, optimiser.text(counts, elf), sync=False)
         command = optimiser.next_command(elf, output)
     needed = checks.branches_needed(counts)
-    return Export(counts.branches, profile.branches, len(counts.edges), needed, command)
+    totals = counts.branches, profile.branches, needed
+    return ExportResult(len(counts.edges), "edges", *totals, command)

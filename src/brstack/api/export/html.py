@@ -1,14 +1,15 @@
-"""`export html`."""
+"""`export html`: one page of tables, a flame graph and annotated functions."""
 
 import os
 import shlex
 from collections.abc import Iterator, Sequence
 
-from brstack.api.function_profile import survey
+from brstack.api.export.request import ExportRequest, ExportResult
+from brstack.api.function_profile import load_functions
 from brstack.api.open import Recording
 from brstack.execution.replay import Choice, Execution
 from brstack.formats.whole_file import write_whole
-from brstack.model.errors import BrstackError, UsageError, warn
+from brstack.model.errors import BrstackError, warn
 from brstack.model.events import Event
 from brstack.outputs.html.page import page
 from brstack.outputs.summary import Summary
@@ -16,7 +17,6 @@ from brstack.profile import flames
 from brstack.profile.annotation import Annotation, Annotator
 from brstack.profile.functions import Function
 from brstack.symbols.blocks import ProcessImages
-from brstack.symbols.options import SymbolOptions
 from brstack.symbols.sources import SourceFiles
 from brstack.util import progress
 
@@ -24,31 +24,22 @@ _USUAL_FUNCTIONS = 50
 _LISTED = 3
 
 
-def export_html(
-    paths: Sequence[str],
-    output: str,
-    tid: int | None,
-    symbols: SymbolOptions,
-    source_folders: Sequence[str],
-    most_functions: int | None,
-) -> int:
-    """Returns the number of annotated functions."""
-    if most_functions is not None and most_functions < 1:
-        raise UsageError(f"--functions must be more than 0, not {most_functions}")
+def export_html(request: ExportRequest) -> ExportResult:
+    _, paths, output, symbols, tid, options = request
     # A page gets passed around, so it takes no source from wherever a binary points.
-    sources = SourceFiles(source_folders, confined=True)
+    sources = SourceFiles(options.source_folders or (), confined=True)
     stacks = _Stacks(tid)
-    description, functions = survey(paths, symbols, tid, stacks.watch)
+    description, functions = load_functions(paths, symbols, tid, stacks.watch)
     annotator, profile = Annotator(functions, sources), functions.profile
     annotations: dict[Function, Annotation] = {}
     # One reason for each binary says enough.
     refusals: dict[int, str] = {}
-    hottest = functions.hottest[: most_functions or _USUAL_FUNCTIONS]
-    for heat in progress.each(hottest, "annotating", "functions"):
+    hottest = functions.hottest[: options.functions or _USUAL_FUNCTIONS]
+    for stats in progress.each(hottest, "annotating", "functions"):
         try:
-            annotations[heat.function] = annotator(heat)
+            annotations[stats.function] = annotator(stats)
         except BrstackError as error:
-            refusals.setdefault(heat.function.binary, str(error))
+            refusals.setdefault(stats.function.binary, str(error))
     notes = list(dict.fromkeys([*stacks.notes, *refusals.values()]))
     for note in notes[:_LISTED]:
         warn(note)
@@ -59,7 +50,7 @@ def export_html(
     write_whole(
         output, page(title, summary.facts(), functions, annotations, drawn, notes), sync=False
     )
-    return len(annotations)
+    return ExportResult(len(annotations), "annotated functions")
 
 
 def _title(recorder_words: Sequence[str]) -> str:
@@ -76,7 +67,7 @@ class _Stacks:
         self.notes: list[str] = []
         self._tid, self._has_read_all = tid, False
 
-    def watch(self, recording: Recording, events: Iterator[Event]) -> None:
+    def watch(self, recording: Recording, events: Iterator[Event]) -> Iterator[Event]:
         description, spaces = recording.description, recording.address_spaces()
         if description.is_trace:
             choice = Choice(recording.name, self._tid, takes_all=True)
@@ -90,6 +81,7 @@ class _Stacks:
                 self.notes.append(str(error))
         elif flames.stacked_events(description):
             self.flames = flames.of_samples(events, description, spaces, self._tid)
+        return events
 
     def _all_of(self, events: Iterator[Event]) -> Iterator[Event]:
         yield from events

@@ -1,0 +1,91 @@
+"""`export`: converts recordings for other tools. FORMATS is the registry of what it can write."""
+
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from brstack.api.export.request import ExportOptions, ExportRequest, ExportResult
+from brstack.api.paths import Path, as_names
+from brstack.formats.whole_file import check_writable
+from brstack.model.errors import UsageError
+from brstack.symbols.options import SymbolOptions
+
+
+class Format(NamedTuple):
+    """One thing that `export` can write."""
+
+    # A module of this package, imported only when it is used, and its function from an
+    # ExportRequest to an ExportResult.
+    module: str
+    function: str
+    # The fields of ExportOptions that it takes.
+    options: tuple[str, ...] = ()
+    # Whether the command's default input is brstack.trace, and not perf.data.
+    needs_trace: bool = False
+    writes_folder: bool = False
+
+
+FORMATS = {
+    "bolt": Format("optimisers", "export_counts"),
+    "llvm": Format("optimisers", "export_counts"),
+    "autofdo": Format("optimisers", "export_counts"),
+    "html": Format("html", "export_html", ("functions", "source_folders")),
+    "parquet": Format("parquet", "export_parquet"),
+    "ctf": Format("traces", "export_ctf", ("within", "layers", "max_events"), needs_trace=True),
+    "perfetto": Format(
+        "traces", "export_perfetto", ("within", "axis", "max_events"), needs_trace=True
+    ),
+    "perf": Format("traces", "export_perf", ("period", "depth"), needs_trace=True),
+    "intel-pt": Format("traces", "export_intel_pt", needs_trace=True, writes_folder=True),
+}
+_COMMAND_LINE_NAMES = {"within": "range", "period": "count", "source_folders": "source"}
+
+
+def export(
+    format: str,
+    inputs: Path | Sequence[Path],
+    output: Path,
+    *,
+    binary: Path | Sequence[Path] | None = None,
+    tid: int | None = None,
+    within: range | None = None,
+    layers: str | None = None,
+    max_events: int | None = None,
+    axis: Literal["time", "instructions"] | None = None,
+    period: int | None = None,
+    depth: int | None = None,
+    symfs: Path | None = None,
+    functions: int | None = None,
+    source_folders: Path | Sequence[Path] = (),
+) -> ExportResult:
+    """Does what `brstack export` does. `-` is standard output.
+
+    `bolt`, `llvm` and `autofdo` need `binary`, the file to optimise. For the other formats, that
+    names any files that have moved. Those three and `html` can sum several inputs. The arguments
+    from `within` to `depth` are for complete traces; `within` is `--range`, and `period` is `-c`.
+    """
+    if format not in FORMATS:
+        raise UsageError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
+    chosen, folders = FORMATS[format], as_names(source_folders) or None
+    options = ExportOptions(functions, folders, within, layers, max_events, axis, period, depth)
+    _check_options(format, options)
+    binaries = tuple(as_names(binary or ()))
+    symbols = SymbolOptions(os.fspath(symfs) if symfs else None, binaries=binaries)
+    request = ExportRequest(format, as_names(inputs), os.fspath(output), symbols, tid, options)
+    if not chosen.writes_folder:
+        check_writable(request.output, [*request.inputs, *binaries])
+    module = importlib.import_module(f"{__name__}.{chosen.module}")
+    result: ExportResult = getattr(module, chosen.function)(request)
+    return result
+
+
+def _check_options(format: str, options: ExportOptions) -> None:
+    for name, value in options._asdict().items():
+        option = _COMMAND_LINE_NAMES.get(name, name.replace("_", "-"))
+        if value is not None and name not in FORMATS[format].options:
+            raise UsageError(f"export {format} takes no --{option}")
+        if isinstance(value, int) and not 0 < value < 2**60:
+            raise UsageError(f"--{option} must be more than 0 and less than 2^60, not {value}")
+    if options.axis not in (None, "time", "instructions"):
+        raise UsageError(f"the axis is time or instructions, not {options.axis!r}")
