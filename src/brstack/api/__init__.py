@@ -1,1 +1,1 @@
-"""The public functions."""
+"""The Python API: one function for each command, which `cli` calls too."""

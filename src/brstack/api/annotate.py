@@ -1,4 +1,4 @@
-"""One function's source and disassembly, with counts."""
+"""`annotate`: shows one function's source and disassembly, with counts."""
 
 import os
 from collections.abc import Iterable

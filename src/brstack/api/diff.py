@@ -22,7 +22,7 @@ _Counted = tuple[list[Rows], Callable[[Rows], Columns]]
 
 
 class Difference(Report):
-    """What moved most, first."""
+    """The result of `diff`: a report whose first rows are those whose share moved most."""
 
     @property
     def overlap(self) -> float:

@@ -28,7 +28,10 @@ _Sum = tuple[Profile, list[Problem]]
 
 
 class MergeResult(NamedTuple):
-    """Each input is in one list. Those in `repeats` and `failures` add nothing to the profile."""
+    """What `merge` summed, and what it left out.
+
+    Each input is in one list. Those in `repeats` and `failures` add nothing to the profile.
+    """
 
     profile: Profile
     merged: list[str]

@@ -25,7 +25,10 @@ Filter = str | BranchFilter | None
 
 
 class Location(NamedTuple):
-    """A binary's path, a symbol in it, and the offset in that. What is not known is None."""
+    """What an address means: the result of `Recording.locate`.
+
+    `dso` is the binary's path, and `offset` counts from the symbol. What is not known is None.
+    """
 
     dso: str | None
     symbol: str | None
@@ -110,11 +113,11 @@ class Recording:
         if region is None:
             return Location(None, None, None)
         image, offset = region.image, region.file_offset(address)
-        place = image.symbols.find(offset)
-        if not place:
+        symbol = image.symbols.find(offset)
+        if not symbol:
             return Location(image.path, None, None)
-        name = image.symbols.name(place).decode()
-        return Location(image.path, name, offset - image.symbols.start(place))
+        name = image.symbols.name(symbol).decode()
+        return Location(image.path, name, offset - image.symbols.start(symbol))
 
     def comm(self, tid: int) -> str:
         """A thread's name, as it was for the latest batch or run."""

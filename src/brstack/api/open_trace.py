@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from brstack.api.open import Recording
-from brstack.execution.replay import EVERYTHING, Choice, Execution
+from brstack.execution.replay import EVERYTHING, Execution, ThreadChoice
 from brstack.formats.detect import DEFAULT_TRACE, ThreadReader
 from brstack.model.errors import BrstackError, FormatError, UsageError
 from brstack.symbols.blocks import ProcessImages
@@ -41,11 +41,11 @@ class Trace(Recording):
 
     def count(self, tid: int | None = None) -> int:
         """How many instructions a thread executed."""
-        return sum(self.counts(Choice(self.name, tid)).values())
+        return sum(self.counts(ThreadChoice(self.name, tid)).values())
 
     def threads(self) -> dict[int, int]:
         """Each thread's id, with the number of its instructions."""
-        return self.counts(Choice(self.name, takes_all=True))
+        return self.counts(ThreadChoice(self.name, takes_all=True))
 
     def addresses(
         self, tid: int | None = None, within: range = EVERYTHING
@@ -53,31 +53,33 @@ class Trace(Recording):
         """The address of each executed instruction, some thousands at a time."""
         from brstack.outputs.traces.insns import address_arrays
 
-        return address_arrays(self.execution(Choice(self.name, tid), within))
+        return address_arrays(self.execution(ThreadChoice(self.name, tid), within))
 
     def calls(self, tid: int | None = None, within: range = EVERYTHING) -> Iterator["Call"]:
         """Each call as it ends, so callees come before their callers."""
         from brstack.execution.calls import CallStacks
 
-        return CallStacks(self.execution(Choice(self.name, tid), within)).calls()
+        return CallStacks(self.execution(ThreadChoice(self.name, tid), within)).calls()
 
     def layers(self, tid: int | None = None, within: range = EVERYTHING) -> list["Layer"]:
         """The layers that `export ctf` writes. Each has a number of `units`, and yields them."""
         from brstack.execution.layers import instruction_layer, layers_from
 
-        return list(layers_from(instruction_layer(self.execution(Choice(self.name, tid), within))))
+        return list(
+            layers_from(instruction_layer(self.execution(ThreadChoice(self.name, tid), within)))
+        )
 
-    def execution(self, choice: Choice, within: range = EVERYTHING) -> Execution:
+    def execution(self, choice: ThreadChoice, within: range = EVERYTHING) -> Execution:
         if within.step != 1 or not 0 <= within.start < within.stop:
             raise UsageError("a range of instructions must run upwards, by ones, from 0 or more")
         reader = self.reader
         events = (
             reader.events(choice.takes) if isinstance(reader, ThreadReader) else reader.events()
         )
-        book = ProcessImages(self.address_spaces(), self.description.arch)
-        return Execution(self._while_intact(events), book, choice, within)
+        images = ProcessImages(self.address_spaces(), self.description.arch)
+        return Execution(self._while_intact(events), images, choice, within)
 
-    def counts(self, choice: Choice, within: range = EVERYTHING) -> dict[int, int]:
+    def counts(self, choice: ThreadChoice, within: range = EVERYTHING) -> dict[int, int]:
         if isinstance(self.reader, ThreadReader) and within == EVERYTHING:
             choice.counts.update(self.reader.count(choice.takes, choice.note_error))
             self._source.check_intact()

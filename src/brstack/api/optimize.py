@@ -1,4 +1,4 @@
-"""From a binary and a training run to a binary that BOLT has laid out anew."""
+"""`optimize`: records a training run, and has BOLT lay the binary out anew."""
 
 import os
 import re
@@ -26,7 +26,10 @@ _MOST_SKIPPED_FUNCTIONS = 16
 
 
 class Optimized(NamedTuple):
-    """`engine` made the recording. It is empty if the recordings were given."""
+    """The result of `optimize`: the new binary, and the profile that went into it.
+
+    `engine` made the recording. It is empty if the recordings were given.
+    """
 
     path: str
     profile: ExportResult

@@ -18,6 +18,8 @@ _MOST_WAITING_BYTES = 64 << 20
 
 
 class Job(NamedTuple):
+    """One use of `record`: the engine's request, and where and how to store the result."""
+
     request: Request
     output: str = "perf.data"
     engine: str = "auto"
@@ -28,7 +30,9 @@ class Job(NamedTuple):
 
 
 class RecordResult(NamedTuple):
-    """`status` is the command's, as a shell reports it. `paths` has several only when switching.
+    """What `record` did, and where the recording is.
+
+    `status` is the command's, as a shell reports it. `paths` has several only when switching.
 
     `accuracy` is that of the last file.
     """

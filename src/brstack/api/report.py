@@ -1,4 +1,4 @@
-"""Hot branches, blocks, loops, calls and paths."""
+"""`report`: ranks a recording's hot branches, blocks, loops, calls or paths."""
 
 import math
 import os

@@ -17,6 +17,8 @@ _LEAST_KEPT = 1024
 
 
 class TraceJob(NamedTuple):
+    """One use of `trace`: the engine's request, and what to keep of the result."""
+
     request: Request
     output: str = DEFAULT_TRACE
     engine: str = "auto"
@@ -26,7 +28,10 @@ class TraceJob(NamedTuple):
 
 
 class TraceResult(NamedTuple):
-    """`status` is the command's, as a shell reports it. `branches` counts those in the file."""
+    """What `trace` did, and where the trace is.
+
+    `status` is the command's, as a shell reports it. `branches` counts those in the file.
+    """
 
     status: int
     path: str

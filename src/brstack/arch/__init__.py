@@ -1,1 +1,1 @@
-"""What each processor's instructions do to the flow of control."""
+"""What brstack knows of each processor: its names, system calls and branch instructions."""

@@ -37,6 +37,8 @@ _ENCODINGS = (
 
 
 class Arm64(FixedWidth):
+    """Decodes arm64 instructions."""
+
     def _decode_word(self, word: int, address: int) -> Instruction:
         for mask, value, found, shift, bits in _ENCODINGS:
             if word & mask == value:

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class FixedWidth(ABC):
-    """Branches come from the opcode bits. capstone, slow to import, gives only the text."""
+    """The base of the decoders whose instructions are all four bytes long.
+
+    Branches come from the opcode bits. capstone, slow to import, gives only the text.
+    """
 
     longest_instruction = 4
 

@@ -9,7 +9,9 @@ NO_KINDS = BranchFilter(0)
 
 
 class Instruction(NamedTuple):
-    """`type` is None unless this is a branch, and `target` unless it is a direct one.
+    """What one machine instruction does to the flow of control.
+
+    `type` is None unless this is a branch, and `target` unless it is a direct one.
 
     `kinds` holds every filter kind that selects it, which may be more than its type implies.
     `is_far` marks x86's transfers to another segment, privilege level or virtual machine.
@@ -23,7 +25,10 @@ class Instruction(NamedTuple):
 
 
 class InstructionDecoder(Protocol):
-    """Both methods read the instruction at the start of `code`, which lies at `address`."""
+    """Reads one processor's machine code.
+
+    Both methods read the instruction at the start of `code`, which lies at `address`.
+    """
 
     longest_instruction: int
 

@@ -22,6 +22,8 @@ _ALWAYS = 0b10100 << 21
 
 
 class Power(FixedWidth):
+    """Decodes 64-bit POWER instructions, of either byte order."""
+
     longest_instruction = 8
 
     def _decode_word(self, word: int, address: int) -> Instruction:

@@ -23,6 +23,8 @@ _SHORT_JUMP_BITS = (3, 4, 5, 11, 2, 7, 6, 9, 10, 8, 12)
 
 
 class RiscV64:
+    """Decodes 64-bit RISC-V instructions, compressed ones included."""
+
     longest_instruction = 4
 
     def __init__(self, processor: Processor) -> None:

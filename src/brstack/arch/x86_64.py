@@ -75,6 +75,8 @@ def _described(instruction: iced_x86.Instruction) -> Instruction | None:
 
 
 class X86:
+    """Decodes 32-bit or 64-bit x86 instructions, with the iced-x86 library."""
+
     longest_instruction = 15
 
     def __init__(self, processor: Processor) -> None:

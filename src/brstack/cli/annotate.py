@@ -1,4 +1,4 @@
-"""`brstack annotate`"""
+"""`brstack annotate`: show a function's source and disassembly, with counts."""
 
 import argparse
 import sys

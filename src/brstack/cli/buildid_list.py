@@ -1,4 +1,4 @@
-"""`brstack buildid-list`"""
+"""`brstack buildid-list`: list the build ids in a recording."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""`brstack calls`"""
+"""`brstack calls`: show a trace's call tree."""
 
 import argparse
 import sys
@@ -6,7 +6,7 @@ import sys
 from brstack.api.open_trace import Trace
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.trace_options import add_trace_options
-from brstack.execution.replay import Choice
+from brstack.execution.replay import ThreadChoice
 from brstack.model.errors import UsageError
 from brstack.outputs.traces.calls import print_calls
 
@@ -30,6 +30,6 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.depth < 1:
         raise UsageError(f"--depth must be more than 0, not {arguments.depth}")
     with Trace(arguments.input, symbol_options(arguments)) as trace:
-        execution = trace.execution(Choice(trace.name, arguments.tid), arguments.within)
+        execution = trace.execution(ThreadChoice(trace.name, arguments.tid), arguments.within)
         print_calls(execution, sys.stdout.buffer.write, min(arguments.depth, _ANY_DEPTH))
     return 0

@@ -1,4 +1,4 @@
-"""`brstack completion`"""
+"""`brstack completion`: print a script that completes these commands in a shell."""
 
 import argparse
 

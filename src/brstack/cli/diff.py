@@ -1,4 +1,4 @@
-"""`brstack diff`"""
+"""`brstack diff`: compare two recordings or profiles."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""`brstack export`"""
+"""`brstack export`: convert a recording for another tool."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`brstack info`"""
+"""`brstack info`: summarise a recording."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`brstack insns`"""
+"""`brstack insns`: list the instructions that a trace executed."""
 
 import argparse
 import sys
@@ -6,7 +6,7 @@ import sys
 from brstack.api.open_trace import Trace
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.trace_options import add_trace_options
-from brstack.execution.replay import Choice
+from brstack.execution.replay import ThreadChoice
 from brstack.model.errors import UsageError
 from brstack.outputs.traces.insns import print_addresses, print_listing
 
@@ -30,7 +30,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.all and arguments.tid is not None:
         raise UsageError("give --tid or --all, not both")
     with Trace(arguments.input, symbol_options(arguments)) as trace:
-        choice, write = Choice(trace.name, arguments.tid, arguments.all), sys.stdout.buffer.write
+        choice, write = (
+            ThreadChoice(trace.name, arguments.tid, arguments.all),
+            sys.stdout.buffer.write,
+        )
         if arguments.count:
             counts = trace.counts(choice, arguments.within)
             if arguments.all:

@@ -1,4 +1,4 @@
-"""`brstack merge`"""
+"""`brstack merge`: sum many recordings into one profile."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""`brstack optimize`"""
+"""`brstack optimize`: record a training run, and lay a binary out anew with BOLT."""
 
 import argparse
 

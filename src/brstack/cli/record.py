@@ -1,4 +1,4 @@
-"""`brstack record`"""
+"""`brstack record`: sample a program's branch stacks into perf.data."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""`brstack report`"""
+"""`brstack report`: show the hot branches, blocks, loops and calls."""
 
 import argparse
 import sys

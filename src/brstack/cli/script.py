@@ -1,4 +1,4 @@
-"""`brstack script`"""
+"""`brstack script`: print a recording's samples as perf does."""
 
 import argparse
 import re

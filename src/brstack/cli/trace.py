@@ -1,4 +1,4 @@
-"""`brstack trace`"""
+"""`brstack trace`: keep every branch that a program takes."""
 
 import argparse
 import sys

@@ -17,7 +17,7 @@ from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 
 from brstack.execution.span import Span
-from brstack.execution.stack_effects import SITE_OFFSET, Action, Functions, action_of
+from brstack.execution.stack_effects import SITE_OFFSET, Action, StackEffects, action_of
 from brstack.model.errors import LimitError
 from brstack.model.runs import STARTS
 from brstack.stream.pieces import Piece
@@ -41,12 +41,15 @@ _serial = cython.declare(uint64_t, 0)
 @cython.final
 @cython.cclass
 class CallStack:
-    """With `only_wanted`, it gives only the changes that enter or leave a wanted function."""
+    """One thread's call stack, rebuilt from its trace.
+
+    With `only_wanted`, it gives only the changes that enter or leave a wanted function.
+    """
 
     instruction = cython.declare(uint64_t, visibility="public")
     time = cython.declare(uint64_t, visibility="readonly")
     is_wanted = cython.declare(cython.bint, visibility="readonly")
-    _functions: Functions
+    _table: StackEffects
     _spans: list[Span]
     _only_wanted: cython.bint
     _storage: bytearray
@@ -60,8 +63,8 @@ class CallStack:
     _unfinished: uint64_t
     _is_lost: cython.bint
 
-    def __init__(self, functions: Functions, spans: list[Span], only_wanted: bool = False) -> None:
-        self._functions, self._spans, self._only_wanted = functions, spans, only_wanted
+    def __init__(self, table: StackEffects, spans: list[Span], only_wanted: bool = False) -> None:
+        self._table, self._spans, self._only_wanted = table, spans, only_wanted
         self._storage, self._changes = bytearray(), bytearray()
 
     def lose_track(self) -> None:
@@ -74,8 +77,8 @@ class CallStack:
 
     def follow(self, piece: Piece, numbers: bytes, space: Space) -> bytes:
         """Takes a piece with its span numbers, and gives the changes."""
-        functions = self._functions
-        functions.catch_up()
+        table = self._table
+        table.catch_up()
         count: uint64_t = len(numbers) // 4
         PyByteArray_Resize(self._changes, (count + 1) * cython.sizeof(Change))
         self._change_count = self._entries = 0
@@ -84,10 +87,8 @@ class CallStack:
         if not self.time or not run[0].count:
             self.time = max(self.time, run[0].time)
         if piece.flags & STARTS or not self._depth:
-            start: uint64_t = functions.place(space, piece.start)
-            self._resume(
-                cython.cast(cython.pointer[Place], bytearray_start(functions.places)) + start
-            )
+            start: uint64_t = table.place(space, piece.start)
+            self._resume(cython.cast(cython.pointer[Place], bytearray_start(table.places)) + start)
         index: uint64_t
         number = cython.cast(cython.pointer[uint32_t], bytes_start(numbers))
         for index in range(run_count):
@@ -106,24 +107,24 @@ class CallStack:
         self, number: cython.pointer[uint32_t], count: uint64_t, end_time: uint64_t
     ) -> cython.void:
         """A run has one time, so its branches are spread evenly since the run before."""
-        moves = cython.cast(cython.pointer[Effect], bytearray_start(self._functions.moves))
-        places = cython.cast(cython.pointer[Place], bytearray_start(self._functions.places))
+        effects = cython.cast(cython.pointer[Effect], bytearray_start(self._table.effects))
+        places = cython.cast(cython.pointer[Place], bytearray_start(self._table.places))
         start_time: uint64_t = self.time
         elapsed: uint64_t = max(end_time, start_time) - start_time
         pace: cython.double = cython.cast(cython.double, elapsed) / (count + (not count))
         index: uint64_t
         for index in range(count):
-            move = moves + number[index]
-            place = places + move[0].place
-            action: uint64_t = move[0].action
-            self.instruction += move[0].instructions
+            effect = effects + number[index]
+            place = places + effect[0].place
+            action: uint64_t = effect[0].action
+            self.instruction += effect[0].instructions
             self._entries += 1
             stays: cython.bint = place[0].function == self._frames[self._depth - 1].function
             if not action or (action == _JUMP and stays):
                 continue
             self.time = start_time + min(cython.cast(uint64_t, pace * (index + 1)), elapsed)
             if action == _CALL or action == _INTERRUPT:  # noqa: SIM109
-                self._push(place, move[0].site, action == _INTERRUPT)
+                self._push(place, effect[0].site, action == _INTERRUPT)
             elif action == _RETURN:
                 self._return(place)
             elif not (action == _INDIRECT_JUMP and self._unwind(place)) and not stays:

@@ -1,16 +1,20 @@
-"""The changes to the call stacks of a trace's threads."""
+"""Rebuilds the calls of a trace's threads, for `calls`, timelines and flame graphs."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from brstack.execution.call_stack import CHANGE, CallStack
 from brstack.execution.replay import ExecutedPiece, Execution
-from brstack.execution.stack_effects import Functions, Label
+from brstack.execution.stack_effects import Label, StackEffects
 from brstack.model.events import Comm, TraceError
 
 
-class Changes(NamedTuple):
-    """Some of frames.py's changes, after which the thread has got to `instruction` and `time`."""
+class StackChanges(NamedTuple):
+    """How one thread's call stack changed during one piece of its trace.
+
+    `changes` is an array of frames.pxd's Change. The thread has then got to `instruction`
+    and `time`.
+    """
 
     pid: int
     tid: int
@@ -20,9 +24,9 @@ class Changes(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A frame, from its first instruction up to `end_instruction`. The root has depth 0.
+    """One call of a function, from its first instruction up to `end_instruction`.
 
-    Times are in nanoseconds, and are estimated between the trace's timestamps.
+    The root has depth 0. Times are in nanoseconds, estimated between the trace's timestamps.
     """
 
     tid: int
@@ -36,23 +40,25 @@ class Call(NamedTuple):
 
 
 class CallStacks:
+    """Follows the call stack of each thread in an execution, and yields the changes."""
+
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
-        self._functions = Functions(execution.spans)
-        self.labels: list[Label] = self._functions.labels
+        self._table = StackEffects(execution.spans)
+        self.labels: list[Label] = self._table.labels
 
-    def __iter__(self) -> Iterator[Changes | TraceError]:
+    def __iter__(self) -> Iterator[StackChanges | TraceError]:
         stacks: dict[int, CallStack] = {}
         for item in self._execution:
             if isinstance(item, ExecutedPiece):
                 piece = item.piece
                 if piece.tid not in stacks:
-                    stacks[piece.tid] = CallStack(self._functions, self._execution.spans)
+                    stacks[piece.tid] = CallStack(self._table, self._execution.spans)
                 stack = stacks[piece.tid]
                 stack.instruction = item.first
-                space = self._execution.book.spaces.of(piece.pid)
+                space = self._execution.images.spaces.of(piece.pid)
                 changes = stack.follow(piece, item.numbers, space)
-                yield Changes(piece.pid, piece.tid, changes, stack.instruction, stack.time)
+                yield StackChanges(piece.pid, piece.tid, changes, stack.instruction, stack.time)
                 continue
             if isinstance(item, Comm):
                 if item.tid in stacks:
@@ -65,7 +71,7 @@ class CallStacks:
     def calls(self) -> Iterator[Call]:
         """Each call as it ends, so callees come before their callers."""
         open_frames: dict[int, list[tuple[int, int, int]]] = {}
-        latest: dict[int, Changes] = {}
+        latest: dict[int, StackChanges] = {}
 
         def close(tid: int, kept: int, instruction: int, time: int) -> Iterator[Call]:
             frames = open_frames.setdefault(tid, [])
@@ -74,7 +80,7 @@ class CallStacks:
                 yield Call(tid, len(frames), *self.labels[label], first, instruction, began, time)
 
         for item in self:
-            if isinstance(item, Changes):
+            if isinstance(item, StackChanges):
                 latest[item.tid] = item._replace(changes=b"")
                 for kept, opened, label, instruction, time, *_ in CHANGE.iter_unpack(item.changes):
                     yield from close(item.tid, kept, instruction, time)

@@ -1,10 +1,12 @@
-# A call stack's frames and changes, and what a span means to it. frames.py documents them.
+# The records from which call_stack.py rebuilds a thread's call stack.
 from libc.stdint cimport uint64_t
 
+# An address that a branch lands at. stack_effects.py numbers functions and labels.
 cdef struct Place:
     uint64_t address
     uint64_t function
     uint64_t label
+    # Whether it is a function's first instruction, has a symbol, and is `trace --function`'s.
     uint64_t is_entry
     uint64_t is_named
     uint64_t is_wanted
@@ -12,6 +14,7 @@ cdef struct Place:
     uint64_t serial
     uint64_t depth
 
+# An open call. `site` is the calling instruction, and no other frame ever has its `serial`.
 cdef struct StackFrame:
     uint64_t site
     uint64_t function
@@ -20,12 +23,14 @@ cdef struct StackFrame:
     uint64_t is_interruption
     uint64_t is_wanted
 
+# What one span does to the stack: an Action, made at `site`, that lands at a Place's number.
 cdef struct Effect:
     uint64_t instructions
     uint64_t action
     uint64_t site
     uint64_t place
 
+# call_stack.py's result, which its first lines explain.
 cdef struct Change:
     uint64_t kept
     uint64_t opened

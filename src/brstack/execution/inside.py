@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from brstack.execution.call_stack import CHANGE, CallStack
 from brstack.execution.span_table import SpanTable
-from brstack.execution.stack_effects import Functions
+from brstack.execution.stack_effects import StackEffects
 from brstack.model.events import Comm, Event, Exit, Lost, TraceError
 from brstack.model.runs import ENTRY, STARTS, STOPS, RunBatch
 from brstack.stream.pieces import Cutter, Piece
@@ -12,24 +12,27 @@ from brstack.symbols.blocks import ProcessImages
 
 
 class InsideFunction:
-    """`name` is a symbol, with or without its C++ parameters."""
+    """The filter behind `trace --function`.
 
-    def __init__(self, name: str, book: ProcessImages) -> None:
+    `name` is a symbol, with or without its C++ parameters.
+    """
+
+    def __init__(self, name: str, images: ProcessImages) -> None:
         wanted = name.encode(errors="surrogateescape")
-        self._book, self._cutter, self._spans = book, Cutter(), SpanTable(book)
-        self._functions = Functions(self._spans.spans, lambda found: _is_called(found, wanted))
+        self._images, self._cutter, self._spans = images, Cutter(), SpanTable(images)
+        self._table = StackEffects(self._spans.spans, lambda found: _is_called(found, wanted))
         self._stacks: dict[int, CallStack] = {}
 
     @property
     def was_reached(self) -> bool:
-        return self._functions.has_seen_wanted
+        return self._table.has_seen_wanted
 
     def apply(self, event: Event) -> Iterator[Event]:
         if isinstance(event, RunBatch):
             for piece in self._cutter.cut(event):
                 yield from self._parts(piece)
             return
-        self._book.apply(event)
+        self._images.apply(event)
         if isinstance(event, Exit) or (isinstance(event, Comm) and event.is_exec):
             self._stacks.pop(event.tid, None)
         elif isinstance(event, Lost | TraceError) and event.tid in self._stacks:
@@ -38,11 +41,11 @@ class InsideFunction:
 
     def _parts(self, piece: Piece) -> Iterator[RunBatch]:
         if piece.tid not in self._stacks:
-            self._stacks[piece.tid] = CallStack(self._functions, self._spans.spans, True)
+            self._stacks[piece.tid] = CallStack(self._table, self._spans.spans, True)
         stack, numbers = self._stacks[piece.tid], self._spans.numbers(piece)
         first = 0 if stack.is_wanted else None
         start = piece.start if piece.flags & STARTS else None
-        changes = stack.follow(piece, numbers, self._book.spaces.of(piece.pid))
+        changes = stack.follow(piece, numbers, self._images.spaces.of(piece.pid))
         for *_, entries, is_wanted in CHANGE.iter_unpack(changes):
             if is_wanted:
                 first, start = entries, piece.start

@@ -26,7 +26,10 @@ _PACKED_AT = 1 << 20
 
 
 class LayerBlock(NamedTuple):
-    """Some units in a row. `calls` counts the functions called from them, most called first."""
+    """A stretch of execution that one layer treats as a unit.
+
+    `calls` counts the functions called from it, most called first.
+    """
 
     address: int
     instructions: int
@@ -45,7 +48,10 @@ class LayerBlock(NamedTuple):
 
 
 class Layer:
-    """A sequence of item numbers. An item is a span in layer 0, and one block above it."""
+    """A thread's whole execution, at one level of detail.
+
+    It is a sequence of item numbers. An item is a span in layer 0, and one block above it.
+    """
 
     def __init__(
         self,
@@ -116,7 +122,7 @@ def instruction_layer(execution: Execution, check: Callable[[int], None] | None 
         return _word(execution.table.add(spans[item]._replace(branch=call)))
 
     layer, held = Layer(ids_of, block_of), b""
-    table = execution.book.table(0)
+    table = execution.images.table(0)
     error_item = execution.table.add(Span(0, b"", b"", None, None, "error", table, table.space))
     for step in execution:
         if isinstance(step, TraceError):

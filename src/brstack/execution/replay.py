@@ -1,4 +1,4 @@
-"""What the chosen threads of a trace executed, as span numbers."""
+"""Replays a trace against the program's code, to find the instructions between its branches."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -15,8 +15,11 @@ EVERYTHING = range(2**63)
 _MOST_LISTED = 8
 
 
-class Choice:
-    """One thread, by default the first that ran; or all. It notes what else it has seen."""
+class ThreadChoice:
+    """Which of a trace's threads a command wants.
+
+    One thread, by default the first that ran; or all. It notes what else it has seen.
+    """
 
     def __init__(self, name: str, tid: int | None = None, takes_all: bool = False) -> None:
         self.tid, self.takes_all = tid, takes_all
@@ -67,7 +70,10 @@ def _listed(tids: Iterable[int]) -> str:
 
 
 class ExecutedPiece(NamedTuple):
-    """A piece as span numbers. Its first instruction is its thread's number `first`, from 0."""
+    """The instructions that a thread ran during one piece of its trace.
+
+    `numbers` are its spans'. Its first instruction is its thread's number `first`, from 0.
+    """
 
     piece: Piece
     numbers: bytes
@@ -75,17 +81,21 @@ class ExecutedPiece(NamedTuple):
 
 
 class Execution:
-    """Yields steps, errors, and the names of programs that begin. `within` counts instructions."""
+    """What the chosen threads of a trace executed, in order. All outputs of traces start here.
+
+    It yields executed pieces, errors, and the names of programs that begin. `within` is a range of
+    each thread's instructions.
+    """
 
     def __init__(
         self,
         events: Iterable[Event],
-        book: ProcessImages,
-        choice: Choice,
+        images: ProcessImages,
+        choice: ThreadChoice,
         within: range = EVERYTHING,
     ) -> None:
-        self.book, self.choice, self.within = book, choice, within
-        self.table = SpanTable(book)
+        self.images, self.choice, self.within = images, choice, within
+        self.table = SpanTable(images)
         self.spans = self.table.spans
         self._events = events
 
@@ -99,7 +109,7 @@ class Execution:
                 if choice.tid is not None and choice.counts[choice.tid] > self.within.stop:
                     break
                 continue
-            self.book.apply(event)
+            self.images.apply(event)
             if isinstance(event, Lost) and event.tid in choice.seen:
                 event = TraceError(*event[:3], 0, "the thread ran unrecorded")
             if isinstance(event, TraceError) and choice.takes(event.tid):

@@ -14,7 +14,9 @@ _LONGEST = 1 << 24
 
 
 class Span(NamedTuple):
-    """`branch` is None at a gap. With an `error`, the instructions are those known before it.
+    """The instructions from one branch's target to the next taken branch.
+
+    `branch` is None at a gap. With an `error`, the instructions are those known before it.
 
     `last_type` is that of the last instruction, if it is a branch.
     """

@@ -25,7 +25,9 @@ _Key = tuple[int, int, int, int]
 @cython.final
 @cython.cclass
 class SpanTable:
-    """Span numbers travel as bytes of native 32-bit words, and index `spans`.
+    """Numbers each different span, so that a loop's body is decoded only once.
+
+    Span numbers travel as bytes of native 32-bit words, and index `spans`.
 
     Unless it `keeps_all`, a number's span is there only until the next call of `numbers`.
     """
@@ -34,7 +36,7 @@ class SpanTable:
     spans = cython.declare(list[Span], visibility="readonly")
     # The spans with errors, until the caller takes them.
     flawed = cython.declare(list[Span], visibility="readonly")
-    _book: ProcessImages
+    _images: ProcessImages
     _memo: Memo
     _first_kept: cython.Py_ssize_t
     _counts: bytearray
@@ -42,9 +44,9 @@ class SpanTable:
     _changes_seen: dict[int, int]
     _by_page: dict[int, defaultdict[int, list[_Key]]]
 
-    def __init__(self, book: ProcessImages) -> None:
+    def __init__(self, images: ProcessImages) -> None:
         self.spans, self.flawed = [], []
-        self._book = book
+        self._images = images
         self._counts, self._has_error = bytearray(), bytearray()
         self._changes_seen, self._by_page = {}, {}
         clear(cython.address(self._memo))
@@ -61,7 +63,7 @@ class SpanTable:
 
     def numbers(self, piece: Piece) -> bytes:
         """One for each entry, and one more if the piece goes on after the last."""
-        table = self._book.table(piece.pid, bool(piece.flags & CODE_32))
+        table = self._images.table(piece.pid, bool(piece.flags & CODE_32))
         if len(self.spans) - self._first_kept > _MOST_KEPT and not self.keeps_all:
             self._forget_all(table)
         self._catch_up(table)

@@ -1,4 +1,4 @@
-"""What each span of a trace does to a call stack, as flat arrays for frames.py."""
+"""Works out what each span does to a call stack, as flat arrays for call_stack.py."""
 
 import re
 import struct
@@ -12,13 +12,15 @@ from brstack.symbols.image import Image
 from brstack.symbols.space import Space
 
 _PLACE = struct.Struct("=6Q16x")
-_MOVE = struct.Struct("=4Q")
+_EFFECT = struct.Struct("=4Q")
 # An interruption's site lies this far before the instruction that it resumes at, like a call's.
 SITE_OFFSET = 4
 _COLD_PART = re.compile(rb"\.cold(\.\d+)?$")
 
 
 class Action(IntEnum):
+    """What the branch that ends a span means to a call stack."""
+
     NONE = 0
     JUMP = 1
     INDIRECT_JUMP = 2
@@ -48,12 +50,15 @@ class Label(NamedTuple):
     name: str
 
 
-class Functions:
-    """Numbers functions and labels. `is_wanted` picks out functions by name."""
+class StackEffects:
+    """Each span's effect on a call stack, and the function that its branch lands in.
+
+    It numbers functions and labels as it meets them. `is_wanted` picks out functions by name.
+    """
 
     def __init__(self, spans: list[Span], is_wanted: Callable[[bytes], bool] | None = None) -> None:
         self.labels: list[Label] = []
-        self.places, self.moves = bytearray(), bytearray()
+        self.places, self.effects = bytearray(), bytearray()
         self.has_seen_wanted = False
         self._spans = spans
         self._is_wanted = is_wanted
@@ -62,8 +67,8 @@ class Functions:
         self._labels: dict[tuple[Image | None, bytes], int] = {}
 
     def catch_up(self) -> None:
-        """Makes a move for each new span."""
-        for span in self._spans[len(self.moves) // _MOVE.size :]:
+        """Makes an effect for each new span."""
+        for span in self._spans[len(self.effects) // _EFFECT.size :]:
             action, site, place = Action.NONE, 0, 0
             if branch := span.branch:
                 action, site = action_of(branch.type), branch.source
@@ -72,7 +77,7 @@ class Functions:
                     site = (site - SITE_OFFSET) % 2**64
                 elif action == Action.CALL and branch.target == span.end and not span.error:
                     action = Action.JUMP  # it only fetches its own address
-            self.moves += _MOVE.pack(len(span.sizes), action, site, place)
+            self.effects += _EFFECT.pack(len(span.sizes), action, site, place)
 
     def place(self, space: Space, address: int) -> int:
         region = space.find(address)

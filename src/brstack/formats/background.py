@@ -7,7 +7,10 @@ from collections.abc import Callable
 
 
 class Background:
-    """Runs jobs in order. Once one has failed, the rest are dropped, and each call raises that."""
+    """A thread that compresses and writes for a recorder, with a bounded queue of jobs.
+
+    Runs jobs in order. Once one has failed, the rest are dropped, and each call raises that.
+    """
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes

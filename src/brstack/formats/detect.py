@@ -1,4 +1,4 @@
-"""Knows a recording's format by its content."""
+"""Recognises a recording's format by its content, and opens the right reader."""
 
 from collections.abc import Callable, Iterator
 from typing import Protocol, runtime_checkable
@@ -22,6 +22,8 @@ _OTHER_KINDS = {
 
 
 class Reader(Protocol):
+    """What every input format offers: a description, and a stream of events in time order."""
+
     @property
     def description(self) -> Description: ...
 
@@ -30,7 +32,10 @@ class Reader(Protocol):
 
 @runtime_checkable
 class ThreadReader(Protocol):
-    """Follows each instruction anyway, so it saves time by decoding only the threads taken."""
+    """A reader of Intel PT, which can also count instructions.
+
+    Follows each instruction anyway, so it saves time by decoding only the threads taken.
+    """
 
     def events(self, takes: Callable[[int], bool] = ...) -> Iterator[Event]: ...
 

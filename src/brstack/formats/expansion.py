@@ -6,7 +6,10 @@ from brstack.model.errors import LimitError
 
 
 class Expansion(NamedTuple):
-    """Data may come to `free` bytes, plus `ratio` times the bytes that it was made from."""
+    """A limit on how far compressed input may grow.
+
+    Data may come to `free` bytes, plus `ratio` times the bytes that it was made from.
+    """
 
     free: int
     ratio: int

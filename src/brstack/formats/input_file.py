@@ -26,7 +26,9 @@ _COMPRESSIONS = {
 
 
 class InputFile:
-    """`start` holds the first bytes, after decompression, and `head` some more.
+    """An open input, whose bytes a reader can map or stream.
+
+    `start` holds the first bytes, after decompression, and `head` some more.
 
     A pipe can be read only once.
     """

@@ -13,10 +13,12 @@ _OWNER_ONLY = 0o600
 
 
 class OutputFile:
-    """A path that is known to be writable; `-` is standard output.
+    """The file or stream that a recorder writes to.
 
-    Nothing on disk changes until `open`, so an output that is never opened leaves no trace.
-    A stream (standard output, a FIFO or a device) is written in place and never renamed.
+    A path that is known to be writable; `-` is standard output.
+
+    Nothing on disk changes until `open`, so an output that is never opened leaves no trace. A
+    stream (standard output, a FIFO or a device) is written in place and never renamed.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 
 class Binary(NamedTuple):
-    """A recorded image. For the kernel itself, `base` is the address where offset 0 was seen.
+    """Identifies a program, library or kernel that was recorded.
+
+    A recorded image. For the kernel itself, `base` is the address where offset 0 was seen.
 
     Text that gives names but no addresses makes each function a binary of its own, with a `symbol`.
     """

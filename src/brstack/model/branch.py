@@ -72,6 +72,8 @@ ARM64_NAMES = {
 
 
 class Speculation(IntEnum):
+    """Whether a branch ran speculatively, and if so on the right path."""
+
     NOT_AVAILABLE = 0
     SPEC_WRONG_PATH = 1
     NON_SPEC_CORRECT_PATH = 2
@@ -79,6 +81,8 @@ class Speculation(IntEnum):
 
 
 class Privilege(IntEnum):
+    """The privilege level at a branch's target."""
+
     UNKNOWN = 0
     USER = 1
     KERNEL = 2

@@ -1,4 +1,7 @@
-"""What travels beside runs in a recording's stream. Times are in nanoseconds."""
+"""The events that travel between a recording's runs: mappings, names, forks, exits and gaps.
+
+Times are in nanoseconds.
+"""
 
 from typing import NamedTuple
 
@@ -73,6 +76,8 @@ class Fork(NamedTuple):
 
 
 class Exit(NamedTuple):
+    """A thread ended."""
+
     time: int
     pid: int
     tid: int

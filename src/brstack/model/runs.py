@@ -1,4 +1,4 @@
-"""Runs of taken branches, in batches of flat arrays."""
+"""The run, in which all branches travel: some consecutive taken branches of one thread."""
 
 import struct
 from collections.abc import Iterable, Iterator
@@ -75,11 +75,13 @@ Buffer = bytes | bytearray | memoryview
 
 
 class RunBatch:
-    """Many runs in three byte arrays of native 64-bit words, laid out as in layout.pxd.
+    """Many runs in flat arrays: what every reader yields, and every compiled loop takes.
 
-    Whoever makes a batch ensures that each header's indices lie inside the arrays, so that
-    compiled loops need not check them. `counters` is empty, or has one word for each entry.
-    `accesses` is empty, or has each run's weight and data source, as `perf mem` records them.
+    The arrays hold native 64-bit words, laid out as in layout.pxd.
+
+    Whoever makes a batch ensures that each header's indices lie inside the arrays, so that compiled
+    loops need not check them. `counters` is empty, or has one word for each entry. `accesses` is
+    empty, or has each run's weight and data source, as `perf mem` records them.
     """
 
     __slots__ = ("accesses", "chains", "counters", "entries", "headers")

@@ -26,7 +26,9 @@ _STROKES = " ╵╷│╴┘┐┤╶└┌├─┴┬┼"
 
 
 class Line(NamedTuple):
-    """`kind` is `code`, `source`, `target` or `fold`. `percent` is its block's instructions' share.
+    """One line of an annotated listing, with its figures already as text.
+
+    `kind` is `code`, `source`, `target` or `fold`. `percent` is its block's instructions' share.
 
     The other fields are cells of text. A block's first instruction has the block's figures.
     """

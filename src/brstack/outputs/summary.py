@@ -10,7 +10,10 @@ _LISTED = 20
 
 
 class BinarySummary(NamedTuple):
-    """`branches` counts those that land in it. `symbols` is 0 if its file was not found."""
+    """One binary of a recording, as `info` lists it.
+
+    `branches` counts those that land in it. `symbols` is 0 if its file was not found.
+    """
 
     path: str
     build_id: str
@@ -19,7 +22,10 @@ class BinarySummary(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """Whatever a file does not keep is None. `recorded` lists what its entries hold."""
+    """The result of `info`: what a recording or merged profile holds.
+
+    Whatever a file does not keep is None. `recorded` lists what its entries hold.
+    """
 
     description: Description
     samples: int

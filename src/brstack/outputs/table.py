@@ -17,7 +17,9 @@ _BLOCK = 4096
 
 
 class Report:
-    """Named columns of equal length, under some facts about the whole.
+    """The result of `report` or `diff`: a table that prints as text, CSV or JSON.
+
+    Named columns of equal length, under some facts about the whole.
 
     Iterating gives each row as a dict. `total_rows` counts the rows before any limit.
     """

@@ -33,7 +33,10 @@ _LONGEST_RUN_UP = 4096
 
 
 class SourceLine(NamedTuple):
-    """`inlined` names the function that the line belongs to, if that is not the annotated one."""
+    """The line of source that an instruction was compiled from.
+
+    `inlined` names the function that the line belongs to, if that is not the annotated one.
+    """
 
     file: str
     line: int
@@ -51,7 +54,10 @@ class Statement(NamedTuple):
 
 
 class BranchTarget(NamedTuple):
-    """`times` counts recorded branches. `address` is None outside the annotated function."""
+    """One place that a branch led to.
+
+    `times` counts recorded branches. `address` is None outside the annotated function.
+    """
 
     name: str
     address: int | None
@@ -93,7 +99,10 @@ class BasicBlock(NamedTuple):
 
 
 class Annotation(NamedTuple):
-    """`share` is of all the recorded branches. `ignored` ranges could not have run in this code."""
+    """A function's basic blocks, with their counts.
+
+    `share` is of all the recorded branches. `ignored` ranges could not have run in this code.
+    """
 
     name: str
     path: str
@@ -109,6 +118,8 @@ class Annotation(NamedTuple):
 
 
 class Annotator:
+    """Disassembles functions, and lays a profile's counts on their basic blocks."""
+
     def __init__(self, functions: FunctionProfile, sources: SourceFiles) -> None:
         self.functions, self.sources = functions, sources
 

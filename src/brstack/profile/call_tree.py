@@ -3,6 +3,7 @@
 
 import cython
 from cython.cimports.brstack.execution.frames import Change
+from cython.cimports.brstack.profile.node import TreeNode
 from cython.cimports.brstack.util.bits import bytearray_words, bytes_start
 from cython.cimports.libc.stdint import uint64_t
 
@@ -16,16 +17,16 @@ _MOST_NODES = cython.declare(uint64_t, 1 << 20)
 @cython.final
 @cython.cclass
 class CallTree:
-    """A node is a parent, a label, a weight of its own and a depth. Node 0 is the root.
+    """The tree behind a flame graph: the weight of each different call stack.
 
-    A function that calls itself stays in one node.
+    Node 0 is the root. A function that calls itself stays in one node.
     """
 
     _nodes: bytearray
     _children: dict[int, int]
 
     def __init__(self) -> None:
-        self._nodes, self._children = bytearray(32), {}
+        self._nodes, self._children = bytearray(cython.sizeof(TreeNode)), {}
 
     def nodes(self) -> Rows:
         """A parent comes before its children."""
@@ -37,20 +38,20 @@ class CallTree:
         known = self._children.get(key)
         if known is not None:
             return known
-        count: uint64_t = len(self._nodes) // 32
+        count: uint64_t = len(self._nodes) // cython.sizeof(TreeNode)
         above = self._node(parent)
-        depth: uint64_t = above[3]
-        if (parent and above[1] == label) or depth >= _DEEPEST or count >= _MOST_NODES:
+        depth: uint64_t = above[0].depth
+        if (parent and above[0].label == label) or depth >= _DEEPEST or count >= _MOST_NODES:
             return parent
-        self._nodes += bytes(32)
+        self._nodes += bytes(cython.sizeof(TreeNode))
         new = self._node(count)
-        new[0], new[1], new[3] = parent, label, depth + 1
+        new[0].parent, new[0].label, new[0].depth = parent, label, depth + 1
         self._children[key] = count
         return count
 
     @cython.ccall
     def add(self, node: uint64_t, weight: uint64_t) -> cython.int:
-        self._node(node)[2] += weight
+        self._node(node)[0].weight += weight
         return 0
 
     def follow(self, stack: list[int], changes: bytes, start: uint64_t, end: uint64_t) -> None:
@@ -68,7 +69,7 @@ class CallTree:
 
     @cython.cfunc
     @cython.inline
-    def _node(self, number: uint64_t) -> cython.pointer[uint64_t]:
-        if number >= cython.cast(uint64_t, len(self._nodes) // 32):
+    def _node(self, number: uint64_t) -> cython.pointer[TreeNode]:
+        if number >= cython.cast(uint64_t, len(self._nodes) // cython.sizeof(TreeNode)):
             raise IndexError(number)
-        return bytearray_words(self._nodes) + 4 * number
+        return cython.cast(cython.pointer[TreeNode], bytearray_words(self._nodes)) + number

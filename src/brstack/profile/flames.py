@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
-from brstack.execution.calls import CallStacks, Changes
+from brstack.execution.calls import CallStacks, StackChanges
 from brstack.execution.replay import Execution
 from brstack.execution.stack_effects import Label
 from brstack.model.binary import UNKNOWN
@@ -32,7 +32,10 @@ Basis = Literal["instructions", "samples", "estimate"]
 
 
 class Flames(NamedTuple):
-    """`frames` are a depth, a label's number and a total weight, each before its callees."""
+    """A flame graph, ready to draw.
+
+    `frames` are a depth, a label's number and a total weight, each before its callees.
+    """
 
     basis: Basis
     labels: list[Label]
@@ -43,7 +46,7 @@ def of_trace(execution: Execution) -> Flames | None:
     calls, tree = CallStacks(execution), CallTree()
     threads: dict[int, tuple[list[int], int]] = {}
     for item in calls:
-        if isinstance(item, Changes):
+        if isinstance(item, StackChanges):
             stack, start = threads.get(item.tid) or ([0], 0)
             tree.follow(stack, item.changes, start, item.instruction)
             threads[item.tid] = stack, item.instruction

@@ -16,7 +16,9 @@ _UNNAMED = "[unknown]"
 
 
 class Function(NamedTuple):
-    """`start` and `end` are offsets. A stripped binary's functions have no `symbol`.
+    """A function of one of a profile's binaries.
+
+    `start` and `end` are offsets. A stripped binary's functions have no `symbol`.
 
     All of a binary's code that lies in no known function makes one more, whose `end` is 0.
     """
@@ -28,7 +30,10 @@ class Function(NamedTuple):
 
 
 class FunctionStats(NamedTuple):
-    """`branches` were taken in the function. `calls` are its entries, by a call or a tail call."""
+    """How hot one function is.
+
+    `branches` were taken in the function. `calls` are its entries, by a call or a tail call.
+    """
 
     function: Function
     branches: int

@@ -15,7 +15,9 @@ _BLOCKS = 64
 
 
 class Input(NamedTuple):
-    """`recordings` are fingerprints: the file's own, or those in a merged profile.
+    """A file to be counted.
+
+    `recordings` are fingerprints: the file's own, or those in a merged profile.
 
     A pipe has no size.
     """
@@ -27,11 +29,15 @@ class Input(NamedTuple):
 
 
 class Problem(NamedTuple):
+    """An input that was left out, and why."""
+
     path: str
     reason: str
 
 
 class Selection(NamedTuple):
+    """The inputs to count, those that repeat another, and those that cannot be read."""
+
     inputs: list[Input]
     repeats: list[Problem]
     failures: list[Problem]

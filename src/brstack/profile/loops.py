@@ -23,7 +23,10 @@ _ELSEWHERE = -1
 
 
 class Loop(NamedTuple):
-    """`iterations` counts runs of the head. An outermost loop has a `depth` of 1."""
+    """One loop, named by its head: the block where it is entered most.
+
+    `iterations` counts runs of the head. An outermost loop has a `depth` of 1.
+    """
 
     binary: int
     head: int

@@ -1,4 +1,4 @@
-"""The file that `merge` writes. docs/formats.md gives its layout."""
+"""Reads and writes the file that `merge` makes. docs/formats.md gives its layout."""
 
 import os
 import struct
@@ -24,7 +24,10 @@ _LONGEST_NAME = 1 << 24
 
 
 class MergedProfile(NamedTuple):
-    """`recordings` holds a fingerprint of each recording in the sum, so none is added twice."""
+    """What such a file holds.
+
+    `recordings` holds a fingerprint of each recording in the sum, so none is added twice.
+    """
 
     profile: Profile
     recordings: tuple[str, ...]

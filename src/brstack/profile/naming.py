@@ -1,4 +1,4 @@
-"""Which function a user means, or else what they may have meant."""
+"""Finds the function that a user's name or address means, or says what they may have meant."""
 
 import re
 

@@ -44,7 +44,7 @@ class BinaryCounts:
 
     def functions(self, addresses: Rows) -> Rows:
         """For each ELF address, a number for the symbol that holds it, or 0."""
-        back = shift_table((at + shift, size, -shift) for at, size, shift in self._image.spans)
+        back = shift_table((at + shift, size, -shift) for at, size, shift in self._image.shifts)
         return self._image.symbols.find_all(addresses.shifted(back)).masked(addresses)
 
 
@@ -55,10 +55,10 @@ def counts_in(profile: Profile, path: str | os.PathLike[str]) -> BinaryCounts:
         if len(profile.binaries) == 1 and elf.kind == ET_EXEC:
             # With no mappings at all, the addresses can only be a fixed-address program's own.
             number = 0
-            spans = shift_table((s.address, s.file_size, 0) for s in elf.segments)
+            shifts = shift_table((s.address, s.file_size, 0) for s in elf.segments)
         else:
-            number, spans = _find(profile, image.binary), image.spans
-    return BinaryCounts(profile, number, spans, image)
+            number, shifts = _find(profile, image.binary), image.shifts
+    return BinaryCounts(profile, number, shifts, image)
 
 
 def _find(profile: Profile, wanted: Binary) -> int:

@@ -27,7 +27,10 @@ def labels(rows: Rows, label: Callable[..., _Value]) -> list[_Value]:
 
 
 class Phrases(Sequence[str]):
-    """Each row's words, joined only when asked for: all of them at once can take a gigabyte."""
+    """The text of a report's paths.
+
+    Each row's words, joined only when asked for: all of them at once can take a gigabyte.
+    """
 
     def __init__(self, rows: Rows, words: Sequence[str], separator: str) -> None:
         self._rows, self._words, self._separator = rows, words, separator
@@ -80,10 +83,10 @@ class Symbolizer:
     def locate(self, places: Rows) -> Rows:
         """Each place's `binary`, `symbol` (or 0), `symbol_offset` (or address), and `address`."""
         tables = [NO_SYMBOLS] * len(self.binaries)
-        spans = [shift_table([])] * len(self.binaries)
+        shifts = [shift_table([])] * len(self.binaries)
         for (binary,) in places.named("binary", "offset")["binary"].summing():
-            tables[binary], spans[binary] = self.image(binary).symbols, self.image(binary).spans
-        return locate(places, tables, spans)
+            tables[binary], shifts[binary] = self.image(binary).symbols, self.image(binary).shifts
+        return locate(places, tables, shifts)
 
     def functions(self, places: Rows) -> Rows:
         """The IN_SYMBOL columns, with the offset kept only where there is no symbol."""

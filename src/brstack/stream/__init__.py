@@ -1,1 +1,1 @@
-"""Runs in, runs out."""
+"""Steps that take runs and give runs: filtering, sampling and putting in time order."""

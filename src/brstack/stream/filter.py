@@ -50,10 +50,12 @@ _GOLDEN_RATIO = cython.declare(uint64_t, 0x9E3779B97F4A7C15)
 @cython.final
 @cython.cclass
 class RunFilter:
-    """Keeps the union of the wanted kinds, intersected with the wanted levels.
+    """Applies `-j` in software, to branches that have been recorded already.
 
-    `spaces` must have seen every event before the batch. A run that loses all its entries
-    stays. With `user_runs_only`, one that was sampled at a kernel address does not.
+    Keeps the union of the wanted kinds, intersected with the wanted levels.
+
+    `spaces` must have seen every event before the batch. A run that loses all its entries stays.
+    With `user_runs_only`, one that was sampled at a kernel address does not.
     """
 
     _spaces: AddressSpaces

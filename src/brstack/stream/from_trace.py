@@ -1,4 +1,4 @@
-"""Puts a complete trace in the forms that the consumers of samples take."""
+"""Turns a complete trace into samples, or into runs that a profile can be built from."""
 
 from collections.abc import Iterable, Iterator
 

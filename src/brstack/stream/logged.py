@@ -17,7 +17,9 @@ SITE = struct.Struct("=QiI")
 
 
 class LoggedRuns(NamedTuple):
-    """A run's sites lie `first` bytes past `address`, and its targets `chain_first` bytes.
+    """Runs in the software engine's compact form, which spares a trace a copy of each branch.
+
+    A run's sites lie `first` bytes past `address`, and its targets `chain_first` bytes.
 
     No run is longer than 4,096 branches. The log may soon be overwritten.
     """

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, infer_types=True
-"""Puts records in time order by perf's rule, moving only a ticket for each.
+"""Puts records in time order, as perf does. Only a small *ticket* for each record is moved.
 
 A ticket is two native 64-bit words: a time, and a number by which its owner finds the record.
 """
@@ -16,7 +16,10 @@ END_OF_TIME = 2**64 - 1
 @cython.final
 @cython.cclass
 class TimeOrder:
-    """Tickets wait until they are released, and then join `ready`. Ties keep their order."""
+    """A queue that sorts the records of several processors by time.
+
+    Tickets wait until they are released, and then join `ready`. Ties keep their order.
+    """
 
     ready = cython.declare(bytearray, visibility="readonly")
     # How many tickets came after a younger one had been released.

@@ -18,7 +18,9 @@ _CODE_32 = cython.declare(uint64_t, runs.CODE_32)
 
 
 class Piece(NamedTuple):
-    """A thread ran from `start`, through the entries, up to `end`.
+    """A stretch of one thread's trace, with no gap in it.
+
+    A thread ran from `start`, through the entries, up to `end`.
 
     `headers` are those of its runs, whose `first` counts from the piece's own first entry.
     """
@@ -66,7 +68,10 @@ class Piece(NamedTuple):
 
 
 class Cutter:
-    """Takes batches as readers give them, or as engines do: with addresses only at the gaps."""
+    """Cuts a trace's batches into pieces, and remembers where each thread has got to.
+
+    Takes batches as readers give them, or as engines do: with addresses only at the gaps.
+    """
 
     def __init__(self) -> None:
         self._positions: dict[int, int] = {}

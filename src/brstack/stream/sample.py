@@ -43,7 +43,10 @@ def needs_every_branch(branch_filter: BranchFilter) -> bool:
 @cython.final
 @cython.cclass
 class Sampler:
-    """A run that it is fed has, as its period, its count plus any branches left out before it."""
+    """Stands in for branch hardware: keeps a thread's latest branches, and samples them.
+
+    The period of each run that it is fed is that run's count, plus any branches left out before it.
+    """
 
     _period: uint64_t
     _depth: uint64_t

@@ -1,4 +1,4 @@
-"""The block table: each process's code at each moment, decoded once, up to each branch."""
+"""Each traced process's machine code at each moment, decoded up to each branch."""
 
 import os
 from collections import defaultdict, deque
@@ -27,7 +27,10 @@ _Pages = dict[int, tuple[bytes, bytes]]
 
 
 class DecodedBlock(NamedTuple):
-    """Instructions up to `end`, of which only the last can branch. The rest describes that one."""
+    """Some decoded instructions in a row.
+
+    Instructions up to `end`, of which only the last can branch. The rest describes that one.
+    """
 
     code: bytes
     sizes: bytes
@@ -42,16 +45,19 @@ def pages_of(start: int, end: int) -> range:
 
 
 class ProcessImage:
-    """One process's blocks. `changes` lists the ranges in which any were forgotten."""
+    """One traced process's code, decoded on demand.
 
-    def __init__(self, book: "ProcessImages", pid: int, machine: str) -> None:
+    One process's blocks. `changes` lists the ranges in which any were forgotten.
+    """
+
+    def __init__(self, images: "ProcessImages", pid: int, machine: str) -> None:
         decoder = decoder_for(machine)
         if decoder is None:
             raise UnsupportedError(f"cannot follow the instructions of a {machine!r} processor")
         self.decoder = decoder
         self.key = next(_keys)
         self.changes: list[tuple[int, int]] = []
-        self._book, self._pid = book, pid
+        self._images, self._pid = images, pid
         self._leading: Callable[[bytes, int], tuple[bytearray, Instruction | None]] = getattr(
             decoder, "leading", lambda code, address: (bytearray(), decoder.decode(code, address))
         )
@@ -62,7 +68,7 @@ class ProcessImage:
 
     @property
     def space(self) -> Space:
-        return self._book.spaces.of(self._pid)
+        return self._images.spaces.of(self._pid)
 
     def block(self, address: int) -> DecodedBlock | None:
         """None if there is no instruction at the address: `explain` says why."""
@@ -76,7 +82,7 @@ class ProcessImage:
         return block
 
     def code(self, address: int, size: int) -> bytes:
-        return self._book.read(self._pid, address, size)
+        return self._images.read(self._pid, address, size)
 
     def explain(self, address: int) -> str:
         region = self.space.find(address)
@@ -126,7 +132,10 @@ class ProcessImage:
 
 
 class ProcessImages:
-    """Follows a trace's events, and passes them on to `spaces`."""
+    """The code of every process in a trace: what its files hold, and what it generated.
+
+    Follows a trace's events, and passes them on to `spaces`.
+    """
 
     def __init__(self, spaces: AddressSpaces, machine: str) -> None:
         self.spaces = spaces

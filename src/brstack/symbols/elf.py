@@ -44,6 +44,8 @@ _LONGEST_STRING = 1 << 20
 
 
 class Segment(NamedTuple):
+    """An ELF program header."""
+
     kind: int
     flags: int
     offset: int
@@ -58,6 +60,8 @@ class Segment(NamedTuple):
 
 
 class Section(NamedTuple):
+    """An ELF section header."""
+
     name: str
     kind: int
     flags: int

@@ -32,7 +32,10 @@ _BLOCK = 1 << 14
 
 
 class Image:
-    """Memory with no file behind it, and the base of the other kinds."""
+    """The code and names behind a mapping.
+
+    This base class stands for memory with no file behind it.
+    """
 
     def __init__(
         self, binary: Binary, options: SymbolOptions, embedded: EmbeddedFiles | None = None
@@ -62,13 +65,13 @@ class Image:
         return None
 
     @cached_property
-    def spans(self) -> Rows:
+    def shifts(self) -> Rows:
         """The shift table that turns offsets into the image's own addresses."""
         return shift_table([(0, ALL_BITS, self.binary.base)])
 
     def address_of(self, offset: int) -> int | None:
         """The ELF address, which is unknown without the binary or its debug file."""
-        for start, size, shift in self.spans:
+        for start, size, shift in self.shifts:
             if (offset - start) & ALL_BITS < size:
                 return (offset + shift) & ALL_BITS
         return None
@@ -144,7 +147,7 @@ class ElfImage(Image):
         )
 
     @cached_property
-    def spans(self) -> Rows:
+    def shifts(self) -> Rows:
         # Code comes first, in case a damaged file's segments overlap.
         segments = sorted(self.files.segments, key=lambda segment: not segment.executable)
         return shift_table((s.offset, s.file_size, s.address - s.offset) for s in segments)

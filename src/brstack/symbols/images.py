@@ -14,7 +14,10 @@ from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 
 
 class Images:
-    """`release` is the recorded kernel's, as `uname -r` gives it, if that is known."""
+    """The image of each recorded binary.
+
+    `release` is the recorded kernel's, as `uname -r` gives it, if that is known.
+    """
 
     def __init__(
         self,

@@ -56,7 +56,7 @@ class KernelImage(ElfImage):
         return symbol_address(vmlinux, self._reference) if self._reference else 0
 
     @cached_property
-    def spans(self) -> Rows:
+    def shifts(self) -> Rows:
         base = self.binary.base if self._elf_base is None else self._elf_base
         return shift_table([(0, ALL_BITS, base)])
 

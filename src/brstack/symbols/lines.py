@@ -11,12 +11,16 @@ from brstack.util.text import printable
 
 
 class Frame(NamedTuple):
+    """A function and a line of source. Inlined code has several, innermost first."""
+
     function: str
     file: str
     line: int
 
 
 class LineTable:
+    """Finds the source lines of one binary's addresses."""
+
     def __init__(self, elf: Elf, format_name: Callable[[bytes], bytes]) -> None:
         self._format_name = format_name
         self._base = elf.segments[0].address if elf.segments else 0

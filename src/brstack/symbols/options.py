@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 
 class SymbolOptions(NamedTuple):
-    """`symfs` is a folder that stands for the recorded machine's root.
+    """Where to find the recorded binaries, and how to show their symbols.
+
+    `symfs` is a folder that stands for the recorded machine's root.
 
     `binaries` are programs, libraries or debug files, under any name, to be matched by build id.
     `parameters` keeps the parameter lists in demangled C++ names.

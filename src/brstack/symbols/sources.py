@@ -23,8 +23,10 @@ _LISTED = 3
 
 
 class SourceFiles:
-    """A file is looked for under each of `folders`, by the longest tail of its path, and then at
-    the path itself. If `confined`, it must lie in one of them, the current folder or /usr/include.
+    """Finds and reads the source files that `annotate` shows.
+
+    A file is looked for under each of `folders`, by the longest tail of its path, and then at the
+    path itself. If `confined`, it must lie in one of them, the current folder or /usr/include.
     """
 
     def __init__(self, folders: Sequence[str] = (), confined: bool = False) -> None:

@@ -55,7 +55,10 @@ class Region:
 @cython.final
 @cython.cclass
 class Space:
-    """Whatever a space has answered, every space with the same `key` answers too."""
+    """One process's address space: which image each address lies in.
+
+    Whatever a space has answered, every space with the same `key` answers too.
+    """
 
     key = cython.declare(uint64_t, visibility="readonly")
     regions: list[Region]

@@ -27,7 +27,10 @@ _KEPT_AFTER_EXIT = 4096
 
 
 class AddressSpaces:
-    """`build_ids` holds the recording's ids by path, and may grow while it is read."""
+    """Every process's mappings and every thread's name, as of the latest event.
+
+    `build_ids` holds the recording's ids by path, and may grow while it is read.
+    """
 
     def __init__(
         self,

@@ -4,6 +4,7 @@
 from collections.abc import Callable
 
 import cython
+from cython.cimports.brstack.symbols.symbol import Symbol
 from cython.cimports.brstack.util.bits import bytearray_words
 from cython.cimports.libc.stdint import uint64_t
 
@@ -24,28 +25,31 @@ LABELS_TOO = 2
 @cython.final
 @cython.cclass
 class SymbolTable:
-    """Takes rows of (start, size, name, rank), where `format_name` turns a name into text.
+    """Finds the symbol that holds an offset in one image.
 
-    Aliases share a place, and places are numbered from 1. A name is spelt, and an alias chosen,
-    only when its place is first found: most of a large program's symbols never are.
+    Aliases, which start together, share an index, and indices count from 1. An alias is chosen, and
+    its `name` turned into text by `format_name`, only when it is first found: most of a large
+    program's symbols never are.
     """
 
-    symbols: Rows
+    table: Rows
+    symbols: cython.pointer[Symbol]
     format_name: Callable[[int], bytes]
     names: list[bytes | None]
     count: cython.Py_ssize_t
     store: bytearray
     starts: cython.pointer[uint64_t]
     ends: cython.pointer[uint64_t]
-    # The furthest end of this and all earlier places.
+    # The furthest end of this and all earlier symbols.
     reaches: cython.pointer[uint64_t]
-    # Each place's first row in `symbols`.
+    # Each index's first row in `symbols`.
     firsts: cython.pointer[uint64_t]
 
     def __init__(self, symbols: Rows, format_name: Callable[[int], bytes]) -> None:
         if symbols.columns != SYMBOL_COLUMNS:
             raise ValueError("not a table of symbols")
-        self.symbols = symbols.sorted("start")
+        self.table = symbols.sorted("start")
+        self.symbols = cython.cast(cython.pointer[Symbol], bytearray_words(self.table.data))
         self.format_name = format_name
         total: uint64_t = len(symbols)
         self.store = bytearray(32 * (total + 2))
@@ -53,26 +57,25 @@ class SymbolTable:
         self.ends = self.starts + (total + 2)
         self.reaches = self.ends + (total + 2)
         self.firsts = self.reaches + (total + 2)
-        cells: cython.pointer[uint64_t] = bytearray_words(self.symbols.data)
-        place: cython.Py_ssize_t = 0
+        index: cython.Py_ssize_t = 0
         row: uint64_t
         for row in range(total):
-            if not row or cells[4 * row] != self.starts[place]:
-                place += 1
-                self.starts[place] = cells[4 * row]
-                self.firsts[place] = row
-        self.count = place
-        self.firsts[place + 1] = total
-        self.starts[place + 1] = (self.starts[place] + 4095) // 4096 * 4096 + 4096
-        for place in range(1, self.count + 1):
-            self.reaches[place] = self.reaches[place - 1]
-            for row in range(self.firsts[place], self.firsts[place + 1]):
-                symbol: cython.pointer[uint64_t] = cells + 4 * row
-                # Of a table's aliases that have no size, the last runs up to the next place.
-                last: cython.bint = row + 1 == self.firsts[place + 1]
-                if not symbol[1] and (last or (symbol[3] ^ symbol[7]) >> 4):
-                    symbol[1] = self.starts[place + 1] - symbol[0]
-                self.reaches[place] = max(self.reaches[place], symbol[0] + symbol[1])
+            if not row or self.symbols[row].start != self.starts[index]:
+                index += 1
+                self.starts[index] = self.symbols[row].start
+                self.firsts[index] = row
+        self.count = index
+        self.firsts[index + 1] = total
+        self.starts[index + 1] = (self.starts[index] + 4095) // 4096 * 4096 + 4096
+        for index in range(1, self.count + 1):
+            self.reaches[index] = self.reaches[index - 1]
+            for row in range(self.firsts[index], self.firsts[index + 1]):
+                symbol = self.symbols + row
+                # Of a table's aliases that have no size, the last runs up to the next symbol.
+                last: cython.bint = row + 1 == self.firsts[index + 1]
+                if not symbol[0].size and (last or (symbol[0].rank ^ symbol[1].rank) >> 4):
+                    symbol[0].size = self.starts[index + 1] - symbol[0].start
+                self.reaches[index] = max(self.reaches[index], symbol[0].start + symbol[0].size)
         self.names = [None] * (self.count + 1)
 
     def __len__(self) -> int:
@@ -81,126 +84,125 @@ class SymbolTable:
     @cython.cfunc
     @cython.inline
     def nearest(self, offset: uint64_t) -> cython.Py_ssize_t:
-        """The last place that starts at or below the offset, or 0."""
-        place: cython.Py_ssize_t = 0
+        """The last symbol that starts at or below the offset, or 0."""
+        index: cython.Py_ssize_t = 0
         span: cython.Py_ssize_t = self.count + 1
         while span > 1:
             half: cython.Py_ssize_t = span >> 1
-            place += half if self.starts[place + half] <= offset else 0
+            index += half if self.starts[index + half] <= offset else 0
             span -= half
-        return place
+        return index
 
     @cython.ccall
     def find(self, offset: uint64_t) -> cython.Py_ssize_t:
-        """The innermost place that holds the offset, or 0."""
-        place: cython.Py_ssize_t = self.nearest(offset)
-        while place and offset < self.reaches[place]:
-            if offset < self.end(place):
-                return place
-            place -= 1
+        """The innermost symbol that holds the offset, or 0."""
+        index: cython.Py_ssize_t = self.nearest(offset)
+        while index and offset < self.reaches[index]:
+            if offset < self.end(index):
+                return index
+            index -= 1
         return 0
 
-    def outermost(self, place: cython.Py_ssize_t) -> int:
-        """The place itself, or the function in which it is only a label."""
-        self.check(place)
-        start: uint64_t = self.starts[place]
-        earlier: cython.Py_ssize_t = place - 1
+    def outermost(self, index: cython.Py_ssize_t) -> int:
+        """The symbol itself, or the function in which it is only a label."""
+        self.check(index)
+        start: uint64_t = self.starts[index]
+        earlier: cython.Py_ssize_t = index - 1
         while earlier and start < self.reaches[earlier]:
             if start < self.end(earlier):
-                place = earlier
+                index = earlier
             earlier -= 1
-        return place
+        return index
 
     def surroundings(self, offset: uint64_t) -> tuple[int, int, bytes, int | None]:
         """How many offsets below and above surely share the symbol; its name; the offset."""
-        place: cython.Py_ssize_t = self.find(offset)
+        index: cython.Py_ssize_t = self.find(offset)
         nearest: cython.Py_ssize_t = self.nearest(offset)
         first: uint64_t = offset
         last: uint64_t = ~cython.cast(uint64_t, 0)
         if nearest < self.count:
             last = self.starts[nearest + 1] - 1
-        if place:
-            last = min(last, self.end(place) - 1)
-        if place == nearest:
-            first = self.starts[place]
-        elif not place and self.reaches[nearest] <= offset:
+        if index:
+            last = min(last, self.end(index) - 1)
+        if index == nearest:
+            first = self.starts[index]
+        elif not index and self.reaches[nearest] <= offset:
             first = max(self.starts[nearest], self.reaches[nearest])
-        if not place:
+        if not index:
             return offset - first, last - offset, b"[unknown]", None
-        return offset - first, last - offset, self.name(place), offset - self.starts[place]
+        return offset - first, last - offset, self.name(index), offset - self.starts[index]
 
     def find_all(self, offsets: Rows) -> Rows:
-        places = Rows.join(offsets)
-        cells: cython.pointer[uint64_t] = bytearray_words(places.data)
+        found = Rows.join(offsets)
+        cells: cython.pointer[uint64_t] = bytearray_words(found.data)
         row: cython.Py_ssize_t
-        for row in range(len(places)):
+        for row in range(len(found)):
             cells[row] = self.find(cells[row])
-        return places
+        return found
 
-    def start(self, place: cython.Py_ssize_t) -> int:
-        self.check(place)
-        return self.starts[place]
+    def start(self, index: cython.Py_ssize_t) -> int:
+        self.check(index)
+        return self.starts[index]
 
     @cython.ccall
-    def end(self, place: cython.Py_ssize_t) -> uint64_t:
-        self.check(place)
-        if not self.ends[place]:
+    def end(self, index: cython.Py_ssize_t) -> uint64_t:
+        self.check(index)
+        if not self.ends[index]:
             # Choosing among aliases spells them, which is needless if their sizes agree.
-            cells: cython.pointer[uint64_t] = bytearray_words(self.symbols.data)
-            size: uint64_t = cells[4 * self.firsts[place] + 1]
+            size: uint64_t = self.symbols[self.firsts[index]].size
             row: uint64_t
-            for row in range(self.firsts[place] + 1, self.firsts[place + 1]):
-                if cells[4 * row + 1] != size:
-                    size = self.chosen(place)[1]
+            for row in range(self.firsts[index] + 1, self.firsts[index + 1]):
+                if self.symbols[row].size != size:
+                    size = self.chosen(index).size
                     break
-            self.ends[place] = self.starts[place] + size
-        return self.ends[place]
+            self.ends[index] = self.starts[index] + size
+        return self.ends[index]
 
     @cython.ccall
-    def name(self, place: cython.Py_ssize_t) -> bytes:
-        self.check(place)
-        name = self.names[place]
+    def name(self, index: cython.Py_ssize_t) -> bytes:
+        self.check(index)
+        name = self.names[index]
         if name is None:
-            name = self.names[place] = self.format_name(self.chosen(place)[2])
+            name = self.names[index] = self.format_name(self.chosen(index).name)
         return name
 
     def symbol(self, offset: uint64_t) -> bytes:
-        place: cython.Py_ssize_t = self.find(offset)
-        return self.name(place) if place else b"[unknown]"
+        index: cython.Py_ssize_t = self.find(offset)
+        return self.name(index) if index else b"[unknown]"
 
     def symoff(self, offset: uint64_t) -> bytes:
-        place: cython.Py_ssize_t = self.find(offset)
-        if not place:
+        index: cython.Py_ssize_t = self.find(offset)
+        if not index:
             return b"[unknown]"
-        return b"%b+0x%x" % (self.name(place), offset - self.starts[place])
+        return b"%b+0x%x" % (self.name(index), offset - self.starts[index])
 
     @cython.cfunc
     @cython.inline
-    def check(self, place: cython.Py_ssize_t) -> cython.int:
-        if not 0 < place <= self.count:
-            raise IndexError(place)
+    def check(self, index: cython.Py_ssize_t) -> cython.int:
+        if not 0 < index <= self.count:
+            raise IndexError(index)
         return 0
 
     @cython.cfunc
-    def chosen(self, place: cython.Py_ssize_t) -> cython.pointer[uint64_t]:
-        cells: cython.pointer[uint64_t] = bytearray_words(self.symbols.data)
-        best: cython.pointer[uint64_t] = cells + 4 * self.firsts[place]
+    def chosen(self, index: cython.Py_ssize_t) -> Symbol:
+        """The alias that perf would show."""
+        best: Symbol = self.symbols[self.firsts[index]]
         row: uint64_t
-        for row in range(self.firsts[place] + 1, self.firsts[place + 1]):
-            if self.beats(cells + 4 * row, best):
-                best = cells + 4 * row
+        for row in range(self.firsts[index] + 1, self.firsts[index + 1]):
+            if self.beats(self.symbols[row], best):
+                best = self.symbols[row]
         return best
 
     @cython.cfunc
-    def beats(self, new: cython.pointer[uint64_t], old: cython.pointer[uint64_t]) -> cython.bint:
-        if (new[1] == 0) != (old[1] == 0):
-            return new[1] != 0
-        if _strength(new[3]) != _strength(old[3]):
-            return _strength(new[3]) > _strength(old[3])
-        if new[2] == old[2]:
+    def beats(self, new: Symbol, old: Symbol) -> cython.bint:
+        if (new.size == 0) != (old.size == 0):
+            return new.size != 0
+        if _strength(new.rank) != _strength(old.rank):
+            return _strength(new.rank) > _strength(old.rank)
+        if new.name == old.name:
             return False
-        old_name = self.format_name(old[2])
-        new_merit, old_merit = _merit(self.format_name(new[2])), _merit(old_name)
+        old_name = self.format_name(old.name)
+        new_merit, old_merit = _merit(self.format_name(new.name)), _merit(old_name)
         if new_merit != old_merit:
             return new_merit > old_merit
         return old_name.startswith((b"SyS", b"compat_SyS"))
@@ -211,19 +213,19 @@ def _strength(rank: uint64_t) -> cython.int:
     return 2 if rank & 15 == 1 else 0 if rank & 15 == 2 else 1
 
 
-def locate(places: Rows, tables: list[SymbolTable], spans: list[Rows]) -> Rows:
+def locate(places: Rows, tables: list[SymbolTable], shifts: list[Rows]) -> Rows:
     """Finds many symbols at once, for rows of a binary's number and an offset in it.
 
     Each binary has a symbol table and a shift table. In the result, `symbol` is 0 where there is
     none, and `symbol_offset` is then the address. An offset with no shift is its own address.
     """
-    if places.width != 2 or {rows.width for rows in spans} - {3}:
+    if places.width != 2 or {rows.width for rows in shifts} - {3}:
         raise ValueError("not a table of places and tables of spans")
     result = bytearray(32 * len(places))
     cells: cython.pointer[uint64_t] = bytearray_words(places.data)
     output: cython.pointer[uint64_t] = bytearray_words(result)
-    span_data: list[bytearray] = [rows.data for rows in spans]
-    image_count: uint64_t = min(len(tables), len(spans))
+    shift_data: list[bytearray] = [rows.data for rows in shifts]
+    image_count: uint64_t = min(len(tables), len(shifts))
     row: cython.Py_ssize_t
     at: cython.Py_ssize_t
     for row in range(len(places)):
@@ -232,16 +234,16 @@ def locate(places: Rows, tables: list[SymbolTable], spans: list[Rows]) -> Rows:
         if image >= image_count:
             raise IndexError(image)
         address: uint64_t = offset
-        span: cython.pointer[uint64_t] = bytearray_words(span_data[image])
-        for at in range(0, len(span_data[image]) // 8, 3):
+        span: cython.pointer[uint64_t] = bytearray_words(shift_data[image])
+        for at in range(0, len(shift_data[image]) // 8, 3):
             if offset - span[at] < span[at + 1]:
                 address += span[at + 2]
                 break
         table: SymbolTable = tables[image]
-        place: cython.Py_ssize_t = table.find(offset)
+        index: cython.Py_ssize_t = table.find(offset)
         output[4 * row] = image
-        output[4 * row + 1] = place
-        output[4 * row + 2] = offset - table.starts[place] if place else address
+        output[4 * row + 1] = index
+        output[4 * row + 2] = offset - table.starts[index] if index else address
         output[4 * row + 3] = address
     return Rows(("binary", "symbol", "symbol_offset", "address"), result)
 
@@ -262,8 +264,8 @@ def scan_elf_symbols(
     """
     if table.width != 3 or sections.width != 2:
         raise ValueError("not a table of symbols and one of sections")
-    result = bytearray(32 * len(table))
-    output: cython.pointer[uint64_t] = bytearray_words(result)
+    result = bytearray(cython.sizeof(Symbol) * len(table))
+    output = cython.cast(cython.pointer[Symbol], bytearray_words(result))
     cells: cython.pointer[uint64_t] = bytearray_words(table.data)
     rules: cython.pointer[uint64_t] = bytearray_words(sections.data)
     text = cython.cast(cython.p_char, strings)
@@ -289,12 +291,12 @@ def scan_elf_symbols(
         address: uint64_t = cells[3 * row + 1]
         if clear_odd and kind == 2:
             address -= address & 1
-        output[4 * kept] = address + rules[2 * section + 1]
-        output[4 * kept + 1] = cells[3 * row + 2]
-        output[4 * kept + 2] = source << 32 | name
-        output[4 * kept + 3] = source << 4 | (word >> 36 & 15)
+        output[kept].start = address + rules[2 * section + 1]
+        output[kept].size = cells[3 * row + 2]
+        output[kept].name = source << 32 | name
+        output[kept].rank = source << 4 | (word >> 36 & 15)
         kept += 1
-    del result[32 * kept :]
+    del result[cython.sizeof(Symbol) * kept :]
     return Rows(SYMBOL_COLUMNS, result)
 
 
@@ -304,8 +306,8 @@ def scan_kallsyms(text: bytes, module: bytes) -> Rows:
     A name is its place in the text. Addresses of 0, which hide the real ones, are left out.
     """
     lines: cython.Py_ssize_t = text.count(b"\n") + 1
-    result = bytearray(32 * lines)
-    output: cython.pointer[uint64_t] = bytearray_words(result)
+    result = bytearray(cython.sizeof(Symbol) * lines)
+    output = cython.cast(cython.pointer[Symbol], bytearray_words(result))
     letters = cython.cast(cython.p_uchar, text)
     size: cython.Py_ssize_t = len(text)
     kept: cython.Py_ssize_t = 0
@@ -325,12 +327,12 @@ def scan_kallsyms(text: bytes, module: bytes) -> Rows:
             while letters[at] in b" \t":
                 at += 1
             if wanted and (text.startswith(module, at) if module else letters[at] != ord("[")):
-                output[4 * kept] = address
-                output[4 * kept + 2] = name
-                output[4 * kept + 3] = WEAK if kind == ord("W") else kind < ord("a")
+                output[kept].start = address
+                output[kept].name = name
+                output[kept].rank = WEAK if kind == ord("W") else kind < ord("a")
                 kept += 1
         while at < size and letters[at] != ord("\n"):
             at += 1
         at += 1
-    del result[32 * kept :]
+    del result[cython.sizeof(Symbol) * kept :]
     return Rows(SYMBOL_COLUMNS, result)

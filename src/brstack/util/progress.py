@@ -11,6 +11,8 @@ _QUIET_SECONDS = 0.5
 
 
 class Bar(Protocol):
+    """What is needed of a progress bar."""
+
     n: float
 
     def update(self, n: float) -> object: ...

@@ -31,7 +31,10 @@ def counter_mark(step: int) -> bytes:
 @cython.final
 @cython.cclass
 class Transducer:
-    """`step` must always give the same answer, since it is seldom asked twice."""
+    """A state machine that remembers each step, so that Python runs only for new ones.
+
+    `step` must always give the same answer, since it is seldom asked twice.
+    """
 
     state = cython.declare(uint64_t, visibility="public")
     counter = cython.declare(uint64_t, visibility="public")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from brstack.api.export.request import ExportRequest, ExportResult
 from brstack.api.function_profile import load_functions
 from brstack.api.open import Recording
-from brstack.execution.replay import Choice, Execution
+from brstack.execution.replay import Execution, ThreadChoice
 from brstack.formats.whole_file import write_whole
 from brstack.model.errors import BrstackError, warn
 from brstack.model.events import Event
@@ -70,10 +70,10 @@ class _Stacks:
     def watch(self, recording: Recording, events: Iterator[Event]) -> Iterator[Event]:
         description, spaces = recording.description, recording.address_spaces()
         if description.is_trace:
-            choice = Choice(recording.name, self._tid, takes_all=True)
-            book = ProcessImages(spaces, description.arch)
+            choice = ThreadChoice(recording.name, self._tid, takes_all=True)
+            images = ProcessImages(spaces, description.arch)
             try:
-                self.flames = flames.of_trace(Execution(self._all_of(events), book, choice))
+                self.flames = flames.of_trace(Execution(self._all_of(events), images, choice))
             except BrstackError as error:
                 # With no code at hand there is still the estimate, but a reader's failure stands.
                 if not self._has_read_all:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from brstack.api.export.request import ExportRequest, ExportResult
 from brstack.api.open_trace import Trace
-from brstack.execution.replay import EVERYTHING, Choice
+from brstack.execution.replay import EVERYTHING, ThreadChoice
 from brstack.formats.whole_file import whole_file
 from brstack.model.errors import BrstackError, UsageError
 
@@ -17,7 +17,7 @@ def export_ctf(request: ExportRequest) -> ExportResult:
     wanted = _layer_test("0-" if options.layers is None else options.layers)
     within = EVERYTHING if options.within is None else options.within
     with Trace(request.only_input, request.symbols) as trace, whole_file(request.output) as file:
-        execution = trace.execution(Choice(trace.name, request.tid), within)
+        execution = trace.execution(ThreadChoice(trace.name, request.tid), within)
         events = write_ctf(execution, file.write, wanted, options.max_events or MOST_EVENTS)
     return ExportResult(events, "events")
 
@@ -28,7 +28,7 @@ def export_perfetto(request: ExportRequest) -> ExportResult:
     options = request.options
     within = EVERYTHING if options.within is None else options.within
     with Trace(request.only_input, request.symbols) as trace, whole_file(request.output) as file:
-        execution = trace.execution(Choice(trace.name, request.tid, takes_all=True), within)
+        execution = trace.execution(ThreadChoice(trace.name, request.tid, takes_all=True), within)
         timeline = Timeline(execution, file.write, options.axis)
         timeline.write_all(options.max_events or MOST_SLICES)
     axis = "time" if timeline.axis == "time" else "instructions (1 ns is one instruction)"
@@ -40,7 +40,7 @@ def export_perf(request: ExportRequest) -> ExportResult:
 
     sampling = request.options.period, request.options.depth
     with Trace(request.only_input, request.symbols) as trace:
-        choice = Choice(trace.name, request.tid, takes_all=True)
+        choice = ThreadChoice(trace.name, request.tid, takes_all=True)
         count = write_samples(trace.events(), trace.description, request.output, choice, *sampling)
     return ExportResult(count, "samples")
 
@@ -51,7 +51,7 @@ def export_intel_pt(request: ExportRequest) -> ExportResult:
     with Trace(request.only_input, request.symbols) as trace:
         if (arch := trace.description.arch) != "x86_64":
             raise BrstackError(f"Intel PT is for x86-64, and this trace is of {arch}")
-        execution = trace.execution(Choice(trace.name, request.tid, takes_all=True))
+        execution = trace.execution(ThreadChoice(trace.name, request.tid, takes_all=True))
         return ExportResult(write_bundle(execution, request.output), "bytes of Intel PT")
 
 

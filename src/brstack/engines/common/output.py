@@ -11,7 +11,10 @@ from brstack.stream.logged import LoggedRuns
 
 
 class Output:
-    """Once the sink has failed, events are dropped: that must not stop the program."""
+    """Passes an engine's events to its sink, and survives a full disk or a closed pipe.
+
+    Once the sink has failed, events are dropped: that must not stop the program.
+    """
 
     def __init__(self, sink: Sink, is_trace: bool = False) -> None:
         self.is_trace = is_trace

@@ -19,11 +19,13 @@ _Path = str | os.PathLike[str]
 
 
 class Request(NamedTuple):
-    """With `pids` or `all_cpus`, the command is not recorded: it only sets the duration.
+    """What the user asked to record, in the form that every engine takes.
 
-    With neither `period` nor `frequency`, the engine samples at its default frequency.
-    `complete` asks for a trace of every branch instead of samples. The fields from `sysroot` on
-    are the emulator engine's.
+    With `pids` or `all_cpus`, the command is not recorded: it only sets the duration.
+
+    With neither `period` nor `frequency`, the engine samples at its default frequency. `complete`
+    asks for a trace of every branch instead of samples. The fields from `sysroot` on are the
+    emulator engine's.
     """
 
     command: tuple[str, ...] = ()
@@ -74,6 +76,8 @@ class SampleSink(Sink, Protocol):
 
 
 class TraceSink(Sink, Protocol):
+    """A sink for a complete trace."""
+
     def write_logged(self, runs: "LoggedRuns") -> None:
         """As `write`, for runs that have not been made into a batch."""
 

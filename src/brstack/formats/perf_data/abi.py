@@ -8,6 +8,8 @@ UNFINISHED = int.from_bytes(b"unfinish", "little")
 
 
 class Record:
+    """The types of record: PERF_RECORD_*."""
+
     MMAP = 1
     LOST = 2
     COMM = 3
@@ -35,6 +37,8 @@ class Record:
 
 
 class Misc:
+    """The flags in a record's header: PERF_RECORD_MISC_*."""
+
     KERNEL = 1
     USER = 2
     GUEST_MODES = (4, 5)
@@ -48,6 +52,8 @@ class Misc:
 
 
 class Sample:
+    """What a sample may hold: PERF_SAMPLE_*."""
+
     IP = 1 << 0
     TID = 1 << 1
     TIME = 1 << 2
@@ -70,6 +76,8 @@ class Sample:
 
 
 class ReadFormat:
+    """What comes with a counter's value: PERF_FORMAT_*."""
+
     TIMES = 1 << 0 | 1 << 1
     ID = 1 << 2
     GROUP = 1 << 3
@@ -92,6 +100,8 @@ SAMPLE_BITS = {
 
 
 class AttrFlag:
+    """The one-bit fields of perf_event_attr."""
+
     DISABLED = 1 << 0
     INHERIT = 1 << 1
     EXCLUDE_USER = 1 << 4
@@ -110,6 +120,8 @@ class AttrFlag:
 
 
 class Feature:
+    """The optional sections of a file's header."""
+
     BUILD_ID = 2
     HOSTNAME = 3
     OS_RELEASE = 4

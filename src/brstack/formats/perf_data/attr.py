@@ -24,7 +24,10 @@ _EXCLUSIONS = {
 
 
 class Attr(NamedTuple):
-    """`rate` is a period, or with the FREQ flag a frequency."""
+    """The kernel's description of one sampled event.
+
+    `rate` is a period, or with the FREQ flag a frequency.
+    """
 
     type: int
     size: int

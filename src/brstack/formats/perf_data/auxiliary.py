@@ -1,4 +1,4 @@
-"""A perf.data whose AUX area holds an instruction trace, record by record."""
+"""Finds the Intel PT data in a perf.data: the records of what perf calls the AUX area."""
 
 import contextlib
 import mmap
@@ -17,7 +17,10 @@ _MOST_BEFORE_INFO = 1 << 15
 
 
 class AuxFile:
-    """`info` holds the words that describe Intel PT, and is empty if the file has none."""
+    """A perf.data that may hold an instruction trace.
+
+    `info` holds the words that describe Intel PT, and is empty if the file has none.
+    """
 
     def __init__(self, data: mmap.mmap) -> None:
         self.data, self.info, self.flaw = data, b"", ""

@@ -20,6 +20,8 @@ _PIECE = 60_000
 
 
 class ContentsWriter:
+    """Turns a guest's symbols, vDSO and code into records, each thing once."""
+
     def __init__(self) -> None:
         self._written: set[bytes] = set()
         self._kernel = b""
@@ -44,7 +46,10 @@ class ContentsWriter:
 
 
 class ContentsReader:
-    """Damaged contents are passed over: the samples matter more."""
+    """Gathers those records into a recording's embedded files.
+
+    Damaged contents are passed over: the samples matter more.
+    """
 
     def __init__(self, embedded: EmbeddedFiles) -> None:
         self._embedded = embedded

@@ -16,7 +16,9 @@ NATIVE = "<" if sys.byteorder == "little" else ">"
 
 
 class Decoder:
-    """A ring's reader needs only `feed`, `end_round` and `finish`.
+    """Takes perf's raw records, and gives batches of runs and other events in time order.
+
+    A ring's reader needs only `feed`, `end_round` and `finish`.
 
     `byte_order` is spelled as in `struct`. `counts` gives the number of the kernel's other records
     by type, and `skipped` the number that could not be decoded.
@@ -46,15 +48,15 @@ class Decoder:
 
     def feed(self, records: Buffer) -> None:
         """Queues whole records of the kernel's. The buffer must not change afterwards."""
-        segment = self.store.open(records, lambda: None)
-        end = self.scan(segment, 0)
-        self.store.let_go(segment)
+        buffer = self.store.open(records, lambda: None)
+        end = self.scan(buffer, 0)
+        self.store.let_go(buffer)
         if end != len(records):
             raise FormatError(f"no whole record of the kernel's at offset {end}")
 
-    def scan(self, segment: RecordBuffer, at: int) -> int:
+    def scan(self, buffer: RecordBuffer, at: int) -> int:
         """Queues records up to one that is not whole or is the tool's, and gives its offset."""
-        end, tickets = self.store.scan(segment, at)
+        end, tickets = self.store.scan(buffer, at)
         self.order.add(tickets)
         return end
 

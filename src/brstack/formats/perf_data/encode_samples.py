@@ -20,7 +20,10 @@ _HALF = cython.declare(uint64_t, 0xFFFFFFFF)
 @cython.final
 @cython.cclass
 class SampleEncoder:
-    """Encodes for one attr, into a buffer that each call overwrites."""
+    """Turns batches of runs into perf's sample records.
+
+    Encodes for one attr, into a buffer that each call overwrites.
+    """
 
     _buffer: bytearray
     _has_ip: cython.bint

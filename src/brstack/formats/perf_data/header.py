@@ -49,7 +49,10 @@ class DataSection(NamedTuple):
 
 
 class FileHeader:
-    """Gathers the facts. A damaged optional section is passed over: the samples matter more."""
+    """Gathers what a perf.data says of its events, machine and binaries.
+
+    A damaged optional section is passed over: the samples matter more.
+    """
 
     def __init__(
         self,

@@ -20,6 +20,8 @@ _RING_DISORDER = 10_000_000
 
 
 class PerfDataReader:
+    """The `Reader` for perf.data."""
+
     def __init__(self, source: InputFile) -> None:
         self._source = source
         self._order = byte_order(source.start) or "<"

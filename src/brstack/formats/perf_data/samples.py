@@ -96,7 +96,10 @@ class _Layout:
 @cython.final
 @cython.cclass
 class SampleDecoder:
-    """`by_id` gives the index of each id's event, and may grow."""
+    """Unpacks perf's sample records, whose layout depends on their event.
+
+    `by_id` gives the index of each id's event, and may grow.
+    """
 
     # How many samples made no sense.
     skipped = cython.declare(int64_t, visibility="readonly")

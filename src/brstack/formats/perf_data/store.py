@@ -1,7 +1,7 @@
 # cython: boundscheck=False, infer_types=True
-"""Keeps the kernel's records where they were read, in segments, until their turn in time.
+"""Holds perf's records where they were read, uncopied, while they are put in time order.
 
-A ticket (see stream/order.py) names a record by its segment's slot and its offset there.
+A ticket (see stream/order.py) names a record by its buffer's slot and its offset there.
 """
 
 from collections.abc import Callable, Iterable
@@ -46,7 +46,10 @@ class RecordBuffer:
 @cython.final
 @cython.cclass
 class RecordStore:
-    """Makes tickets, and turns them back into batches of runs or other records' bytes."""
+    """The records that have been read and not yet decoded.
+
+    Makes tickets, and turns them back into batches of runs or other records' bytes.
+    """
 
     counts = cython.declare(dict[int, int], visibility="readonly")
     samples_seen = cython.declare(int64_t, visibility="readonly")
@@ -63,7 +66,7 @@ class RecordStore:
     _by_id: dict[int, int]
     _recent_id: uint64_t
     _recent_event: int64_t
-    _segments: list[RecordBuffer | None]
+    _buffers: list[RecordBuffer | None]
     _free_slots: list[int]
     _located: bytearray
 
@@ -72,7 +75,7 @@ class RecordStore:
         self._samples = SampleDecoder(big_endian, self._by_id)
         self._big = big_endian
         self._wanted_types = sum(1 << kind for kind in {*wanted_types, Record.SAMPLE})
-        self._segments, self._free_slots = [], []
+        self._buffers, self._free_slots = [], []
         self._time_words = bytearray()
         self._located = bytearray(BATCH_RUNS * cython.sizeof(Located))
 
@@ -94,37 +97,37 @@ class RecordStore:
         self._event_count += 1
 
     def open(self, data: Buffer, on_done: Callable[[], None]) -> RecordBuffer:
-        segment: RecordBuffer = RecordBuffer()
-        segment._view = data
-        segment._start = cython.address(segment._view[0])
-        segment._size = len(data)
-        segment._users = 1
-        segment._on_done = on_done
+        buffer: RecordBuffer = RecordBuffer()
+        buffer._view = data
+        buffer._start = cython.address(buffer._view[0])
+        buffer._size = len(data)
+        buffer._users = 1
+        buffer._on_done = on_done
         if not self._free_slots:
-            self._free_slots.append(len(self._segments))
-            self._segments.append(None)
-        segment._slot = self._free_slots.pop()
-        self._segments[segment._slot] = segment
-        return segment
+            self._free_slots.append(len(self._buffers))
+            self._buffers.append(None)
+        buffer._slot = self._free_slots.pop()
+        self._buffers[buffer._slot] = buffer
+        return buffer
 
     @cython.ccall
-    def let_go(self, segment: RecordBuffer) -> cython.void:
-        segment._users -= 1
-        if not segment._users:
-            self._segments[segment._slot] = None
-            self._free_slots.append(segment._slot)
-            segment._on_done()
+    def let_go(self, buffer: RecordBuffer) -> cython.void:
+        buffer._users -= 1
+        if not buffer._users:
+            self._buffers[buffer._slot] = None
+            self._free_slots.append(buffer._slot)
+            buffer._on_done()
 
-    def scan(self, segment: RecordBuffer, at: int64_t) -> tuple[int, bytearray]:
+    def scan(self, buffer: RecordBuffer, at: int64_t) -> tuple[int, bytearray]:
         """Makes tickets up to a record that is not whole, or is the tool's. Gives its offset."""
         tickets = bytearray()
         count: int64_t = 0
-        while at + 8 <= segment._size:
-            record = segment._start + at
+        while at + 8 <= buffer._size:
+            record = buffer._start + at
             word = self._header(record)
             kind: uint64_t = word & _HALF
             size: int64_t = word >> 48
-            if size < 8 or at + size > segment._size or kind >= _FIRST_TOOL_RECORD:
+            if size < 8 or at + size > buffer._size or kind >= _FIRST_TOOL_RECORD:
                 break
             # Samples are mostly of one size, so this is where a later header will be.
             prefetch(record + 24 * size)
@@ -138,10 +141,10 @@ class RecordStore:
                     tickets += bytes(len(tickets) + 256)
                 words = bytearray_words(tickets)
                 words[2 * count] = self._time(record, kind, size // 8)
-                words[2 * count + 1] = segment._slot << 32 | at
+                words[2 * count + 1] = buffer._slot << 32 | at
                 count += 1
             at += size
-        segment._users += count
+        buffer._users += count
         del tickets[count * 16 :]
         return at, tickets
 
@@ -156,14 +159,14 @@ class RecordStore:
         room: int64_t = BATCH_BYTES
         count: int64_t = 0
         while count < most and room > 0:
-            segment = self._segment(words[2 * count + 1])
+            buffer = self._buffer(words[2 * count + 1])
             at: int64_t = words[2 * count + 1] & _HALF
-            record = segment._start + at
+            record = buffer._start + at
             word = self._header(record)
             prefetch(record + 12 * (word >> 48))
             prefetch(record + 12 * (word >> 48) + 56)
             # A mapped file may have changed since it was scanned.
-            size: int64_t = min(cython.cast(int64_t, word >> 48), segment._size - at)
+            size: int64_t = min(cython.cast(int64_t, word >> 48), buffer._size - at)
             event = self._event_of(record, word & _HALF, size // 8)
             if word & _HALF != _SAMPLE:
                 if count:
@@ -184,18 +187,18 @@ class RecordStore:
         words = bytearray_words(tickets)
         at: int64_t
         for at in range(count):
-            segment = self._segment(words[2 * at + 1])
-            if segment._users > 1:
-                segment._users -= 1
+            buffer = self._buffer(words[2 * at + 1])
+            if buffer._users > 1:
+                buffer._users -= 1
             else:
-                self.let_go(segment)
+                self.let_go(buffer)
         del tickets[: count * 16]
         return 0
 
     @cython.cfunc
     @cython.inline
-    def _segment(self, reference: uint64_t) -> RecordBuffer:
-        return cython.cast(RecordBuffer, self._segments[reference >> 32])
+    def _buffer(self, reference: uint64_t) -> RecordBuffer:
+        return cython.cast(RecordBuffer, self._buffers[reference >> 32])
 
     @cython.cfunc
     @cython.inline

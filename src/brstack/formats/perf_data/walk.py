@@ -105,10 +105,10 @@ class Walk:
         self, data: memoryview, offset: int, done: Callable[[], None], inflater: "_Inflater | None"
     ) -> Steps:
         """The result exceeds the data's size if a record's payload goes on beyond it."""
-        segment = self.decoder.store.open(data, done)
+        buffer = self.decoder.store.open(data, done)
         try:
             at = 0
-            while (at := self.decoder.scan(segment, at)) + 8 <= len(data):
+            while (at := self.decoder.scan(buffer, at)) + 8 <= len(data):
                 kind, size = self._record_header.unpack_from(data, at)
                 if size < 8:
                     raise DamageError(offset + at)
@@ -128,7 +128,7 @@ class Walk:
                     break
             return at
         finally:
-            self.decoder.store.let_go(segment)
+            self.decoder.store.let_go(buffer)
 
     def _compressed_part(self, kind: int, record: memoryview) -> memoryview:
         if kind == Record.COMPRESSED:

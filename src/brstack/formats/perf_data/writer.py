@@ -22,12 +22,14 @@ _FLUSH_SIZE = 1 << 18
 
 
 class Writer:
-    """A sink that records one event: in pipe mode to a stream, and otherwise in file mode.
+    """Writes a perf.data file that perf can read.
 
-    The header counts the data after every flush, so the file opens even if this process is
-    killed. Once a write has failed, later ones raise the same error, and `close` does not.
-    With a `background`, that does the writing, and a failure shows a little later. With a `meter`,
-    the file ends with that's estimate of its accuracy.
+    A sink that records one event: in pipe mode to a stream, and otherwise in file mode.
+
+    The header counts the data after every flush, so the file opens even if this process is killed.
+    Once a write has failed, later ones raise the same error, and `close` does not. With a
+    `background`, that does the writing, and a failure shows a little later. With a `meter`, the
+    file ends with that's estimate of its accuracy.
     """
 
     def __init__(

@@ -17,7 +17,10 @@ _KIND_SLOTS = cython.declare(uint64_t, 256)
 @cython.final
 @cython.cclass
 class EntryParser:
-    """Every scan here stops at the NUL that ends a bytes object, if not before."""
+    """Parses the `brstack` field's text into entries.
+
+    Every scan here stops at the NUL that ends a bytes object, if not before.
+    """
 
     _at: cython.p_char
     _value: uint64_t

@@ -35,6 +35,8 @@ def has_named_entries(line: bytes) -> bool:
 
 
 class NamedEntries:
+    """Parses the `brstacksym` field, and gives each function that it names a mapping."""
+
     def __init__(self, flags_of: Callable[[bytes], int]) -> None:
         self._flags_of = flags_of
         self._functions: dict[tuple[bytes, bytes], int] = {}

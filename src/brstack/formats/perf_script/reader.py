@@ -32,6 +32,8 @@ _NO_START = Start()
 
 
 class PerfScriptReader:
+    """The `Reader` for the text of `perf script`."""
+
     def __init__(self, source: InputFile) -> None:
         self._source = source
         self._first_pass: Iterator[None] | None = self._begin()

@@ -17,6 +17,8 @@ _OPTIONAL_FIELDS = "comm", "tid", "cpu", "time", "period", "event", "ip"
 
 
 class Collector:
+    """Builds batches and events from parsed lines, and works out the recording's description."""
+
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.has_entries = False

@@ -1,5 +1,5 @@
 # cython: boundscheck=False
-"""Unpacks a chunk's runs, repeating the guesses that the encoder made."""
+"""Unpacks one chunk of a trace file, by repeating the predictions that the encoder made."""
 
 import cython
 from cython.cimports.brstack.formats.trace.edges import (
@@ -143,7 +143,10 @@ class _ByteReader:
 @cython.final
 @cython.cclass
 class ChunkDecoder:
-    """`running` holds the threads that are in the middle of a stretch, and is kept up to date."""
+    """Turns a trace file's chunks back into batches of runs.
+
+    `running` holds the threads that are in the middle of a stretch, and is kept up to date.
+    """
 
     runs = cython.declare(uint64_t, visibility="readonly")
     _runs: _Cursor

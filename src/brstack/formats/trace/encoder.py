@@ -1,6 +1,6 @@
 # cython: boundscheck=False
 # distutils: extra_compile_args = -funroll-loops
-"""Packs runs into a chunk: their sites and targets are stored only if they were not foreseen."""
+"""Packs runs into one chunk of a trace file. Only branches that it cannot predict take room."""
 
 import cython
 from cython.cimports.brstack.formats.trace.edges import (
@@ -238,7 +238,10 @@ class _ByteWriter:
 @cython.final
 @cython.cclass
 class ChunkEncoder:
-    """A chunk is full at about `capacity` bytes. A run that does not fit goes on in the next."""
+    """Packs runs into the chunks of a trace file.
+
+    A chunk is full at about `capacity` bytes. A run that does not fit goes on in the next.
+    """
 
     runs = cython.declare(uint64_t, visibility="readonly")
     branches = cython.declare(uint64_t, visibility="readonly")

@@ -29,7 +29,10 @@ _NARROW = {"pid", "tid", "parent_pid", "parent_tid", "protection", "major", "min
 
 
 class ChunkHeader(NamedTuple):
-    """Two zstd frames follow it. A frame of size 0 is left out."""
+    """What precedes each chunk of a trace file.
+
+    Two zstd frames follow it. A frame of size 0 is left out.
+    """
 
     magic: bytes = CHUNK
     events_size: int = 0

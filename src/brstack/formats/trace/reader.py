@@ -33,6 +33,8 @@ class _Stream:
 
 
 class TraceReader:
+    """The `Reader` for brstack's own trace files."""
+
     def __init__(self, source: InputFile) -> None:
         layout.require_little_endian()
         self._source = source

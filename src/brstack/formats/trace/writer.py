@@ -27,10 +27,12 @@ _MOST_WAITING_BYTES = 16 << 20
 
 
 class TraceWriter:
-    """A sink that keeps events in the order given, and is done with a batch when `write` returns.
+    """Writes a trace file.
 
-    With `last`, it holds that many bytes of the newest branches in memory until `close`.
-    Once a write has failed, later ones raise the same error, and `close` does not.
+    A sink that keeps events in the order given, and is done with a batch when `write` returns.
+
+    With `last`, it holds that many bytes of the newest branches in memory until `close`. Once a
+    write has failed, later ones raise the same error, and `close` does not.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Fills the template. A recording's text reaches the page only escaped, or as JSON."""
+"""Builds the page from its template. A recording's text reaches it only escaped, or as JSON."""
 
 import base64
 import hashlib

@@ -13,7 +13,10 @@ _MOST_ROWS = 10_000
 
 
 class Table(NamedTuple):
-    """A row has a value for each heading, and then a link or None. `total` counts rows cut too."""
+    """One of the page's sortable tables.
+
+    A row has a value for each heading, and then a link or None. `total` counts rows cut too.
+    """
 
     headings: list[str]
     rows: list[list[Value]]

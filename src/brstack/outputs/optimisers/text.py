@@ -1,4 +1,7 @@
-"""The three text formats. Addresses are bare hexadecimal, and a range includes its end."""
+"""Writes the text profiles that BOLT, llvm-profgen and AutoFDO read.
+
+Addresses are bare hexadecimal, and a range includes its end.
+"""
 
 from brstack.profile.one_binary import OUTSIDE, BinaryCounts
 from brstack.symbols.elf import Elf

@@ -24,6 +24,8 @@ _HOPS = {1: "core, same node", 2: "node, same socket", 3: "socket, same board", 
 
 
 class AccessFormatter:
+    """Formats those fields for one event's samples."""
+
     def __init__(
         self,
         event: SampledEvent,

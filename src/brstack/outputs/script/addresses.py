@@ -1,4 +1,4 @@
-"""The text of each distinct address and flag word. The printer asks once, and keeps the answer."""
+"""Formats addresses and flag words. The compiled loops ask once for each, and keep the text."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _tail_pattern(flags: int) -> bytes:
 
 
 class StackAddressFormatter:
-    """Spells the sources and targets of entries, a symbol or a mapping at a time."""
+    """Formats the sources and targets of entries, a whole symbol or mapping at a time."""
 
     def __init__(self, fields: frozenset[str], spaces: AddressSpaces) -> None:
         self._is_bare = "brstack" in fields
@@ -73,7 +73,7 @@ class StackAddressFormatter:
 
 
 class AddressFormatter:
-    """Spells a sample's own address, and the frames of its call chain."""
+    """Formats a sample's own address, and the frames of its call chain."""
 
     def __init__(
         self, fields: frozenset[str], spaces: AddressSpaces, options: ScriptOptions

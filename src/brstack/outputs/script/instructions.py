@@ -18,7 +18,7 @@ _LONGEST_BLOCK = 16384 - 15
 _SEARCH = 128
 _NOTES = b" MISPRED", b" PRED", b" INTX", b" ABORT"
 
-# A symbol table's identity, and a place in it.
+# A symbol table's identity, and a symbol in it.
 _Symbol = tuple[int, int] | None
 
 
@@ -31,6 +31,8 @@ class _Block(NamedTuple):
 
 
 class InstructionFormatter:
+    """Lists the instructions of each sample's branch stack, as perf does."""
+
     def __init__(self, arch: str, places: AddressFormatter, spaces: AddressSpaces) -> None:
         found = decoder_for(arch or os.uname().machine)
         if found is None:
@@ -115,12 +117,12 @@ class InstructionFormatter:
         if region is None:
             return b"", last
         table, offset = region.image.symbols, region.file_offset(address)
-        place = table.find(offset)
-        if not place or (id(table), place) == last:
+        symbol = table.find(offset)
+        if not symbol or (id(table), symbol) == last:
             return b"", last
-        inside = offset - table.start(place)
-        name = table.name(place) + (b"%+d" % inside if inside else b"")
-        return b"\t%b:%b\n" % (name, self._places.line(space, address, b"\t")), (id(table), place)
+        inside = offset - table.start(symbol)
+        name = table.name(symbol) + (b"%+d" % inside if inside else b"")
+        return b"\t%b:%b\n" % (name, self._places.line(space, address, b"\t")), (id(table), symbol)
 
 
 @lru_cache

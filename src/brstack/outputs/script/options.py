@@ -6,7 +6,10 @@ from brstack.outputs.script.fields import Fields
 
 
 class ScriptOptions(NamedTuple):
-    """An empty selection takes everything. `times` holds the first and last time of each span."""
+    """Which samples `script` prints, and how.
+
+    An empty selection takes everything. `times` holds the first and last time of each span.
+    """
 
     fields: Fields = Fields()
     pids: frozenset[int] = frozenset()

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.brstack.outputs.script.plan import PlannedStack
 from cython.cimports.brstack.util.arrays import append
-from cython.cimports.brstack.util.bits import bytearray_start, bytearray_words, bytes_start
+from cython.cimports.brstack.util.bits import bytearray_start, bytes_start
 from cython.cimports.brstack.util.decimal import put_padded
 from cython.cimports.brstack.util.memo import Cell, Memo, claim, clear, find, release
 from cython.cimports.libc.stdint import int64_t, uint64_t
@@ -127,7 +128,10 @@ class _Task:
 @cython.final
 @cython.cclass
 class Printer:
-    """Writes through `stacks` if that is given, which sets each run's stack into its line."""
+    """Prints a line for each sample of a batch.
+
+    Writes through `stacks` if that is given, which sets each run's stack into its line.
+    """
 
     _write: Callable[[memoryview], object]
     _stacks: StackWriter | None
@@ -155,7 +159,8 @@ class Printer:
         self._nanoseconds, self._max_stack = options.nanoseconds, options.max_stack
         self._tasks = [_Task() for _ in range(_TASK_SLOTS)]
         self._era = 1
-        self._buffer, self._plan = bytearray(4096), bytearray(40 * (_PLAN_RUNS + 1))
+        self._buffer = bytearray(4096)
+        self._plan = bytearray(cython.sizeof(PlannedStack) * _PLAN_RUNS)
 
     def forget_tasks(self) -> None:
         self._era += 1
@@ -167,7 +172,7 @@ class Printer:
         headers = cython.cast(cython.pointer[Header], cython.address(header_bytes[0]))
         entries = cython.cast(cython.pointer[Entry], cython.address(entry_bytes[0]))
         chains = cython.cast(cython.pointer[uint64_t], cython.address(chain_bytes[0]))
-        plan = bytearray_words(self._plan)
+        plan = cython.cast(cython.pointer[PlannedStack], bytearray_start(self._plan))
         selects: cython.bint = bool(self._cpus or self._times)
         index: int64_t
         for index in range(len(batch)):
@@ -190,9 +195,9 @@ class Printer:
                 self._put_place(layout.ips, task, run[0].flags & 7, run[0].ip)
             elif layout.has_ip:
                 self._put_bare_ip(run[0].ip)
-            step = plan + 5 * self._planned
-            step[0], step[1], step[2] = self._used, run[0].first, run[0].count
-            step[3], step[4] = run[0].pid, task.key
+            step = plan + self._planned
+            step[0].text_at, step[0].first, step[0].count = self._used, run[0].first, run[0].count
+            step[0].pid, step[0].key = run[0].pid, task.key
             self._planned += 1
             if layout.instructions is not None:
                 self._put(layout.instructions(batch, index))
@@ -212,9 +217,7 @@ class Printer:
         if self._stacks is None or not planned:
             self._write(memoryview(self._buffer)[:used])
         else:
-            plan = bytearray_words(self._plan)
-            plan[5 * planned] = used
-            self._stacks.write(self._buffer, self._plan, planned, entries)
+            self._stacks.write(self._buffer, used, self._plan, planned, entries)
 
     @cython.cfunc
     @cython.inline

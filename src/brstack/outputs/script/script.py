@@ -32,7 +32,10 @@ def needs_spaces(description: Description, options: ScriptOptions) -> bool:
 
 
 class Script:
-    """`describe` gives the recording's description, to which a stream may add events."""
+    """Sets up the printing of one recording, and feeds it the events.
+
+    `describe` gives the recording's description, to which a stream may add events.
+    """
 
     def __init__(
         self,
@@ -66,13 +69,13 @@ class Script:
         if not fields & _STACKS:
             return None
         is_bare = "brstack" in fields and "dso" not in fields
-        spans = (
+        names = (
             None
             if is_bare or not self._spaces
             else addresses.StackAddressFormatter(fields, self._spaces)
         )
         leading_space = "brstack" in fields or "brstacksym" not in fields
-        return StackWriter(write, spans.text_of if spans else None, leading_space)
+        return StackWriter(write, names.text_of if names else None, leading_space)
 
     def _event(self, index: int) -> SampledEvent:
         return self._describe().events[index]

@@ -1,5 +1,5 @@
 # cython: boundscheck=False, infer_types=True
-"""Spells branch stacks: the hot loop of `script`. Each entry is a few copies of a fixed size.
+"""Formats branch stacks: the hot loop of `script`. Each entry is a few copies of a fixed size.
 
 A copy may run past the text's end, since that costs less than a mispredicted branch.
 """
@@ -10,6 +10,7 @@ from collections.abc import Callable
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, WritableBytes
 from cython.cimports.brstack.outputs.script.address_range import AddressRange
+from cython.cimports.brstack.outputs.script.plan import PlannedStack
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, leading_zeros, prefetch
 from cython.cimports.brstack.util.memo import Memo, claim, clear, release
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
@@ -24,12 +25,12 @@ _PRINTED_BITS = cython.declare(uint64_t, addresses.PRINTED_BITS)
 _FILLED = cython.declare(uint64_t, 1 << 30)
 _TAILLESS = cython.declare(uint64_t, 1 << 31)
 
-# The output holds a whole batch, which another process may have to precede (see turns.py).
+# The output holds a whole batch, which may have to wait for its turn (see ordered_workers.py).
 _OUTPUT_SIZE = cython.declare(int64_t, 4 << 20)
 # This many entries with short texts fit in what is spare after the output.
 _STRIDE = cython.declare(int64_t, 32)
 _SPARE = 16 << 10
-_MOST_SPAN_BYTES = cython.declare(int64_t, 32 << 20)
+_MOST_RANGE_BYTES = cython.declare(int64_t, 32 << 20)
 _MOST_PAGES = cython.declare(uint64_t, 100_000)
 # Entries are looked up among the known ones while that pays: each earns 1, and a miss costs more.
 _COST_OF_A_MISS = cython.declare(int64_t, 16)
@@ -56,15 +57,15 @@ class _Memory:
 @cython.final
 @cython.cclass
 class _Ranges:
-    """The spans that have been found, cut at page boundaries and listed by page.
+    """The ranges that have been found, cut at page boundaries and listed by page.
 
     Each is stored with its two texts after it. Place 0 holds one that covers nothing, since no key
-    is 0. A hint is the place of the span that was last found for some 16 addresses.
+    is 0. A hint is the place of the range that was last found for some 16 addresses.
     """
 
     store: cython.p_char
     hints: cython.pointer[uint32_t]
-    # Earlier stores, until the caller clears this: it may still hold a span of theirs.
+    # Earlier stores, until the caller clears this: it may still hold a range of theirs.
     retired: list[_Memory]
     _used: int64_t
     _text_of: Callable[[int, int], addresses.RangeText]
@@ -101,7 +102,7 @@ class _Ranges:
     @cython.cfunc
     def _forget(self, extra: int64_t) -> cython.void:
         self.retired.append(self._storage)
-        self._storage = _Memory(_MOST_SPAN_BYTES + extra + _SPARE)
+        self._storage = _Memory(_MOST_RANGE_BYTES + extra + _SPARE)
         self._hint_storage = _Memory(4 * _HINTS)
         self.store, self._used = self._storage.start, cython.sizeof(AddressRange)
         self.hints = cython.cast(cython.pointer[uint32_t], self._hint_storage.start)
@@ -133,16 +134,16 @@ class _Ranges:
         first, last, before, base, after = self._text_of(pid, address)
         first, last = max(first, address >> 12 << 12), min(last, address | 0xFFF)
         size: int64_t = cython.sizeof(AddressRange) + (len(before) + len(after) + 7 & -8)
-        if self._used + size > _MOST_SPAN_BYTES or self._pages.used > _MOST_PAGES:
+        if self._used + size > _MOST_RANGE_BYTES or self._pages.used > _MOST_PAGES:
             self._forget(size)
         place, self._used = self._used, self._used + size
-        span, newest = self._at(place), self._list(key, address)
-        span[0].first, span[0].extent, span[0].key = first, last - first, key
-        span[0].base, span[0].shown = base or 0, 0 if base is None else -1
-        span[0].before, span[0].after = len(before), len(after)
-        span[0].next, newest[0] = newest[0], place
-        memcpy(_texts(span), bytes_start(before), len(before))
-        memcpy(_texts(span) + len(before), bytes_start(after), len(after))
+        range_, newest = self._at(place), self._list(key, address)
+        range_[0].first, range_[0].extent, range_[0].key = first, last - first, key
+        range_[0].base, range_[0].shown = base or 0, 0 if base is None else -1
+        range_[0].before, range_[0].after = len(before), len(after)
+        range_[0].next, newest[0] = newest[0], place
+        memcpy(_texts(range_), bytes_start(before), len(before))
+        memcpy(_texts(range_) + len(before), bytes_start(after), len(after))
         at: uint64_t
         for at in range(first >> 4, (last >> 4) + 1):
             self.hint(key, at << 4)[0] = place
@@ -152,10 +153,13 @@ class _Ranges:
 @cython.final
 @cython.cclass
 class StackWriter:
-    """Without `text_of`, addresses are bare. With it, they are spelled as their span says."""
+    """Formats branch stacks into the lines that the printer has made, and writes those out.
+
+    Without `text_of`, addresses are bare. With it, they are spelled as their range says.
+    """
 
     _write: Callable[[memoryview], object]
-    _spans: _Ranges
+    _ranges: _Ranges
     _lead: cython.bint
     _output: _Memory
     _used: int64_t
@@ -177,7 +181,7 @@ class StackWriter:
         leading_space: bool,
     ) -> None:
         self._write, self._lead = write, leading_space
-        self._spans = cython.cast(_Ranges, _Ranges(text_of) if text_of else None)
+        self._ranges = cython.cast(_Ranges, _Ranges(text_of) if text_of else None)
         self._output, self._digits = _Memory(_OUTPUT_SIZE + _SPARE), _Memory((4 << 16) + 4)
         self._highs, self._tails = _Memory(32 << 12), _Memory(64 << 12)
         self._known, self._credit = _Memory(128 << 12), _MOST_CREDIT
@@ -187,37 +191,35 @@ class StackWriter:
             digits[4 * at], digits[4 * at + 1] = alphabet[at >> 12], alphabet[at >> 8 & 15]
             digits[4 * at + 2], digits[4 * at + 3] = alphabet[at >> 4 & 15], alphabet[at & 15]
 
-    def write(self, text: bytearray, plan: bytearray, runs: int64_t, entries: Buffer) -> None:
-        """Writes `text` with stacks set into it.
-
-        `plan` has five words a run: its stack's place in the text, its first entry, its count, its
-        pid and the key of its mappings. One more word gives the text's size.
-        """
+    def write(
+        self, text: bytearray, used: int64_t, plan: bytearray, runs: int64_t, entries: Buffer
+    ) -> None:
+        """Writes the `used` bytes of `text`, with that many of the planned stacks set into it."""
         entry_bytes: Bytes = entries
         first_entry = cython.cast(cython.pointer[Entry], cython.address(entry_bytes[0]))
         total: int64_t = len(entry_bytes) // cython.sizeof(Entry)
-        step = cython.cast(cython.pointer[int64_t], bytearray_start(plan))
+        step = cython.cast(cython.pointer[PlannedStack], bytearray_start(plan))
         done: int64_t = 0
         self._credit += _CREDIT_A_WRITE
         for _ in range(runs):
-            self._put(bytearray_start(text) + done, step[0] - done)
-            done, first, count = step[0], step[1], step[2]
+            self._put(bytearray_start(text) + done, step[0].text_at - done)
+            done, first, count = step[0].text_at, step[0].first, step[0].count
             while count:
                 size: int64_t = min(count, _STRIDE)
                 count -= size
                 stack = first_entry + (first + count)
                 if self._credit > 0:
-                    self._put_known(stack, size, step[3], step[4])
+                    self._put_known(stack, size, step[0].pid, step[0].key)
                     self._credit = min(self._credit + size, _MOST_CREDIT)
-                elif self._spans is None:
+                elif self._ranges is None:
                     self._put_bare(stack, size)
                 else:
                     ahead: int64_t = min(size, (total - first - count - size) // 2)
-                    self._put_named(stack, size, step[3], step[4], ahead)
+                    self._put_named(stack, size, step[0].pid, step[0].key, ahead)
                 if self._used > _OUTPUT_SIZE:
                     self._flush()
-            step += 5
-        self._put(bytearray_start(text) + done, step[0] - done)
+            step += 1
+        self._put(bytearray_start(text) + done, used - done)
         self._flush()
 
     @cython.cfunc
@@ -268,28 +270,29 @@ class StackWriter:
         key: uint64_t,
         ahead: int64_t,
     ) -> cython.int:
-        """Prefetches the spans of the entries `ahead` further on, and the hints beyond those."""
-        spans, digits, tails, lead = self._spans, self._digits.start, self._tails.start, self._lead
+        """Prefetches the ranges of the entries `ahead` further on, and the hints beyond those."""
+        ranges, lead = self._ranges, self._lead
+        digits, tails = self._digits.start, self._tails.start
         out, entry = self._output.start + self._used, stack + count
-        if len(spans.retired):
-            spans.retired.clear()
-        later = spans.hinted(key, stack[count - 1].target)
+        if len(ranges.retired):
+            ranges.retired.clear()
+        later = ranges.hinted(key, stack[count - 1].target)
         while entry != stack:
             entry += -1
-            prefetch(spans.hint(key, entry[2 * ahead].source))
-            span = spans.hinted(key, entry[ahead].source)
-            prefetch(span)
-            prefetch(_texts(span) + 48)
+            prefetch(ranges.hint(key, entry[2 * ahead].source))
+            range_ = ranges.hinted(key, entry[ahead].source)
+            prefetch(range_)
+            prefetch(_texts(range_) + 48)
             source, target = entry[0].source, entry[0].target
-            span = _find(spans, pid, key, source)
+            range_ = _find(ranges, pid, key, source)
             out[0] = ord(" ")
-            out = _put_name(self, out + lead, span, source, digits)
+            out = _put_name(self, out + lead, range_, source, digits)
             out[0] = ord("/")
-            # The code ran straight on from the target to the later branch.
+            # The code fell through from the target to the later branch.
             if not _covers(later, key, target):
-                later = _find(spans, pid, key, target)
+                later = _find(ranges, pid, key, target)
             out = _put_name(self, out + 1, later, target, digits)
-            out, later = _put_tail(out, entry[0].flags, tails), span
+            out, later = _put_tail(out, entry[0].flags, tails), range_
         self._used = out - self._output.start
         return 0
 
@@ -335,7 +338,7 @@ class StackWriter:
         slot: cython.pointer[uint64_t],
     ) -> cython.int:
         start, flushes = self._used, self._flushes
-        if self._spans is None:
+        if self._ranges is None:
             self._put_bare(entry, 1)
         else:
             self._put_named(entry, 1, pid, key, 0)
@@ -350,15 +353,15 @@ class StackWriter:
 
     @cython.cfunc
     def put_long_name(
-        self, out: cython.p_char, span: cython.pointer[AddressRange], address: uint64_t
+        self, out: cython.p_char, range_: cython.pointer[AddressRange], address: uint64_t
     ) -> cython.p_char:
         self._used = out - self._output.start
-        self._put(_texts(span), span[0].before)
-        if span[0].shown:
+        self._put(_texts(range_), range_[0].before)
+        if range_[0].shown:
             out = self._output.start + self._used
-            self._used += _put_hex(out, address - span[0].base, self._digits.start) - out
-        if span[0].after:
-            self._put(_texts(span) + span[0].before, span[0].after)
+            self._used += _put_hex(out, address - range_[0].base, self._digits.start) - out
+        if range_[0].after:
+            self._put(_texts(range_) + range_[0].before, range_[0].after)
         return self._output.start + self._used
 
 
@@ -366,10 +369,10 @@ class StackWriter:
 @cython.cfunc
 @cython.inline
 def _find(
-    spans: _Ranges, pid: uint64_t, key: uint64_t, address: uint64_t
+    ranges: _Ranges, pid: uint64_t, key: uint64_t, address: uint64_t
 ) -> cython.pointer[AddressRange]:
-    span = spans.hinted(key, address)
-    return span if _covers(span, key, address) else spans.search(pid, key, address)
+    range_ = ranges.hinted(key, address)
+    return range_ if _covers(range_, key, address) else ranges.search(pid, key, address)
 
 
 @cython.cfunc
@@ -377,15 +380,15 @@ def _find(
 def _put_name(
     writer: StackWriter,
     out: cython.p_char,
-    span: cython.pointer[AddressRange],
+    range_: cython.pointer[AddressRange],
     address: uint64_t,
     digits: cython.p_char,
 ) -> cython.p_char:
-    before, after, shown = span[0].before, span[0].after, span[0].shown
+    before, after, shown = range_[0].before, range_[0].after, range_[0].shown
     if before | after > 63:
-        return writer.put_long_name(out, span, address)
-    number: uint64_t = address - span[0].base & shown
-    memcpy(out, _texts(span), 64)
+        return writer.put_long_name(out, range_, address)
+    number: uint64_t = address - range_[0].base & shown
+    memcpy(out, _texts(range_), 64)
     out += before
     if number >> 16:
         out = _put_hex(out, number, digits)
@@ -394,7 +397,7 @@ def _put_name(
         memcpy(out, digits + 4 * number + (4 - size), 4)
         out += size & shown
     if after:
-        memcpy(out, _texts(span) + before, 64)
+        memcpy(out, _texts(range_) + before, 64)
     return out + after
 
 
@@ -408,15 +411,15 @@ def _words(start: cython.p_char) -> cython.pointer[uint64_t]:
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def _texts(span: cython.pointer[AddressRange]) -> cython.p_char:
-    return cython.cast(cython.p_char, span + 1)
+def _texts(range_: cython.pointer[AddressRange]) -> cython.p_char:
+    return cython.cast(cython.p_char, range_ + 1)
 
 
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def _covers(span: cython.pointer[AddressRange], key: uint64_t, address: uint64_t) -> cython.bint:
-    return span[0].key == key and address - span[0].first <= span[0].extent
+def _covers(range_: cython.pointer[AddressRange], key: uint64_t, address: uint64_t) -> cython.bint:
+    return range_[0].key == key and address - range_[0].first <= range_[0].extent
 
 
 @cython.cfunc

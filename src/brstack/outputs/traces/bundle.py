@@ -133,7 +133,7 @@ class _BundleWriter:
         thread.flush(_WRITE_SIZE)
 
     def _process(self, steps: ExecutedPiece) -> _BundledProcess:
-        pid, table = steps.piece.pid, self._execution.book.table(steps.piece.pid)
+        pid, table = steps.piece.pid, self._execution.images.table(steps.piece.pid)
         known, version = self._current.get(pid), (table.key, len(table.changes))
         if known and known.version == version:
             return known

@@ -1,6 +1,6 @@
 """Prints a thread's call tree, as LLDB's `thread trace dump function-calls` does."""
 
-from brstack.execution.calls import CallStacks, Changes
+from brstack.execution.calls import CallStacks, StackChanges
 from brstack.execution.replay import Execution
 from brstack.outputs.traces.changes import TreeLines
 from brstack.outputs.traces.insns import Write, heading
@@ -15,7 +15,7 @@ def print_calls(execution: Execution, write: Write, deepest: int = 2**63) -> Non
         if not has_heading:
             has_heading = True
             write(heading(execution, item.tid))
-        if isinstance(item, Changes):
+        if isinstance(item, StackChanges):
             names += ("`".join(label).encode() for label in stacks.labels[len(names) :])
             instruction = item.instruction
             write(lines.spell(item.changes))

@@ -1,5 +1,5 @@
 # cython: boundscheck=False
-"""Spells one thread's changes of call stack: as the lines of a tree, or as Perfetto's packets."""
+"""Formats the changes to a thread's call stack, as the lines of a tree or Perfetto's packets."""
 
 from collections.abc import Callable
 
@@ -62,7 +62,10 @@ class _Text:
 @cython.final
 @cython.cclass
 class TreeLines:
-    """A line for each stretch of instructions in one frame. Frames beyond `deepest` are folded."""
+    """Formats one thread's call tree, for `calls`.
+
+    A line for each stretch of instructions in one frame. Frames beyond `deepest` are folded.
+    """
 
     _text: _Text
     _names: list[bytes]
@@ -115,7 +118,9 @@ class TreeLines:
 @cython.final
 @cython.cclass
 class SlicePackets:
-    """A packet is its timestamp, then `ending`, or what `beginning` gives for a label.
+    """Encodes the start and end of each of one thread's calls, for Perfetto.
+
+    A packet is its timestamp, then `ending`, or what `beginning` gives for a label.
 
     `beginning` is told whether the label is new, since only then must it hold the name.
     """

@@ -39,7 +39,7 @@ def print_addresses(execution: Execution, write: Write) -> None:
 
 
 def heading(execution: Execution, tid: int) -> bytes:
-    return f"thread {tid} ({printable(execution.book.spaces.comm(tid))})\n".encode()
+    return f"thread {tid} ({printable(execution.images.spaces.comm(tid))})\n".encode()
 
 
 def print_listing(execution: Execution, write: Write, source_lines: bool = False) -> None:

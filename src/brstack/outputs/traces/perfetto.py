@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from brstack.execution.calls import CallStacks, Changes
+from brstack.execution.calls import CallStacks, StackChanges
 from brstack.execution.replay import Execution
 from brstack.model.errors import UsageError
 from brstack.model.events import TraceError
@@ -49,7 +49,10 @@ class _Thread:
 
 
 class Timeline:
-    """With no `axis`, it is time if the trace has timestamps. One instruction shows as 1 ns."""
+    """Writes an execution's calls as a Perfetto trace.
+
+    With no `axis`, it is time if the trace has timestamps. One instruction shows as 1 ns.
+    """
 
     def __init__(
         self, execution: Execution, write: Callable[[bytes], object], axis: Axis | None = None
@@ -57,7 +60,7 @@ class Timeline:
         self.axis = axis
         self.slices = 0
         self._spaces, self._stacks, self._write = (
-            execution.book.spaces,
+            execution.images.spaces,
             CallStacks(execution),
             write,
         )
@@ -65,7 +68,7 @@ class Timeline:
 
     def write_all(self, most_slices: int = MOST_SLICES) -> None:
         for item in self._stacks:
-            if isinstance(item, Changes):
+            if isinstance(item, StackChanges):
                 self._add(item)
             elif item.tid in self._threads:
                 self._mark(item)
@@ -77,7 +80,7 @@ class Timeline:
         for tid, thread in self._threads.items():
             self._write(thread.packets.finish(thread.moment) + self._track(tid, thread))
 
-    def _add(self, item: Changes) -> None:
+    def _add(self, item: StackChanges) -> None:
         self.axis = self.axis or ("time" if item.time else "instructions")
         if self.axis == "time" and not item.time and not self._threads:
             raise UsageError("this trace has no timestamps: use --axis instructions")

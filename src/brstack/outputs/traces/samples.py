@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from brstack.execution.replay import Choice
+from brstack.execution.replay import ThreadChoice
 from brstack.formats.perf_data.writer import Writer
 from brstack.model.description import Description
 from brstack.model.errors import BrstackError, UsageError
@@ -19,7 +19,7 @@ def write_samples(
     events: Iterable[Event],
     description: Description,
     output: str,
-    choice: Choice,
+    choice: ThreadChoice,
     period: int | None,
     depth: int | None,
 ) -> int:
@@ -43,7 +43,9 @@ def write_samples(
     return writer.samples
 
 
-def _chosen(events: Iterable[Event], description: Description, choice: Choice) -> Iterator[Event]:
+def _chosen(
+    events: Iterable[Event], description: Description, choice: ThreadChoice
+) -> Iterator[Event]:
     cutter = Cutter()
     for event in events:
         if isinstance(event, RunBatch):

@@ -1,0 +1,5 @@
+class TreeNode:
+    parent: int
+    label: int
+    weight: int
+    depth: int

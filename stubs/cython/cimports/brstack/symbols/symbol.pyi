@@ -1,0 +1,5 @@
+class Symbol:
+    start: int
+    size: int
+    name: int
+    rank: int
