@@ -16,6 +16,7 @@ from brstack.profile.counts import Profile, sum_profiles
 from brstack.profile.inputs import Input, Problem, expand, explain, select
 from brstack.profile.merged_file import MergedProfile, encode, is_profile_file, read_profile_file
 from brstack.util import progress
+from brstack.util.libraries import needs_library
 from brstack.util.workers import fork_map, usable_cores
 
 # A task sums this much input, at most, before it reports. Less is lost if its worker dies, and
@@ -116,10 +117,8 @@ def _in_forks(inputs: list[Input], workers: int) -> Iterator[_Sum]:
 def _on_cluster(inputs: list[Input], address: str) -> Iterator[_Sum]:
     from concurrent.futures import CancelledError, Future
 
-    try:
+    with needs_library("distributed", "--scheduler"):
         from distributed import Client, KilledWorker
-    except ImportError:
-        raise UsageError("--scheduler needs Dask: pip install 'brstack[cluster]'") from None
     try:
         client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
