@@ -1,4 +1,4 @@
-"""`--kernel`: each test boots one of Debian's kernels."""
+"""`--kernel`: each test boots one of Debian's kernels, under the installed QEMU and QEMU 10."""
 
 import os
 import re
@@ -14,6 +14,43 @@ from support.foreign import cross_compile, disassembly, kernel, named_branches, 
 from support.tools import BRSTACK, brstack, from_environment, needs_x86_64, reference_perf, run
 
 import brstack as api
+
+
+@pytest.fixture(autouse=True, params=["installed", "qemu-10"])
+def qemu_version(request, monkeypatch):
+    if request.param == "qemu-10":
+        folder = from_environment("BRSTACK_QEMU_10", "a folder of QEMU 10 (see .ci/guests)")
+        monkeypatch.setenv("PATH", folder, prepend=os.pathsep)
+
+
+# Runs four times, at random addresses, and each time maps one library twice.
+SHARING = """
+    #include <dlfcn.h>
+    __attribute__((noipa)) near() {}
+    main(int count, char **words) {
+        int (*far[2])() = {dlsym(dlopen(words[1], RTLD_NOW), "far")};
+        far[1] = dlsym(dlmopen(LM_ID_NEWLM, words[1], RTLD_NOW), "far");
+        for (int n = 0; n < 100; n++) near(), far[n & 1]();
+        if (++words[2][0] < '4' && !fork()) execv(words[0], words);
+        wait(0);
+    }"""
+
+
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
+def test_code_at_other_addresses_in_later_processes_keeps_its_names(machine, tmp_path):
+    source = "static __attribute__((noipa)) inner() {} far() { inner(); }"
+    library = cross_compile(tmp_path, machine, source, "-shared", "-fPIC", name="libfar.so")
+    program, data = cross_compile(tmp_path, machine, SHARING, "-D_GNU_SOURCE"), tmp_path / "data"
+    api.record([program, library, "0"], data, kernel=kernel(machine), period=32, branch_filter="u")
+    calls, unplaced = Counter(), 0
+    with api.open(data) as recording:
+        for sample in recording:
+            for branch in sample.branches:
+                dso, name, offset = recording.locate(sample.pid, branch.target)
+                unplaced += dso is None
+                calls[name, branch.target] += name in ("near", "inner") and not offset
+    found = Counter((name, count) for (name, _), count in (+calls).items())
+    assert (found, unplaced) == ({("near", 100): 4, ("inner", 50): 8}, 0)
 
 
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64", "ppc64le"])
@@ -94,7 +131,16 @@ def test_the_guest_has_its_streams_and_copies_but_no_network_or_host_files(tmp_p
     big = "".join(f"{n}\n" for n in range(200_000))
     env = os.environ | {"WORD": "a word"}
     done = brstack(
-        "record", "-q", *options, "sh", "-c", script, input=big, check=False, cwd=tmp_path, env=env
+        "record",
+        "-qc99",
+        *options,
+        "sh",
+        "-c",
+        script,
+        input=big,
+        check=False,
+        cwd=tmp_path,
+        env=env,
     )
     assert (done.returncode, done.stdout) == (9, f"the host's\n{big}")
     assert done.stderr == "a word folder made /sys/class/net/lo\n"
@@ -174,6 +220,7 @@ def test_a_wrong_image_or_a_missing_piece_is_refused(tmp_path):
 
 
 @needs_x86_64
+@pytest.mark.parametrize("qemu_version", ["qemu-10"], indirect=True)
 def test_linuxs_own_test_passes_with_only_the_arm64_part_skipped():
     script = from_environment("BRSTACK_UPSTREAM_TEST", "a runner of Linux's test_brstack.sh")
     env = os.environ | {"BRSTACK": BRSTACK, "KERNEL_FLAGS": f"--kernel {kernel('x86_64')}"}

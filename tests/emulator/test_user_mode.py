@@ -33,14 +33,19 @@ def single_steps(qemu, program, folder, env):
     return [int(pc, 16) for pc in re.findall(r"\[\w+/(\w+)/", log.read_text())]
 
 
-@pytest.mark.parametrize("machine", [*TRIPLETS, "a newer QEMU"])
-def test_the_branches_are_those_of_single_stepping(machine, tmp_path):
-    if machine in TRIPLETS:
-        qemu = tool(f"qemu-{machine}")
+@pytest.fixture(params=[*TRIPLETS, "a newer QEMU"])
+def emulated(request):
+    """A processor, its QEMU, and an environment that chooses that."""
+    if request.param in TRIPLETS:
+        machine, qemu = request.param, tool(f"qemu-{request.param}")
     else:
-        machine, qemu = "aarch64", from_environment("BRSTACK_NEW_QEMU", "qemu-aarch64 9 or 10")
+        machine, qemu = "aarch64", from_environment("BRSTACK_NEW_QEMU", "qemu-aarch64 9 or later")
+    return machine, qemu, {"BRSTACK_QEMU": qemu, "PATH": os.environ["PATH"]}
+
+
+def test_the_branches_are_those_of_single_stepping(emulated, tmp_path):
+    machine, qemu, env = emulated
     program, data = cross_compile(tmp_path, machine, "mixed.c", "-static"), tmp_path / "data"
-    env = {"BRSTACK_QEMU": qemu, "PATH": os.environ["PATH"]}
     code, steps = disassembly(machine, program), single_steps(qemu, program, tmp_path, env)
     # x86's `rep` instructions are logged once for each repetition.
     steps = [at for at, after in pairwise([*steps, 0]) if at != after]
@@ -243,6 +248,78 @@ def test_a_crash_gives_its_status_and_every_branch_before_it(tmp_path):
     )
     assert (result.status, result.engine) == (128 + signal.SIGSEGV, "emulator")
     assert list(named_branches(result.path))[-1][2:] == ("main", "crash", "CALL")
+
+
+CRASH = """
+    #include <setjmp.h>
+    #include <signal.h>
+    sigjmp_buf again;
+    volatile int before, after;
+    __attribute__((noipa)) crash(volatile int *p) { before++; *p = 1; after++; }
+    on_fault() { siglongjmp(again, 1); }
+    main() {
+        signal(SIGSEGV, on_fault);
+        if (!sigsetjmp(again, 1)) crash(0);
+        signal(SIGSEGV, SIG_DFL);
+        crash(0);
+    }"""
+
+
+def test_a_trace_goes_up_to_the_instruction_that_faults(emulated, tmp_path, monkeypatch):
+    machine, qemu, env = emulated
+    monkeypatch.chdir(tmp_path)
+    program = cross_compile(tmp_path, machine, CRASH, "-static")
+    steps = single_steps(qemu, program, tmp_path, env)
+    brstack("trace", "--engine", "emulator", program, check=False, env=env)
+    ours = [int(at, 16) for at in brstack("insns", "--raw").stdout.split()]
+    # QEMU logs the instruction that faults too, though that does not complete.
+    expected = [at for at, after in pairwise([*steps, 0]) if at not in (after, steps[-1])]
+    assert steps.count(steps[-1]) == 2
+    assert ours == expected
+
+
+HANDLER_AS_FUNCTION = """
+    #include <signal.h>
+    volatile int calls;
+    __attribute__((noipa)) void handler(int number) { calls++; }
+    void (*volatile pointer)(int) = handler;
+    main() {
+        sigset_t all;
+        sigfillset(&all);
+        pointer(0);
+        signal(SIGUSR1, handler), signal(SIGSEGV, handler);
+        for (int n = 0; n < 10; n++) pointer(0), raise(SIGUSR1), handler(0);
+        sigprocmask(SIG_BLOCK, &all, 0), pointer(0);
+    }"""
+
+
+def test_a_call_of_a_signal_handler_is_a_call_and_a_signal_is_not(emulated, tmp_path):
+    machine, _, env = emulated
+    program, data = cross_compile(tmp_path, machine, HANDLER_AS_FUNCTION), tmp_path / "data"
+    brstack("record", *EVERY_BRANCH, "-o", data, program, env=env)
+    entries = Counter(entry[2:] for entry in named_branches(data))
+    into = {entry[::2]: count for entry, count in entries.items() if entry[1] == "handler"}
+    assert into == {("main", "IND_CALL"): 12, ("main", "CALL"): 10}
+    assert sum(count for entry, count in entries.items() if entry[0] == "handler") == 32
+
+
+def test_a_program_that_is_started_natively_inherits_no_blocked_signal(tmp_path):
+    source = 'main() { execl("/bin/grep", "grep", "SigBlk", "/proc/self/status", 0); }'
+    program = cross_compile(tmp_path, "riscv64", source)
+    assert int(brstack("record", program, cwd=tmp_path).stdout.split()[1], 16) == 0
+
+
+def test_doctor_tries_whether_qemu_loads_the_plug_in(tmp_path, monkeypatch):
+    # As the QEMU of Debian 13 and Ubuntu 24.04 answers.
+    (tmp_path / "qemu-aarch64").write_text(
+        "#!/bin/sh\necho qemu: unknown option plugin >&2; exit 1"
+    )
+    (tmp_path / "qemu-aarch64").chmod(0o755)
+    tool("qemu-riscv64")
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    found = {finding.subject: finding for finding in api.doctor() if finding.area == "emulator"}
+    assert found["riscv64 programs"].works and not found["aarch64 programs"].works
+    assert re.search("unknown option plugin.*conda-forge", found["aarch64 programs"].detail)
 
 
 def test_a_child_that_outlasts_the_command_finishes_recorded(tmp_path):

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from brstack.api.open import Recording
@@ -13,7 +14,8 @@ from brstack.engines import hardware
 from brstack.engines.choose import checked_engine
 from brstack.engines.common.request import Request
 from brstack.engines.emulator.guest.boards import BOARDS
-from brstack.engines.emulator.targets import TARGETS, find_qemu
+from brstack.engines.emulator.qemu import user_qemu
+from brstack.engines.emulator.targets import TARGETS
 from brstack.engines.software.tracing.permission import attach_obstacle
 from brstack.model.errors import BrstackError, UnsupportedError
 from brstack.model.filters import KINDS, BranchFilter
@@ -75,11 +77,11 @@ def _software() -> Iterator[Finding]:
 
 
 def _emulator() -> Iterator[Finding]:
-    wanted = [(f"{name} programs", f"qemu-{name}", "qemu-user") for name in TARGETS]
-    wanted += [(f"{name} --kernel", board.qemu, board.package) for name, board in BOARDS.items()]
-    for subject, qemu, package in wanted:
+    wanted = {f"{name} programs": partial(user_qemu, name) for name in TARGETS}
+    wanted |= {f"{name} --kernel": partial(board.find_qemu) for name, board in BOARDS.items()}
+    for subject, find_qemu in wanted.items():
         try:
-            yield Finding("emulator", subject, True, find_qemu(qemu, package))
+            yield Finding("emulator", subject, True, find_qemu().path)
         except UnsupportedError as error:
             yield Finding("emulator", subject, False, str(error))
 

@@ -10,7 +10,7 @@ import cython
 from cython.cimports.brstack.engines.emulator.block import Block
 from cython.cimports.brstack.engines.hardware.atomic import ACQUIRE, RELEASE, load, store
 from cython.cimports.brstack.model.layout import Entry, Header, WritableBytes
-from cython.cimports.libc.stdint import uint8_t, uint32_t, uint64_t
+from cython.cimports.libc.stdint import uint32_t, uint64_t
 
 from brstack.model.branch import PRIVILEGE_SHIFT, Privilege
 from brstack.model.filters import BranchFilter
@@ -63,10 +63,6 @@ class Scene:
     period: uint64_t
     unwanted: uint64_t
     storage: bytearray
-    # Each signal handler's address, and whether its signal comes from a fault.
-    handlers: dict[int, bool]
-    # Nonzero at the low 16 bits of each handler's address.
-    may_handle: bytearray
 
     def __init__(
         self, heap: memoryview, levels: int, hides_user: bool, period: int, unwanted: int
@@ -74,11 +70,6 @@ class Scene:
         self.period, self.unwanted = period, unwanted
         self.heap, self.levels, self.hides_user = heap, levels, hides_user
         self.storage = bytearray(_CAPACITY * ENTRY.size)
-        self.handlers, self.may_handle = {}, bytearray(1 << 16)
-
-    def add_handler(self, address: int, is_for_faults: bool) -> None:
-        self.handlers[address] = is_for_faults or self.handlers.get(address, False)
-        self.may_handle[address & 0xFFFF] = 1
 
 
 @cython.final
@@ -97,7 +88,6 @@ class Follower:
     _header: cython.pointer[Header]
     _run_flags: uint64_t
     _heap: cython.pointer[Block]
-    _may_handle: cython.pointer[uint8_t]
     _entries: cython.pointer[Entry]
     _count: cython.Py_ssize_t
     # How far into a period this run began, and how many branches it left out before its entries.
@@ -127,9 +117,6 @@ class Follower:
             cython.pointer[Entry], cython.cast(cython.p_char, scene.storage)
         )
         self._heap = cython.cast(cython.pointer[Block], cython.address(scene.heap[0]))
-        self._may_handle = cython.cast(
-            cython.pointer[uint8_t], cython.cast(cython.p_char, scene.may_handle)
-        )
         self._interrupted = []
 
     def read(self, ring: WritableBytes, at: cython.Py_ssize_t, end: cython.Py_ssize_t) -> int:
@@ -168,6 +155,23 @@ class Follower:
         """The kernel has turned to another thread."""
         if self._scene.levels & _KERNEL:
             self.stop()
+
+    def reached(self, offset: uint64_t) -> None:
+        """The present block is known to have run up to the instruction at this offset."""
+        if self._block.level and offset < self._block.size:
+            self._block.start += offset
+            self._block.size -= offset
+            self._block.enters_kernel &= self._block.start == self._block.last
+
+    def enter_handler(self, is_fault: bool) -> None:
+        """A signal's handler comes next. The rest of the block counts only if that returns."""
+        block: Block = self._block if self._block.level else self._left
+        if block.enters_kernel:
+            block.level = 0
+        saved: bytes = cython.cast(cython.p_char, cython.address(block))[: cython.sizeof(Block)]
+        self._interrupted.append((saved, is_fault))
+        del self._interrupted[:-_DEEPEST_SIGNALS]
+        self.stop()
 
     def return_from_signal(self) -> None:
         self.stop()
@@ -218,7 +222,7 @@ class Follower:
         count: uint64_t = 0
         while at < end and not words[at] >> 26:
             following: cython.pointer[Block] = heap + words[at]
-            if not _is_plain(block, following, self._may_handle):
+            if not _is_plain(block, following):
                 break
             count += (following[0].start != block[0].fall) & block[0].is_counted
             block = following
@@ -238,7 +242,7 @@ class Follower:
         entry: cython.pointer[Entry] = self._entries + self._count
         while at < end and not words[at] >> 26:
             following: cython.pointer[Block] = heap + words[at]
-            if not _is_plain(block, following, self._may_handle):
+            if not _is_plain(block, following):
                 break
             address: uint64_t = following[0].start
             is_taken: uint64_t = (address != block[0].fall) & block[0].is_counted
@@ -257,31 +261,13 @@ class Follower:
     @cython.cfunc
     def _step(self, word: uint32_t) -> cython.void:
         following: cython.pointer[Block] = self._heap + (word & 0x3FFFFFF)
-        address: uint64_t = following[0].start
         if not word:  # the heap is full
             self.stop()
             return
         if not following[0].level:
             self._decode(word & 0x3FFFFFF)
-            address = following[0].start
-        if address in self._scene.handlers and not _leads_to(self._block, address):
-            self._enter_handler(address)
-        else:
-            self._go(address)
+        self._go(following[0].start)
         self._block = following[0]
-
-    @cython.cfunc
-    def _enter_handler(self, address: uint64_t) -> cython.void:
-        """The interrupted block counts as not begun, until the handler returns to it."""
-        block: Block = self._block if self._block.level else self._left
-        is_fault: bool = self._scene.handlers[address]
-        if block.enters_kernel:
-            block.level = 0
-        saved: bytes = cython.cast(cython.p_char, cython.address(block))[: cython.sizeof(Block)]
-        self._interrupted.append((saved, is_fault))
-        del self._interrupted[:-_DEEPEST_SIGNALS]
-        self.stop()
-        self._begin_run(address)
 
     @cython.cfunc
     def _go(self, address: uint64_t) -> cython.void:
@@ -308,7 +294,7 @@ class Follower:
         block: Block = self._left
         self._left.level = 0
         if block.level and self._left_by_fault and address - block.start < block.size:
-            self._begin_run(block.start)
+            self._begin_run(address)
         elif _leads_to(block, address) or (
             block.level and block.is_indirect and not self._left_by_fault
         ):
@@ -388,14 +374,10 @@ def _leads_to(block: Block, address: uint64_t) -> cython.bint:
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def _is_plain(
-    block: cython.pointer[Block],
-    following: cython.pointer[Block],
-    may_handle: cython.pointer[uint8_t],
-) -> cython.bint:
+def _is_plain(block: cython.pointer[Block], following: cython.pointer[Block]) -> cython.bint:
     """Whether the following block is known, and is one that this block can lead to."""
     address: uint64_t = following[0].start
-    if following[0].level != block[0].level or may_handle[address & 0xFFFF]:
+    if following[0].level != block[0].level:
         return False
     if_direct: uint64_t = cython.cast(uint64_t, block[0].is_indirect) - 1
     return min(address ^ block[0].fall, (address ^ block[0].target) & if_direct) == 0

@@ -8,9 +8,8 @@ import fcntl
 import mmap
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import IntEnum
-from importlib.machinery import EXTENSION_SUFFIXES
 
 from brstack.engines.common import libc
 from brstack.engines.emulator.follow import acquire, release, skip_blocks
@@ -21,9 +20,8 @@ CELL = 64
 MOST_THREADS = 2048
 
 _ROLES = 14 * 8
-_HANDLERS, _MOST_HANDLERS = _ROLES + 512 * 8, 1024
 _RINGS, _RING_SIZE = 1 << 16, 384
-_HEAD, _TAIL = 128, 256
+_HEAD, _PROGRESS, _TAIL = 128, 144, 256
 _WORDS = _RINGS + MOST_THREADS * _RING_SIZE
 _HEAP = _WORDS + MOST_THREADS * RING_WORDS * 4
 _SIZE = _HEAP + (CELL << 26)
@@ -40,16 +38,19 @@ class Word(IntEnum):
     OVERFLOWED = 16
     RINGS_CLAIMED = 24
     RINGS_USED = 32
-    HANDLERS_USED = 48
+    IS_TRACE = 48
     GUEST_RING = 56
 
 
 class Message(IntEnum):
+    """What the plug-in can put in a ring between two blocks."""
+
     CALL = 0
     RETURN = 1
     QEMU_LOG = 2
     GUEST_RECORDS = 3
     NEXT_PROGRAM = 4
+    SIGNAL = 5
 
 
 class Role(IntEnum):
@@ -63,7 +64,7 @@ class Role(IntEnum):
 
 
 class Ring:
-    """`tail` counts the words that have been read."""
+    """One thread's queue of executed blocks and messages. `tail` counts the words read so far."""
 
     def __init__(self, memory: memoryview, index: int) -> None:
         self._control = memory[_RINGS + index * _RING_SIZE :][:_RING_SIZE]
@@ -77,6 +78,11 @@ class Ring:
     @property
     def head(self) -> int:
         return acquire(self._control, _HEAD)
+
+    @property
+    def progress(self) -> int:
+        """In a trace, the offset in the thread's latest block of the last instruction it began."""
+        return acquire(self._control, _PROGRESS)
 
     @property
     def has_ended(self) -> bool:
@@ -131,12 +137,14 @@ class SharedFile:
 
 
 class Log:
+    """The recorder's view of the memory that it shares with the plug-in in every QEMU process."""
+
     def __init__(self) -> None:
         self._file = SharedFile("brstack", _SIZE)
-        self._memory = self._file.memory
+        self._memory, self.path = self._file.memory, self._file.path
         self.heap = self._memory[_HEAP:]
         self._reading: set[int] = set()
-        self._rings_seen = self._handlers_seen = 0
+        self._rings_seen = 0
         self[Word.RECORDER] = os.getpid()
 
     def __getitem__(self, offset: int) -> int:
@@ -144,12 +152,6 @@ class Log:
 
     def __setitem__(self, offset: int, value: int) -> None:
         release(self._memory, offset, value)
-
-    def plugin_option(self, **files: SharedFile) -> str:
-        """The value of QEMU's `-plugin`."""
-        plugin = os.path.join(os.path.dirname(__file__), f"plugin{EXTENSION_SUFFIXES[0]}")
-        settings = (f"{name}={file.path}" for name, file in {"log": self._file, **files}.items())
-        return ",".join((f"file={plugin.replace(',', ',,')}", *settings))
 
     def set_role(self, system_call: int, role: Role) -> None:
         self[_ROLES + 8 * system_call] = role
@@ -179,12 +181,3 @@ class Log:
     def free(self, ring: Ring) -> None:
         self._reading.remove(ring.index)
         ring.free()
-
-    def new_handlers(self) -> Iterator[tuple[int, bytes]]:
-        """Each signal, and in the guest's byte order its handler and the word that points to."""
-        while self._handlers_seen < min(self[Word.HANDLERS_USED], _MOST_HANDLERS):
-            at = _HANDLERS + 24 * self._handlers_seen
-            if not self[at]:
-                break
-            self._handlers_seen += 1
-            yield self[at], bytes(self._memory[at + 8 : at + 24])

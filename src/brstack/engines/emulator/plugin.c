@@ -1,6 +1,6 @@
 /* A QEMU plug-in that passes the executed blocks to brstack through shared memory.
  *
- * It interprets none of them. log.py describes the memory from the reader's side.
+ * It decodes no instructions. log.py describes the memory from the reader's side.
  * Distributions ship no header for the plug-in interface, so the part in use is declared here.
  */
 #define _GNU_SOURCE
@@ -22,22 +22,27 @@
 #include <unistd.h>
 
 #define EXPORTED __attribute__((visibility("default")))
+#define WEAK __attribute__((weak))
 #define LOAD(word) __atomic_load_n(&(word), __ATOMIC_ACQUIRE)
 #define STORE(word, value) __atomic_store_n(&(word), value, __ATOMIC_RELEASE)
 #define ADD(word, value) __atomic_fetch_add(&(word), value, __ATOMIC_ACQ_REL)
 
 typedef uint64_t u64;
 
-/* QEMU's interface, versions 1 to 6. */
+/* QEMU's interface, versions 1 to 7.
+ *
+ * Version 7 gives every callback a last argument of user data, and no longer the plug-in's id.
+ * Earlier versions ignore that data when it is registered. */
 
 struct qemu_info { const char *target; int oldest, version; bool is_system; };
 typedef void executed_fn(unsigned cpu, void *data);
-typedef void call_fn(u64 id, unsigned cpu, int64_t number, u64, u64, u64, u64, u64, u64, u64, u64);
-void qemu_plugin_register_vcpu_tb_trans_cb(u64 id, void (*)(u64 id, void *tb));
+enum { NO_REGISTERS, READS_REGISTERS };
+void qemu_plugin_register_vcpu_tb_trans_cb(u64 id, void *callback, void *data);
 void qemu_plugin_register_vcpu_tb_exec_cb(void *tb, executed_fn *, int flags, void *data);
-void qemu_plugin_register_vcpu_syscall_cb(u64 id, call_fn *);
-void qemu_plugin_register_vcpu_syscall_ret_cb(u64 id, void (*)(u64, unsigned, int64_t, int64_t));
-void qemu_plugin_reset(u64 id, void (*)(u64 id));
+void qemu_plugin_register_vcpu_insn_exec_cb(void *insn, executed_fn *, int flags, void *data);
+void qemu_plugin_register_vcpu_syscall_cb(u64 id, void *callback, void *data);
+void qemu_plugin_register_vcpu_syscall_ret_cb(u64 id, void *callback, void *data);
+void qemu_plugin_reset(u64 id, void (*callback)(void), void *data);
 size_t qemu_plugin_tb_n_insns(void *tb);
 void *qemu_plugin_tb_get_insn(void *tb, size_t index);
 u64 qemu_plugin_insn_vaddr(void *insn);
@@ -45,38 +50,51 @@ char *qemu_plugin_insn_haddr(void *insn);
 size_t qemu_plugin_insn_size(void *insn);
 /* Before version 3 this takes only the instruction, and returns its bytes. */
 void *qemu_plugin_insn_data(void *insn, void *copy, size_t size);
-/* Came with version 2. */
-int qemu_plugin_num_vcpus(void) __attribute__((weak));
+
+/* Registers came with version 2, and are passed in GLib's arrays. */
+struct array { char *data; unsigned length; };
+struct register_description { void *handle; const char *name; };
+WEAK struct array *qemu_plugin_get_registers(void);
+WEAK void qemu_plugin_read_register(void *handle, struct array *value);
+WEAK struct array *g_byte_array_new(void);
+WEAK unsigned g_array_get_element_size(struct array *);
 
 EXPORTED int qemu_plugin_version;
+#define FOR_VERSION(callback) (version < 7 ? (void *)callback##_with_id : (void *)callback)
 
 static char **qemu_words;
+static int plugin_word;
 
-/* QEMU 9 refuses version 1, and QEMU 8 any later one. Both look before calling us. */
+/* QEMU looks at the version before it calls us or tells its own, so qemu.py finds one by trial. */
 __attribute__((constructor)) static void choose_version(int count, char **words)
 {
     qemu_words = words;
-    qemu_plugin_version = qemu_plugin_num_vcpus ? 2 : 1;
+    while (plugin_word < count - 1 && strcmp(words[plugin_word], "-plugin"))
+        plugin_word++;
+    char *setting = plugin_word < count - 1 ? strstr(words[plugin_word + 1], ",version=") : NULL;
+    qemu_plugin_version = setting ? atoi(strchr(setting, '=') + 1) : 0;
 }
 
 /* The shared memory. */
 
 enum { RINGS = 2048, RING_WORDS = 1 << 20, CELL = 64, HANDLERS = 1024, CALLS = 512 };
 enum { FREE, CLAIMED, LIVE, ENDED };
-enum { CALL, RETURN, QEMU_LOG, GUEST_RECORDS, NEXT_PROGRAM };
+enum { CALL, RETURN, QEMU_LOG, GUEST_RECORDS, NEXT_PROGRAM, SIGNAL };
 enum { IGNORED, REPORTED, UNMAPS, MAPS, SETS_HANDLER, EXECS };
 
 struct ring {
     u64 state, serial, pid, tid, parent_pid, parent_tid;
     _Alignas(128) u64 head;
     u64 limit;
+    /* In a trace: how far into its latest block the thread has begun an instruction. */
+    u64 progress;
     _Alignas(128) u64 tail;
 };
 
-/* A translated block, in the heap. The reader keeps its own findings in the spare words.
+/* A translated block, in the heap. The reader fills in the last four words, when it gets there.
  * `area` is the cell of its area, or in system mode QEMU's pointer to its code. */
 struct block {
-    u64 start, last, size, area, spare[4];
+    u64 start, last, size, area, fall_through, target, spare[2];
     char code[];
 };
 
@@ -87,18 +105,18 @@ struct area {
 };
 
 static struct {
-    u64 recorder, armed, overflowed, rings_claimed, rings_used, cells_used, handlers_used;
+    u64 recorder, armed, overflowed, rings_claimed, rings_used, cells_used, is_trace;
     /* Where in the guest's memory its perf ring lies. */
     u64 guest_head, guest_page_size, guest_ring_size, guest_pages[4];
     u64 roles[CALLS];
-    struct { u64 signal, address, described; } handlers[HANDLERS];
     _Alignas(65536) struct ring rings[RINGS];
     _Alignas(65536) uint32_t words[RINGS][RING_WORDS];
     char heap[1 << 26][CELL];
 } *shared;
 
+static u64 plugin_id;
 static int version;
-static bool is_system;
+static bool is_system, is_big_endian;
 static pthread_key_t ring_owner;
 /* Always full, so that a thread's first block takes the slow path. */
 static struct ring no_ring;
@@ -115,6 +133,7 @@ static bool claim_ring(void)
         struct ring *ring = &shared->rings[index];
         if (!__sync_bool_compare_and_swap(&ring->state, FREE, CLAIMED))
             continue;
+        ring->progress = 0;
         ring->pid = getpid();
         ring->tid = syscall(SYS_gettid);
         ring->parent_pid = self.parent_pid ?: ring->pid;
@@ -170,22 +189,21 @@ static void send_message(uint32_t kind, const void *data, u64 size)
     STORE(self.ring->head, head);
 }
 
-static void executed_slowly(unsigned cpu, void *cell);
-
-static inline void executed(unsigned cpu, void *cell)
+static inline bool is_ring_full(void)
 {
-    struct ring *ring = self.ring;
-    u64 head = ring->head;
-    if (__builtin_expect(head == ring->limit, false))
-        return executed_slowly(cpu, cell);
-    self.words[head % RING_WORDS] = (uintptr_t)cell;
-    STORE(ring->head, head + 1);
+    return self.ring->head == self.ring->limit;
 }
 
-__attribute__((noinline)) static void executed_slowly(unsigned cpu, void *cell)
+static inline void send_block(uint32_t cell)
 {
-    if (make_room(1))
-        executed(cpu, cell);
+    u64 head = self.ring->head;
+    self.words[head % RING_WORDS] = cell;
+    STORE(self.ring->head, head + 1);
+}
+
+static inline struct block *block_at(uint32_t cell)
+{
+    return (void *)shared->heap[cell];
 }
 
 /* Returns the first of some cells of the heap, or 0 if it is full. */
@@ -242,25 +260,95 @@ static u64 read_guest(u64 address)
     return word;
 }
 
-static void note_handler(u64 signal, u64 address)
+static u64 read_guest_number(u64 address)
 {
-    u64 index = 0;
-    for (; index < LOAD(shared->handlers_used) && index < HANDLERS; index++)
-        if (shared->handlers[index].signal == signal && shared->handlers[index].address == address)
+    u64 word = read_guest(address);
+    return is_big_endian ? __builtin_bswap64(word) : word;
+}
+
+/* Signals. QEMU tells plug-ins nothing of them, and a handler may also be called as a function.
+ *
+ * But QEMU sets the thread's signal mask whenever it delivers one. So each thread keeps MARKER
+ * blocked, which the C library reserves and QEMU never blocks. If the marker has gone when a
+ * handler begins, a signal has come. System calls can remove it too, so it is put back after each. */
+
+#define SIGNAL_BIT(number) (1ull << ((number) - 1))
+#define FAULTS (SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS) | SIGNAL_BIT(SIGFPE) | SIGNAL_BIT(SIGILL))
+/* The host's mask does not show that the guest has blocked these. */
+#define NOT_MIRRORED (FAULTS | SIGNAL_BIT(SIGTRAP) | SIGNAL_BIT(SIGABRT) | -SIGNAL_BIT(32))
+enum { MARKER = 32 };
+
+static struct handler { u64 address, signal, may_stay_unblocked; } handlers[HANDLERS];
+static u64 handlers_used;
+/* True at the low 16 bits of each handler's address. */
+static bool may_be_handler[1 << 16];
+
+/* Returns the mask as it was. */
+static u64 set_marker(int how)
+{
+    u64 marker = SIGNAL_BIT(MARKER), mask = 0;
+    syscall(SYS_rt_sigprocmask, how, &marker, &mask, sizeof mask);
+    return mask;
+}
+
+static void note_handler(u64 number, u64 address, u64 flags)
+{
+    u64 signal = SIGNAL_BIT(number), index = 0;
+    struct handler new = { address, signal, flags & SA_NODEFER || signal & NOT_MIRRORED };
+    for (; index < LOAD(handlers_used) && index < HANDLERS; index++)
+        if (!memcmp(&handlers[index], &new, sizeof new))
             return;
-    if ((index = ADD(shared->handlers_used, 1)) < HANDLERS) {
-        shared->handlers[index].address = address;
-        /* Big-endian POWER's function pointers point to a word that holds the address. */
-        shared->handlers[index].described = read_guest(__builtin_bswap64(address));
-        STORE(shared->handlers[index].signal, signal);
+    if (address > (u64)SIG_IGN && (index = ADD(handlers_used, 1)) < HANDLERS) {
+        handlers[index] = new;
+        STORE(may_be_handler[address & 0xffff], true);
     }
+}
+
+/* The signals that have this handler and that the mask allows to have just been delivered. */
+static u64 signals_of(u64 address, u64 mask)
+{
+    u64 signals = 0;
+    for (u64 index = 0; index < LOAD(handlers_used) && index < HANDLERS; index++) {
+        struct handler *each = &handlers[index];
+        if (each->address == address && (each->may_stay_unblocked || mask & each->signal))
+            signals |= each->signal;
+    }
+    return signals;
+}
+
+__attribute__((noinline)) static void executed_slowly(uint32_t cell)
+{
+    u64 address = block_at(cell)->start;
+    if (is_ring_full() || signals_of(address, -1)) {
+        u64 mask = set_marker(SIG_BLOCK);
+        u64 signals = mask & SIGNAL_BIT(MARKER) ? 0 : signals_of(address, mask);
+        if (signals)
+            send_message(SIGNAL, (u64[]){ self.ring->progress, !!(signals & FAULTS) }, 16);
+    }
+    self.ring->progress = 0;
+    if (make_room(1))
+        send_block(cell);
+}
+
+/* `data` has the block's cell, and above that the low bits of its address. */
+static void executed(unsigned cpu, void *data)
+{
+    if (__builtin_expect(is_ring_full() || may_be_handler[(u64)data >> 32], false))
+        return executed_slowly((u64)data);
+    self.ring->progress = 0;
+    send_block((u64)data);
+}
+
+/* Nothing else says which instruction of a block has faulted. */
+static void began_instruction(unsigned cpu, void *offset)
+{
+    self.ring->progress = (u64)offset;
 }
 
 /* An exec of a program for the same processor becomes an exec of QEMU, with the same options.
  * user.py ends those with: -plugin SETTINGS -0 NAME -- PROGRAM */
 
 enum { SETTINGS = 1, NAME = 3, PROGRAM = 5, ELF_START = 20 };
-static int plugin_word;
 static char *own_program, own_start[ELF_START];
 static const char *log_path;
 static uid_t own_user;
@@ -286,11 +374,8 @@ static char **host_list(u64 address, int places)
     while (address && read_guest(address + 8 * count))
         count++;
     char **list = calloc(places + count + 2, sizeof *list);
-    for (u64 index = 0; list && index < count; index++) {
-        u64 word = read_guest(address + 8 * index);
-        bool is_big_endian = own_start[5] == 2;
-        list[places + index] = (char *)guest_base + (is_big_endian ? __builtin_bswap64(word) : word);
-    }
+    for (u64 index = 0; list && index < count; index++)
+        list[places + index] = (char *)guest_base + read_guest_number(address + 8 * index);
     return list;
 }
 
@@ -329,9 +414,7 @@ static void prepare_for_execs(const char *log)
 {
     own_user = geteuid();
     log_path = strdup(strchr(log, '=') + 1);
-    while (qemu_words[plugin_word] && strcmp(qemu_words[plugin_word], "-plugin"))
-        plugin_word++;
-    if (qemu_words[plugin_word] && read_elf_start(qemu_words[plugin_word + PROGRAM], own_start))
+    if (read_elf_start(qemu_words[plugin_word + PROGRAM], own_start))
         own_program = realpath(qemu_words[plugin_word + PROGRAM], NULL);
 }
 
@@ -340,17 +423,23 @@ static u64 role_of(int64_t number)
     return (u64)number < CALLS ? shared->roles[number] : IGNORED;
 }
 
-static void called(u64 id, unsigned cpu, int64_t number, u64 first, u64 second, u64 third,
-                   u64 fourth, u64 fifth, u64 sixth, u64 seventh, u64 eighth)
+static void called(unsigned cpu, int64_t number, u64 first, u64 second, u64 third, u64 fourth)
 {
     u64 role = role_of(number);
+    /* No other program may inherit the marker. */
+    if (role == REPORTED || role == EXECS)
+        set_marker(SIG_UNBLOCK);
     if (role == EXECS)
         exec_emulated((char *)guest_base + first, second, third);
     if (role == REPORTED || role == EXECS) {
         u64 report[] = { number, first, read_guest(second), read_guest(second + 8) };
         send_message(CALL, report, sizeof report);
-    } else if (role == SETS_HANDLER && first && second) {
-        note_handler(first, read_guest(second));
+    } else if (role == SETS_HANDLER && first - 1 < 64 && second) {
+        u64 handler = read_guest_number(second), flags = read_guest_number(second + 8);
+        note_handler(first, handler, flags);
+        /* Big-endian POWER's function pointers may point to a word that holds the address. */
+        if (is_big_endian)
+            note_handler(first, read_guest_number(handler), flags);
     } else if (role == UNMAPS || (role == MAPS && fourth & MAP_FIXED)) {
         for (u64 index = 0; index < areas_known; index++) {
             struct area *area = (void *)shared->heap[known_areas[index]];
@@ -360,10 +449,23 @@ static void called(u64 id, unsigned cpu, int64_t number, u64 first, u64 second, 
     }
 }
 
-static void returned(u64 id, unsigned cpu, int64_t number, int64_t result)
+static void returned(unsigned cpu, int64_t number, int64_t result)
 {
     if (role_of(number) == REPORTED || role_of(number) == EXECS)
         send_message(RETURN, (int64_t[]){ number, result }, 16);
+    /* The next block takes the slow path, which puts the marker back. */
+    self.ring->limit = self.ring->head;
+}
+
+static void called_with_id(u64 id, unsigned cpu, int64_t number, u64 first, u64 second, u64 third,
+                           u64 fourth)
+{
+    called(cpu, number, first, second, third, fourth);
+}
+
+static void returned_with_id(u64 id, unsigned cpu, int64_t number, int64_t result)
+{
+    returned(cpu, number, result);
 }
 
 static void before_fork(void)
@@ -421,14 +523,100 @@ __attribute__((noinline)) static void send_news(void)
         send_message(GUEST_RECORDS, records, size);
 }
 
+static uint32_t latest_cell;
+
 static void executed_in_guest(unsigned cpu, void *cell)
 {
     if (__builtin_expect(*log_unsent | (*guest_head ^ guest_tail), false))
         send_news();
-    executed(cpu, cell);
+    latest_cell = (u64)cell;
+    if (__builtin_expect(!is_ring_full(), true) || make_room(1))
+        send_block((u64)cell);
 }
 
-static void translated(u64 id, void *tb)
+/* From version 9, QEMU translates x86 and Arm code once for each physical page, and runs that at
+ * every address where a process maps it. The reader gets a copy of the block for each address. */
+
+enum { COPY_BITS = 20 };
+static const char *pc_name;
+
+static u64 read_pc(void)
+{
+    static struct array *value;
+    static void *handle;
+    if (!value) {
+        struct array *all = qemu_plugin_get_registers();
+        for (unsigned index = 0; index < all->length; index++) {
+            struct register_description *each;
+            each = (void *)(all->data + index * g_array_get_element_size(all));
+            handle = strcmp(each->name, pc_name) ? handle : each->handle;
+        }
+        value = g_byte_array_new();
+    }
+    value->length = 0;
+    qemu_plugin_read_register(handle, value);
+    return *(u64 *)value->data;
+}
+
+static uint32_t copy_at(uint32_t cell, u64 address)
+{
+    static struct { uint32_t cell, copy; } copies[1 << COPY_BITS];
+    struct block *block = block_at(cell);
+    /* If the place in the page differs, this QEMU leaves the register stale, and shares nothing. */
+    if (address == block->start || (address ^ block->start) & 0xfff)
+        return cell;
+    __auto_type known = &copies[(address ^ cell) * 0x9e3779b97f4a7c15 >> (64 - COPY_BITS)];
+    if (known->cell == cell && block_at(known->copy)->start == address)
+        return known->copy;
+    known->cell = cell;
+    known->copy = allocate(sizeof *block + block->size);
+    if (known->copy) {
+        struct block *copy = block_at(known->copy);
+        u64 last = block->last - block->start + address;
+        *copy = (struct block){ address, last, block->size, block->area };
+        memcpy(copy->code, block->code, block->size);
+    }
+    return known->copy;
+}
+
+struct movable { uint32_t cell, latest_copy; };
+
+static void executed_anywhere(unsigned cpu, void *data)
+{
+    struct movable *movable = data;
+    struct block *before = block_at(latest_cell);
+    u64 address = block_at(movable->latest_copy)->start;
+    /* Reading a register is slow, and needless after a direct branch that the reader has decoded. */
+    if ((address != before->fall_through && address != before->target) || !address) {
+        u64 pc = read_pc();
+        if (pc != address)
+            movable->latest_copy = copy_at(movable->cell, pc);
+    }
+    executed_in_guest(cpu, (void *)(u64)movable->latest_copy);
+}
+
+/* Both modes. */
+
+static void instrument(void *tb, u64 cell, u64 start)
+{
+    struct movable *movable;
+    if (!is_system) {
+        void *data = (void *)(cell | (start & 0xffff) << 32);
+        qemu_plugin_register_vcpu_tb_exec_cb(tb, executed, NO_REGISTERS, data);
+        for (size_t index = 1; shared->is_trace && index < qemu_plugin_tb_n_insns(tb); index++) {
+            void *insn = qemu_plugin_tb_get_insn(tb, index);
+            void *offset = (void *)(qemu_plugin_insn_vaddr(insn) - start);
+            qemu_plugin_register_vcpu_insn_exec_cb(insn, began_instruction, NO_REGISTERS, offset);
+        }
+    } else if (pc_name && cell && !(start >> 63) && (movable = malloc(sizeof *movable))) {
+        *movable = (struct movable){ cell, cell };
+        qemu_plugin_register_vcpu_tb_exec_cb(tb, executed_anywhere, READS_REGISTERS, movable);
+    } else {
+        qemu_plugin_register_vcpu_tb_exec_cb(tb, executed_in_guest, NO_REGISTERS, (void *)cell);
+    }
+}
+
+static void translated(void *tb)
 {
     size_t count = qemu_plugin_tb_n_insns(tb);
     if (!count)
@@ -439,7 +627,7 @@ static void translated(u64 id, void *tb)
         size += qemu_plugin_insn_size(qemu_plugin_tb_get_insn(tb, index));
     u64 cell = allocate(sizeof(struct block) + size);
     if (cell) {
-        struct block *block = (void *)shared->heap[cell];
+        struct block *block = block_at(cell);
         *block = (struct block){ start, qemu_plugin_insn_vaddr(last), size };
         char *code = block->code, *host = qemu_plugin_insn_haddr(first);
         for (size_t index = 0; index < count; index++, code += size) {
@@ -455,23 +643,27 @@ static void translated(u64 id, void *tb)
             block->area = area_of(start);
         }
     }
-    executed_fn *callback = is_system ? executed_in_guest : executed;
-    qemu_plugin_register_vcpu_tb_exec_cb(tb, callback, 0, (void *)cell);
+    instrument(tb, cell, start);
 }
 
-static void begin(u64 id)
+static void translated_with_id(u64 id, void *tb)
+{
+    translated(tb);
+}
+
+static void begin(void)
 {
     guest_head = (u64 *)(guest_memory + shared->guest_head);
     guest_tail = *guest_head;
     log_unsent = qemu_log + strlen(qemu_log);
-    qemu_plugin_register_vcpu_tb_trans_cb(id, translated);
+    qemu_plugin_register_vcpu_tb_trans_cb(plugin_id, FOR_VERSION(translated), NULL);
 }
 
 /* The guest boots at full speed. A reset then discards the blocks translated so far. */
-static void translated_while_booting(u64 id, void *tb)
+static void translated_while_booting(void)
 {
     if (LOAD(shared->armed))
-        qemu_plugin_reset(id, begin);
+        qemu_plugin_reset(plugin_id, begin, NULL);
 }
 
 static void *map_file(const char *argument, u64 least_size)
@@ -490,15 +682,21 @@ static void *map_file(const char *argument, u64 least_size)
     return memory;
 }
 
-/* The arguments name the shared memory and, in system mode, the guest's memory and QEMU's log.
- * After an exec, a second one gives a descriptor of the shared memory. */
+enum { TRIAL_PASSED = 42 };
+
+/* After the version, the arguments name the shared memory and, in system mode, the guest's memory
+ * and QEMU's log. After an exec, a last one gives a descriptor of the shared memory.
+ * With the version alone, this is only a trial of whether QEMU takes the plug-in. */
 EXPORTED int qemu_plugin_install(u64 id, const struct qemu_info *info, int count, char **arguments)
 {
+    plugin_id = id;
     version = info->version;
     is_system = info->is_system;
-    if (version > 6 || count < (is_system ? 3 : 1))
+    if (version > 7)
         return EINVAL;
-    if ((shared = map_file(arguments[is_system ? 0 : count - 1], 0)) == MAP_FAILED)
+    if (count == 1)
+        _exit(TRIAL_PASSED);
+    if ((shared = map_file(arguments[is_system ? 1 : count - 1], 0)) == MAP_FAILED)
         return errno;
     if (is_system || (u64)getppid() == shared->recorder)
         prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -506,15 +704,20 @@ EXPORTED int qemu_plugin_install(u64 id, const struct qemu_info *info, int count
         start_watcher();
     pthread_key_create(&ring_owner, release_ring);
     if (is_system) {
-        guest_memory = map_file(arguments[1], 0);
-        qemu_log = map_file(arguments[2], 1ull << 40);
-        qemu_plugin_register_vcpu_tb_trans_cb(id, translated_while_booting);
+        if (version >= 2 && !strcmp(info->target, "x86_64"))
+            pc_name = "rip";
+        if (version >= 2 && !strcmp(info->target, "aarch64"))
+            pc_name = "pc";
+        guest_memory = map_file(arguments[2], 0);
+        qemu_log = map_file(arguments[3], 1ull << 40);
+        qemu_plugin_register_vcpu_tb_trans_cb(id, translated_while_booting, NULL);
         return guest_memory == MAP_FAILED || qemu_log == MAP_FAILED ? errno : 0;
     }
-    prepare_for_execs(arguments[0]);
+    is_big_endian = !strcmp(info->target, "ppc64");
+    prepare_for_execs(arguments[1]);
     pthread_atfork(before_fork, NULL, after_fork_in_child);
-    qemu_plugin_register_vcpu_tb_trans_cb(id, translated);
-    qemu_plugin_register_vcpu_syscall_cb(id, called);
-    qemu_plugin_register_vcpu_syscall_ret_cb(id, returned);
+    qemu_plugin_register_vcpu_tb_trans_cb(id, FOR_VERSION(translated), NULL);
+    qemu_plugin_register_vcpu_syscall_cb(id, FOR_VERSION(called), NULL);
+    qemu_plugin_register_vcpu_syscall_ret_cb(id, FOR_VERSION(returned), NULL);
     return 0;
 }

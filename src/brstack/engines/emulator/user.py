@@ -14,7 +14,7 @@ from brstack.engines.emulator.areas import CodeArea, code_area
 from brstack.engines.emulator.libraries import Libraries
 from brstack.engines.emulator.log import RING_WORDS, Log, Message, Ring, Role, Word
 from brstack.engines.emulator.program import Program
-from brstack.engines.emulator.targets import find_qemu
+from brstack.engines.emulator.qemu import user_qemu
 from brstack.engines.emulator.threads import Recorder, Thread
 from brstack.model.errors import UnsupportedError
 from brstack.model.events import Code, Comm, Exit, Fork
@@ -26,7 +26,6 @@ _ROLES = {
     Role.MAPS: ("mmap",),
     Role.SETS_HANDLER: ("rt_sigaction",),
 }
-_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL}
 _PR_SET_NAME = 15
 # QEMU's result for a system call that it will begin again after a signal.
 _RESTARTED = -512
@@ -35,28 +34,22 @@ _LOADER_FAILED = 127
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _GRACE = 0.001, 0.004, 2.0
 
 
-def qemu_for(program: Program) -> str:
-    return os.path.abspath(find_qemu(f"qemu-{program.target.machine}", "qemu-user"))
-
-
 def record(request: Request, program: Program, sink: Sink, notify: Notify) -> int:
-    log, qemu = Log(), qemu_for(program)
+    log, qemu = Log(), user_qemu(program.target.machine)
+    log[Word.IS_TRACE] = request.complete
     for role, names in _ROLES.items():
         for name in names:
             log.set_role(program.target.system_call(name), role)
     options = ["-L", program.sysroot] if program.sysroot else []
     # The plug-in relies on this order, to start QEMU again at an exec.
-    options += ["-plugin", log.plugin_option(), "-0", program.arguments[0]]
-    command = Command((qemu, *options, "--", program.files[-1], *program.arguments[1:]))
+    options += ["-plugin", qemu.plugin_option(log=log.path), "-0", program.arguments[0]]
+    command = Command((qemu.path, *options, "--", program.files[-1], *program.arguments[1:]))
     with HeldSignals() as signals:
         command.start()
         family = _Family(Recorder(request, program.target.machine, log, sink), program)
         status = command.finish(_watch(command, family, signals, notify))
     if not log[Word.RINGS_CLAIMED] and status < 128:
-        raise UnsupportedError(
-            f"{qemu} ran none of the program. It must be built with plug-ins, as Debian's "
-            "qemu-user is and qemu-user-static is not, and be of a version from 7.2 to 10"
-        )
+        raise UnsupportedError(f"{qemu.path} ran none of the program")
     if status == _LOADER_FAILED:
         libraries = Libraries(program)
         libraries.add(program.files[-1])
@@ -176,6 +169,7 @@ class _Family:
     def _remove(self, ring: Ring, goes_on: bool = False) -> None:
         thread, recorder = self._threads.pop(ring), self.recorder
         if not recorder.is_over:
+            self._note_progress(thread, ring.progress)
             thread.stop()
         if not recorder.is_over and not goes_on:
             thread.write(Exit(recorder.now, ring.pid, ring.tid, ring.parent_pid, ring.parent_tid))
@@ -195,9 +189,6 @@ class _Family:
         if recorder.is_over:
             ring.advance(count)
             return count
-        for number, words in recorder.log.new_handlers():
-            for address in struct.unpack(f"{self._program.target.order}2Q", words):
-                recorder.scene.add_handler(address, number in _FAULTS)
         while thread.read(ring, head):
             self._obey(thread, *ring.take_message())
         thread.flush()
@@ -208,6 +199,10 @@ class _Family:
             self._next_programs[thread.pid] = os.fsdecode(body)
             return
         number, value = struct.unpack_from("2q", body)
+        if kind == Message.SIGNAL:
+            self._note_progress(thread, number)
+            thread.follower.enter_handler(is_fault=bool(value))
+            return
         name = self._calls.get(number, "")
         if name.startswith("exec"):
             self._next_programs.pop(thread.pid, None)
@@ -217,6 +212,10 @@ class _Family:
         elif name == "prctl" and kind == Message.CALL and value == _PR_SET_NAME:
             given = os.fsdecode(body[16:31].partition(b"\0")[0])
             thread.write(Comm(self.recorder.now, thread.pid, thread.tid, given))
+
+    def _note_progress(self, thread: Thread, offset: int) -> None:
+        if self.recorder.is_trace:
+            thread.follower.reached(offset)
 
     def _on_new_block(self, thread: Thread, cell: int, start: int, size: int, area: int) -> None:
         recorder = self.recorder

@@ -6,20 +6,23 @@ import zlib
 from typing import NamedTuple
 
 from brstack.engines.emulator.program import Program
-from brstack.engines.emulator.targets import find_qemu, target_of
+from brstack.engines.emulator.qemu import Qemu, system_qemu
+from brstack.engines.emulator.targets import target_of
 from brstack.model.errors import FormatError, UnsupportedError, UsageError
 from brstack.symbols.elf import Elf, open_regular
 
 
 class Board(NamedTuple):
+    """The QEMU program and options that make a guest for one processor, and its Debian package."""
+
     qemu: str
     package: str
     machine: str
     cpu: str
     console: str
 
-    def find_qemu(self) -> str:
-        return find_qemu(self.qemu, self.package)
+    def find_qemu(self) -> Qemu:
+        return system_qemu(self.qemu, self.package)
 
 
 # Without these QEMU warns that it does not emulate POWER's defences against speculation.

@@ -43,7 +43,7 @@ class Machine:
         with open(archive.path, "wb") as file:
             own = {init.MAILBOX_PATH: init.mailbox(target, self.stamp)}
             files.write(file, own | {init.INIT_PATH: init.program(target)})
-        ram = self.memory.path
+        ram, qemu = self.memory.path, board.find_qemu()
         options = {
             "-machine": f"{board.machine},memory-backend=ram",
             "-object": f"memory-backend-file,id=ram,share=on,size={size},mem-path={ram}",
@@ -59,10 +59,10 @@ class Machine:
             # Plug-ins are told nothing of exceptions, but this log has their causes and addresses.
             "-d": "int",
             "-D": exceptions.path,
-            "-plugin": log.plugin_option(memory=self.memory, exceptions=exceptions),
+            "-plugin": qemu.plugin_option(log=log.path, memory=ram, exceptions=exceptions.path),
         }
         self._qemu = subprocess.Popen(
-            [board.find_qemu(), "-nodefaults", "-no-user-config", "-no-reboot"]
+            [qemu.path, "-nodefaults", "-no-user-config", "-no-reboot"]
             + [word for option in options.items() for word in option],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
