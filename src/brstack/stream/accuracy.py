@@ -20,11 +20,9 @@ from cython.cimports.libc.string import memset
 from brstack.model.description import Accuracy
 from brstack.model.runs import RunBatch
 
-# The error is the mean over so many ways of halving, whose differences fill two of a cell's values.
-_HALVINGS = cython.declare(cython.int, 4)
+# An edge's cell holds its count, its windows, and for four ways of halving the halves' difference.
 _COUNT = cython.declare(cython.int, 0)
 _WINDOWS = cython.declare(cython.int, 1)  # the last to see the edge, above a count that stops at 3
-_DIFFERENCES = cython.declare(cython.int, 2)
 # Edges are told apart by a hash of so many bits, which bounds the memory.
 _KEY_BITS = cython.declare(cython.int, 19)
 _GOLDEN = cython.declare(uint64_t, 0x9E3779B97F4A7C15)
@@ -38,8 +36,8 @@ class AccuracyMeter:
     _edges: Memo
     _all_edges: Cell
     _window: uint64_t
-    # A bit for each halving, which says the half that this window goes to.
-    _halves: uint64_t
+    # Its differences are 1 or -1: the half that this window goes to.
+    _signs: Cell
     _coverage: cython.double
     _has_bursts: cython.bint
     _sampled_ns: cython.double
@@ -90,18 +88,22 @@ class AccuracyMeter:
     def _next_window(self) -> cython.void:
         self._window += 1
         coins: uint64_t = _scramble(_scramble(self._window + 1 >> 1)) >> 32
-        self._halves = coins if self._window & 1 else ~coins
+        way: cython.int
+        for way in range(4):
+            is_first = (coins >> way ^ self._window) & 1
+            _differences(cython.address(self._signs))[way] = 1 if is_first else -1
 
     @cython.cfunc
     def _add_entries(self, entry: cython.pointer[Entry], count: uint64_t) -> cython.int:
+        signs = self._signs
         index: uint64_t
         for index in range(count):
             cell = claim(cython.address(self._edges), _key(entry + index), 0, 0, 1)
-            _tally(cell, 1, self._halves)
+            _tally(cell, 1, cython.address(signs))
             if cell[0].values[_WINDOWS] >> 2 != self._window + 1:
                 seen: uint64_t = cell[0].values[_WINDOWS] & 3
                 cell[0].values[_WINDOWS] = self._window + 1 << 2 | seen + (seen < 3)
-        _tally(cython.address(self._all_edges), count, self._halves)
+        _tally(cython.address(self._all_edges), count, cython.address(signs))
         return 0
 
     @cython.cfunc
@@ -122,30 +124,30 @@ class AccuracyMeter:
                 continue
             count: cython.double = cell[0].values[_COUNT]
             # Halves of unequal size would differ by this much, even with equal shares.
-            for way in range(_HALVINGS):
+            for way in range(4):
                 apart += abs(_differences(cell)[way] - count / total * sizes[way])
             seen: uint64_t = cell[0].values[_WINDOWS] & 3
             unseen += count if seen == 1 else -count / 2 if seen == 2 else 0
         # If no edge was seen twice, there is nothing to compare.
-        error = 1 if unseen == total else (apart / _HALVINGS + max(unseen, 0)) / 2 / total
+        error = 1 if unseen == total else (apart / 4 + max(unseen, 0)) / 2 / total
         return min(error * math.sqrt(1 - self._coverage), 1.0)
 
 
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def _tally(cell: cython.pointer[Cell], count: int32_t, halves: uint64_t) -> cython.void:
+def _tally(cell: cython.pointer[Cell], count: int32_t, signs: cython.pointer[Cell]) -> cython.void:
     cell[0].values[_COUNT] += count
     way: cython.int
-    for way in range(_HALVINGS):
-        _differences(cell)[way] += count if halves >> way & 1 else -count
+    for way in range(4):
+        _differences(cell)[way] += count * _differences(signs)[way]
 
 
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
 def _differences(cell: cython.pointer[Cell]) -> cython.pointer[int32_t]:
-    return cython.cast(cython.pointer[int32_t], cython.address(cell[0].values[_DIFFERENCES]))
+    return cython.cast(cython.pointer[int32_t], cython.address(cell[0].values[2]))
 
 
 @cython.cfunc

@@ -39,6 +39,8 @@ class Arena:
         self.failure: OSError | None = None
         self.has_control = self.is_unmapping = False
         self.code_id = -1
+        # Under bursts: the pages of code whose faults have been allowed for.
+        self.counted_pages = 0
         # The first holds the tables, and each holds one or more thread areas.
         self.data: list[Segment] = []
         self.thread_count = 0

@@ -99,7 +99,7 @@ class Slot(IntEnum):
     STAMP = 0x3D0  # the clock at the last service
     BUDGET = 0x3D8  # a burst ends when the thread has spent these ticks
     LONGEST = 0x3E0  # a step between services is charged no more ticks than this
-    SPUN = 0x3E8  # the ticks for which it has waited for answers without sleeping
+    SPUN = 0x3E8  # the ticks that it has spent publishing, or waiting for answers without sleeping
     NEXT_PC = 0x3F0
     BLOCK = 0x3F8
     PROGRAM_BASE = 0x400  # the program's own value of the register that holds the thread's base

@@ -22,7 +22,8 @@ _EXTRA_BURSTS, _EXTRA_HALF_NS = 400, 2_000_000_000
 _EXTRA_ALLOWANCE_NS = 1_000_000_000
 
 # Unless the user sets their rate, bursts may cost a share of the processor time that is half of the
-# sampling error, or at least so much. To keep to that, up to 7 in 8 are left out.
+# sampling error, or at least so much. To keep to that, up to 7 in 8 are left out, but never so many
+# that the others' samples would have to overlap.
 _LEAST_ALLOWANCE, _MOST_THINNING = 0.01, 8
 # The cost is a running mean over about so many rounds.
 _RECENT_ROUNDS = 16
@@ -57,6 +58,8 @@ class BurstController:
         self._branches = self._time * _USUAL_BRANCHES_PER_NS
         # Of a recent round.
         self._cost = self._bursts = 0.0
+        # The branches in the sampled part of a recent burst.
+        self._length = float(_MOST_THINNING * _ENTRIES_PER_BURST)
 
     def end_round(self, bursts: int, recorder_ns: int) -> None:
         """Takes the number of bursts that a round started, and the recorder's own time in it."""
@@ -73,7 +76,8 @@ class BurstController:
                 max(error / 2, _LEAST_ALLOWANCE) + extra * _EXTRA_ALLOWANCE_NS / _EXTRA_BURSTS
             )
             affordable = allowance * max(self._bursts, 1) / self._cost
-            rate = min(max(affordable, rate / _MOST_THINNING), rate)
+            thinning = min(max(self._length / _ENTRIES_PER_BURST, 1), _MOST_THINNING)
+            rate = min(max(affordable, rate / thinning), rate)
         return int(random.uniform(0.5, 1.5) / rate)
 
     def period(self) -> int:
@@ -97,5 +101,7 @@ class BurstController:
         others = min(times.charged / SLOWDOWN / times.native, 1) if times.native > 0 else 0
         share = (1 + (weight - 1) * others) / weight
         self._time += times.native
+        if weight > 1:
+            self._length += (branches / weight - self._length) / _RECENT_ROUNDS
         self._branches += branches * share
         return share

@@ -7,6 +7,7 @@ where it began and what was in the cache do not decide what it sees.
 import random
 import time
 from collections import Counter
+from contextlib import suppress
 
 from brstack.engines.common import procfs
 from brstack.engines.common.output import Output
@@ -14,7 +15,7 @@ from brstack.engines.software.backend import Registers
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.view import CacheView
-from brstack.engines.software.sampling import ignored_signals
+from brstack.engines.software.sampling import ignored_signals, page_faults
 from brstack.engines.software.sampling.burst_controller import (
     OPENING_NS,
     SAMPLED_NS,
@@ -33,6 +34,8 @@ from brstack.engines.software.tracing.task import Space, Task
 _LONGEST_STEP_NS = 100_000
 # A signal, a fork or an exec uses up so much of a burst, or a loop of them would stretch it far.
 _EVENT_NS = 100_000
+# To give back less of a budget than this is not worth another request.
+_LEAST_REFUND_NS = SAMPLED_NS / 20
 # A traced thread cannot be debugged, so a burst ends once its thread has slept so long.
 _LONGEST_SLEEP_NS = 100_000_000
 # How often to look for the requests of a thread that may not wake us.
@@ -50,6 +53,8 @@ class Burst:
         self.is_over = self.is_inspected = self.is_filtered = False
         self.log: BurstLog | None = None
         self.events = self.cpu_time = self.period = 0
+        # The budget that it has been given back, and the part of its latest that was sampled.
+        self.refunded_ns, self.sampled_share = 0.0, 1.0
 
     @property
     def is_opening(self) -> bool:
@@ -129,11 +134,25 @@ class Bursts:
         task.log = burst.log = BurstLog(source, sampling, burst.period)
         tick = self._clock.reading()[2]
         area[Slot.BUDGET] = int(burst.left_ns / tick)
-        area[Slot.LATE_BUDGET] = int((OPENING_NS if burst.is_opening else SAMPLED_NS) / tick)
+        sampled_ns = OPENING_NS if burst.is_opening else SAMPLED_NS
+        burst.sampled_share = min(sampled_ns / max(burst.left_ns, 1), 1)
+        area[Slot.LATE_BUDGET] = int(sampled_ns / tick)
         area[Slot.LONGEST] = int(_LONGEST_STEP_NS / tick)
         area[Slot.STAMP] = area[Slot.SPUN] = 0
         area[Slot.MAY_CALL] = not burst.is_filtered
         burst.cpu_time = procfs.schedule(task.tid)[0]
+
+    def extend(self, task: Task, space: Space) -> bool:
+        burst = self._bursts.get(task)
+        if burst and burst.log and task.area and not burst.is_over:
+            with suppress(OSError):
+                lost = page_faults.take_time(task.tid, space)
+                refund, burst.sampled_share = min(lost, burst.left_ns) * burst.sampled_share, 1
+                if refund > _LEAST_REFUND_NS:
+                    burst.refunded_ns += refund
+                    task.area[Slot.BUDGET] += int(refund / self._clock.tick_length)
+                    return True
+        return False
 
     def end(self, task: Task) -> None:
         burst = self._bursts.get(task)
@@ -141,8 +160,8 @@ class Bursts:
             return
         left = self._left(task, burst)
         user = max(burst.left_ns - left - burst.events * _EVENT_NS, 0)
-        spun = task.area[Slot.SPUN] * self._clock.tick_length
-        kernel = max(procfs.schedule(task.tid)[0] - burst.cpu_time - user - spun, 0)
+        ours = task.area[Slot.SPUN] * self._clock.tick_length + burst.refunded_ns
+        kernel = max(procfs.schedule(task.tid)[0] - burst.cpu_time - user - ours, 0)
         times = Times(max(burst.left_ns - left, 0), user, kernel)
         branches = burst.log.samples * burst.period
         burst.log.keep(self._controller.finish(branches, burst.weight, times))

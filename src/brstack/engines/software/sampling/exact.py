@@ -50,6 +50,9 @@ class Exact:
         area[Slot.LONGEST] = area[Slot.STAMP] = 0
         area[Slot.MAY_CALL], area[Slot.MOST_LAPPED] = True, _MOST_LAPPED
 
+    def extend(self, task: Task, space: Space) -> bool:
+        return False
+
     def end(self, task: Task) -> None:
         pass
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 _SPARE_DESCRIPTORS = 24
 # In the top byte of a pagemap entry: pages that are absent, or still the file's own.
 _UNTOUCHED = bytes(byte for byte in range(256) if byte & 0x20 or not byte & 0xC0)
+_ABSENT = bytes(range(0x80))
 
 
 def check_descriptor(descriptor: int) -> None:
@@ -60,11 +61,15 @@ class Memory(ProcFile):
 
     def has_own_pages(self, tid: int, start: int, end: int) -> bool:
         """A page of a file that has been written to is no longer the file's."""
+        return bool(self._page_flags(tid, start, end).translate(None, _UNTOUCHED))
+
+    def present_pages(self, tid: int, start: int, end: int) -> int:
+        return len(self._page_flags(tid, start, end).translate(None, _ABSENT))
+
+    def _page_flags(self, tid: int, start: int, end: int) -> bytes:
         self._pagemap = self._pagemap or ProcFile(tid, "pagemap")
         first, last = start // mmap.PAGESIZE, -(-end // mmap.PAGESIZE)
-        return bool(
-            self._pagemap.read(8 * first, 8 * (last - first))[7::8].translate(None, _UNTOUCHED)
-        )
+        return self._pagemap.read(8 * first, 8 * (last - first))[7::8]
 
     def write(self, address: int, data: bytes) -> None:
         """Writes even to code, of which the process then has a private copy."""

@@ -35,8 +35,10 @@ def serve(task: Task, tracees: Tracees) -> None:
 def _answer(
     task: Task, space: Space, view: CacheView, area: ThreadArea, reason: int, tracees: Tracees
 ) -> None:
-    can_go_on = reason not in (Reason.EXPIRED, Reason.INTERRUPTED)
-    if reason == Reason.SYSCALL:
+    can_go_on = reason != Reason.INTERRUPTED
+    if reason == Reason.EXPIRED:
+        can_go_on = tracees.mode.extend(task, space)
+    elif reason == Reason.SYSCALL:
         can_go_on = _is_harmless_call(task, space, area)
     elif reason >= Reason.MISS:
         can_go_on = _translate(task, space, view, area, reason)

@@ -257,6 +257,9 @@ class Mode(Protocol):
     def begin(self, task: Task, view: CacheView, area: ThreadArea, registers: Registers) -> None:
         """Gives the task a log, if it has none, just before it enters the cache."""
 
+    def extend(self, task: Task, space: Space) -> bool:
+        """The task has spent its budget. Returns whether it has been given more."""
+
     def end(self, task: Task) -> None:
         """The task is about to lose its log."""
 

@@ -29,6 +29,8 @@ _CONTROL = f"rip+origin+{layout.CONTROL}"
 _NUMBER, _FIRST, _SECOND, _THIRD, _FOURTH = (
     f"gs:[{saved_slot(name)}]" for name in ("rax", "rdi", "rsi", "rdx", "r10")
 )
+# Leaves in rcx the ticks since the last stamp, which no burst is charged for.
+_RESTAMP = "rdtsc; shl rdx, 32; or rax, rdx; mov rcx, rax; sub rcx, gs:[STAMP]; mov gs:[STAMP], rax"
 _WAKE_ATTEMPTS = 4
 _SHORT_NAP_NS, _LONG_NAP_NS = 2_000_000, 50_000_000
 
@@ -234,6 +236,7 @@ def _publish(asm: Assembler) -> None:
     same entries twice. It knows them by their numbers.
 
     The stores bypass the caches: taking back lines that another core has read is ten times slower.
+    A burst is not charged for this, or it would see less in a new process, whose ring has no pages.
     """
     asm(f"""
         mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4
@@ -258,6 +261,9 @@ def _publish(asm: Assembler) -> None:
         cmp rdi, rcx; jb copy_target
         mov rdi, gs:[CHUNK]; sub rsi, rdi; add rsi, {layout.CHUNK_HEADER}; movnti [rdi-8], rsi
         sfence; add gs:[HEAD], rsi
+        cmp qword gs:[LONGEST], 0; je copied
+        mov rdi, rdx; {_RESTAMP}; add gs:[SPUN], rcx; mov rdx, rdi
+    copied:
         mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4
     published:
         add gs:[FIRST], rcx
@@ -326,7 +332,7 @@ def _ask(asm: Assembler) -> None:
         {_wake_supervisor("woken_again")}
         jmp sleep
     answered:
-        rdtsc; shl rdx, 32; or rax, rdx; mov rcx, rax; sub rcx, gs:[STAMP]; mov gs:[STAMP], rax
+        {_RESTAMP}
         cmp dword gs:[ASLEEP], 0; jne slept
         add gs:[SPUN], rcx
     slept:
