@@ -154,8 +154,6 @@ def test_sparse_samples_of_a_long_run_are_those_of_its_trace(seed):
 
 @pytest.mark.parametrize("seed", range(10, 16))
 def test_signals_at_any_instruction_change_no_state_and_lose_no_branch(seed):
-    text = functools.partial(random_x86.program, seed, 300_000, writable=seed % 2)
-
     def traced(program):
         done = run(BRSTACK, "trace", "-q", "--engine=software", "-o", "t", "--", program)
         symbols = run(tool("nm"), program).stdout.split()
@@ -169,10 +167,15 @@ def test_signals_at_any_instruction_change_no_state_and_lose_no_branch(seed):
                 signals += is_handler.sum()
         return done, checksum, signals
 
+    # A quicker machine needs more rounds to meet as many signals.
+    for rounds in (300_000 << doublings for doublings in range(6)):
+        text = functools.partial(random_x86.program, seed, rounds, writable=seed % 2)
+        stormy, stormy_branches, signals = traced(assemble(text(1000), *LAYOUTS[seed % 3]))
+        if signals > 10:
+            break
     program = assemble(text(0), *LAYOUTS[seed % 3])
     native = run(program).stdout
     calm, calm_branches, _ = traced(program)
-    stormy, stormy_branches, signals = traced(assemble(text(1000), *LAYOUTS[seed % 3]))
     assert calm.stdout == stormy.stdout == native
     assert signals > 10
     # On a busy machine the signals can outrun the recorder, which must then say so.

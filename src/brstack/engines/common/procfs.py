@@ -4,6 +4,7 @@ import mmap
 import os
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from brstack.model.events import Mapping
@@ -67,6 +68,7 @@ def areas(tid: int, *, executable_only: bool = False) -> list[Area]:
     return list(map(parse_area, lines))
 
 
+@lru_cache(maxsize=4096)  # forks have the same lines, and each process is read many times
 def parse_area(line: str) -> Area:
     span, permissions, offset, device, inode, *path = line.split(None, 5)
     start, _, end = span.partition("-")
