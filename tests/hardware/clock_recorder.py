@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import time
+import warnings
 
 from support import pmu
 
@@ -24,6 +25,7 @@ class SlowWriter(Writer):
         time.sleep(stall)
 
 
+warnings.filterwarnings("ignore", "every sample's branch stack is empty")
 fields = json.loads(sys.argv[2])
 stall = fields.pop("stall", 0)
 ring_size = fields.pop("ring_size", 1 << 21)

@@ -152,6 +152,12 @@ def test_an_oldest_entry_that_lost_its_source_is_left_out():
     assert [entry[:2] for entry in sink.runs()[0].branches] == [(20, 32), (0, 48)]
 
 
+def test_a_buffer_that_stays_empty_is_reported():
+    plan = pmu.plan()
+    with pytest.warns(BrstackWarning, match="every sample's branch stack is empty"):
+        pass_through(plan, [sample(plan, stack())], Collector())
+
+
 def test_throttling_is_reported():
     throttle = struct.pack("<I2H3Q2IQ", 5, 0, 48, 100, 1, 1, 1, 1, 100)
     with pytest.warns(BrstackWarning, match="paused sampling 3 times"):

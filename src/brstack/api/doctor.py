@@ -114,7 +114,7 @@ def _record_trial(
     if result.status:
         return Finding(engine, subject, False, f"a trial program ended with status {result.status}")
     if not has_branches:
-        why = f" ({said[0].message})" if said else ""
+        why = "".join(f"; {warning.message}" for warning in said)
         return Finding(engine, subject, False, f"a trial recording has no branches{why}")
     return Finding(engine, subject, True)
 

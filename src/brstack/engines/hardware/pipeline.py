@@ -33,12 +33,14 @@ class Pipeline:
             user_runs_only=not plan.sees_kernel,
         )
         self._samples = self._lost = 0
+        self._has_branches = False
 
     def write(self, events: Iterable[Event]) -> None:
         """Takes events that are in order already."""
         for event in events:
             if isinstance(event, RunBatch):
                 self._samples += len(event)
+                self._has_branches |= len(event.entries) > 0
                 self.output.write(self._filter.apply(event))
                 continue
             if isinstance(event, Mapping):
@@ -65,6 +67,11 @@ class Pipeline:
             self.write([Lost(0, 0, 0, lost_in_all - self._lost)])
         self.output.end_round(time.monotonic_ns())
         self._filter.warn()
+        if self._samples and not self._has_branches:
+            warn(
+                "every sample's branch stack is empty: if this is a virtual machine, its branch "
+                "buffer does not work, so use a bare-metal instance or another --engine"
+            )
         if self._lost:
             share = self._lost / (self._lost + self._samples)
             warn(f"lost {self._lost:,} records ({share:.1%}): sample less often, with -F or -c")
