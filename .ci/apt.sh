@@ -1,4 +1,13 @@
-# Fetches Debian's packages without installing them. For the other scripts to source.
+# Installs Debian's packages, or only unpacks them. For the other scripts to source.
+
+# install_missing PACKAGE...
+install_missing() {
+  dpkg -s "$@" >/dev/null 2>&1 && return
+  local as_root=(env DEBIAN_FRONTEND=noninteractive)
+  ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+  "${as_root[@]}" apt-get update -q
+  "${as_root[@]}" apt-get install -q -y --no-install-recommends "$@"
+}
 
 # private_apt FOLDER ARCHITECTURE
 # Makes apt's commands in this shell keep their state in FOLDER, and leave the system's alone. They

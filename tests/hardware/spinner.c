@@ -7,13 +7,16 @@
 #include <time.h>
 #include <unistd.h>
 double seconds;
-void *spin(void *unused) {
+double used(void) {
   struct timespec now;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return now.tv_sec + now.tv_nsec / 1e9;
+}
+void *spin(void *unused) {
   dprintf(1, "%d\n", gettid());
-  do {
+  // Under emulation, starting up can take longer than that.
+  for (double end = used() + seconds; used() < end;)
     for (volatile int i = 0; i < 300000; i++);
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  } while (now.tv_sec + now.tv_nsec / 1e9 < seconds);
   return 0;
 }
 int main(int argc, char **argv) {
