@@ -2,6 +2,7 @@
 
 import re
 import sys
+from types import SimpleNamespace
 
 import pytest
 from support import pmu
@@ -39,7 +40,7 @@ def trials(monkeypatch):
 
     def record(command, output, *, engine, period, **options):
         write_recording(output, stack(*stacks.get((engine, period), [api.Branch(16, 32, 0)])))
-        return api.RecordResult(0, (output,), 1, 0, engine)
+        return SimpleNamespace(status=0, path=output)
 
     monkeypatch.setattr(sys.modules[api.doctor.__module__], "record", record)
     return stacks
