@@ -221,6 +221,13 @@ def hybrid(tmp_path):
     return host.discover(str(tmp_path))
 
 
+def test_power10_is_known_though_its_driver_has_no_name(tmp_path):
+    cpuinfo = "processor\t: 0\ncpu\t\t: POWER10 (architected), altivec supported"
+    lay_out(tmp_path, BARE | {f"{DEVICES}/cpu/type": 4, "proc/cpuinfo": cpuinfo})
+    with pytest.raises(UnsupportedError, match="POWER10 records only user branches"):
+        pmu.plan("any,k", host.discover(str(tmp_path))._replace(machine="ppc64le"))
+
+
 def test_each_kind_of_core_gets_its_own_event(hybrid):
     def opened(event):
         events = pmu.plan(on=hybrid, event=event).events

@@ -1,6 +1,7 @@
 """What sysfs and procfs say about this machine's performance monitoring units (PMUs)."""
 
 import os
+import re
 import sys
 from typing import NamedTuple
 
@@ -104,9 +105,15 @@ def _core_pmus(root: str) -> tuple[Pmu, ...]:
         listed = online if name == "cpu" else number_list(read_setting(f"{folder}/cpus"))
         if cpus := tuple(sorted(set(listed) & set(online))):
             depth = int(read_setting(f"{folder}/caps/branches") or 0) or None
-            model = read_setting(f"{folder}/caps/pmu_name")
+            model = read_setting(f"{folder}/caps/pmu_name") or _power_model(root)
             pmus.append(Pmu(name, folder, int(read_setting(f"{folder}/type")), cpus, depth, model))
     return tuple(pmus)
+
+
+def _power_model(root: str) -> str:
+    """For older kernels, in which POWER's driver does not name itself."""
+    found = re.search(r"\bPOWER\d+", read_setting(f"{root}/proc/cpuinfo"))
+    return found[0] if found else ""
 
 
 def _is_guest(root: str) -> bool:
