@@ -4,4 +4,4 @@ import sys
 
 from brstack.cli.main import main
 
-sys.exit(main())
+sys.exit(main(sys.argv[1:]))

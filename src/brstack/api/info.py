@@ -12,8 +12,7 @@ from brstack.model.events import Event, Lost
 from brstack.model.runs import RunBatch
 from brstack.outputs.summary import BinarySummary, Summary
 from brstack.profile.build import build_profile
-from brstack.profile.counting import Counting
-from brstack.profile.counts import Profile, were_recorded
+from brstack.profile.counts import Counting, Profile, were_recorded
 from brstack.profile.grouping import FLAG_KEYS
 from brstack.profile.merged_file import VERSION, is_profile_file, read_profile_file
 from brstack.symbols.images import Images

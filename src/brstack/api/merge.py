@@ -11,8 +11,7 @@ from brstack.api.paths import Path, as_names
 from brstack.formats.whole_file import check_writable, write_whole
 from brstack.model.errors import BrstackError, BrstackWarning, FormatError, UsageError, warn
 from brstack.profile.build import build_profile
-from brstack.profile.counting import Counting
-from brstack.profile.counts import Profile, sum_profiles
+from brstack.profile.counts import Counting, Profile, sum_profiles
 from brstack.profile.inputs import Input, Problem, expand, explain, select
 from brstack.profile.merged_file import MergedProfile, encode, is_profile_file, read_profile_file
 from brstack.util import progress

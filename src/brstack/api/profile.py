@@ -6,8 +6,7 @@ from brstack.api.open import Recording
 from brstack.api.paths import Path, as_names
 from brstack.model.errors import FormatError, UsageError, warn
 from brstack.profile.build import build_profile
-from brstack.profile.counting import Counting
-from brstack.profile.counts import Profile, sum_profiles
+from brstack.profile.counts import Counting, Profile, sum_profiles
 from brstack.profile.merged_file import is_profile_file, read_profile_file
 
 

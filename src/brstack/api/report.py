@@ -12,8 +12,7 @@ from brstack.outputs import views
 from brstack.outputs.table import Report
 from brstack.outputs.views import View
 from brstack.profile.build import build_profile
-from brstack.profile.counting import Counting
-from brstack.profile.counts import CROSSES_2M, CROSSES_4K, Profile
+from brstack.profile.counts import CROSSES_2M, CROSSES_4K, Counting, Profile
 from brstack.profile.grouping import PROFILE_KEYS, Grouping, Value, detail_mask, parse_keys
 from brstack.profile.merged_file import is_profile_file, read_profile_file
 from brstack.profile.selection import EVERYTHING, Only, sample_contexts

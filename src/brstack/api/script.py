@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from brstack.api.open import Filter, Recording
 from brstack.api.paths import Path, as_names
-from brstack.formats.whole_file import check_writable, whole_file
 from brstack.model.errors import FormatError, UsageError
 from brstack.model.events import Comm, Exit, Fork, Lost, Mapping
 from brstack.model.filters import BranchFilter, keeps_every_branch
@@ -18,7 +17,6 @@ from brstack.outputs.script.fields import STACK_FIELDS, Fields
 from brstack.outputs.script.options import ScriptOptions
 from brstack.outputs.script.script import Script, needs_spaces
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
-from brstack.util.workers import usable_cores
 
 if TYPE_CHECKING:
     from brstack.outputs.script.ordered_workers import OrderedWorker
@@ -57,9 +55,7 @@ def script(
     chosen = Fields.parse([fields] if isinstance(fields, str) else fields)
     if isinstance(branch_filter, str):
         branch_filter = BranchFilter.parse(branch_filter)
-    if isinstance(output, str | os.PathLike):
-        check_writable(os.fspath(output), as_names(source))
-    with Recording(source, symbols) as recording:
+    with _opened(output, source) as file, Recording(source, symbols) as recording:
         if chosen.named & STACK_FIELDS or branch_filter:
             recording.require_branches()
         if "brstackinsn" in chosen.named:
@@ -75,14 +71,19 @@ def script(
             inlined_frames=inline,
             full_source_paths=full_source_path,
         )
-        if not isinstance(output, str | os.PathLike):
-            return _print(recording, options, branch_filter, output, workers=1)
-        workers = 1 if branch_filter else _workers(recording, chosen, jobs)
-        with _standard_output() if output == "-" else whole_file(os.fspath(output)) as file:
-            _print(recording, options, branch_filter, file, workers)
+        is_serial = branch_filter or file is output
+        workers = 1 if is_serial else _workers(recording, chosen, jobs)
+        _print(recording, options, branch_filter, file, workers)
 
 
-def _standard_output() -> BinaryIO:
+def _opened(output: Path | BinaryIO, source: Path) -> contextlib.AbstractContextManager[BinaryIO]:
+    if not isinstance(output, str | os.PathLike):
+        return contextlib.nullcontext(output)
+    if output != "-":
+        from brstack.formats.whole_file import check_writable, whole_file
+
+        check_writable(os.fspath(output), as_names(source))
+        return whole_file(os.fspath(output))
     with contextlib.suppress(OSError):
         fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
     if sys.stdout:
@@ -111,8 +112,11 @@ def _workers(recording: Recording, fields: Fields, jobs: int | None) -> int:
     # The width of data_src depends on all the samples before, as do a filter's totals.
     if not size or any("data_src" in fields.of(event) for event in recording.description.events):
         return 1
-    usual = min(usable_cores(), _USUAL_WORKERS) if size > _LARGE_FILE else 1
-    return min(jobs or usual, _MOST_WORKERS)
+    if jobs or size <= _LARGE_FILE:
+        return min(jobs or 1, _MOST_WORKERS)
+    from brstack.util.workers import usable_cores
+
+    return min(usable_cores(), _USUAL_WORKERS)
 
 
 def _event_types(word: str) -> tuple[type, ...]:

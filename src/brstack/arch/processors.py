@@ -3,11 +3,13 @@
 import importlib
 from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
-from brstack.arch.instruction import InstructionDecoder
 from brstack.arch.system_calls import GENERIC, I386, POWER, X86_64
 from brstack.util.libraries import needs_library
+
+if TYPE_CHECKING:
+    from brstack.arch.instruction import InstructionDecoder
 
 # ELF's numbers for processors.
 EM_386 = 3
@@ -83,7 +85,7 @@ def processor_named(machine: str) -> Processor | None:
 
 
 @cache
-def decoder_for(machine: str) -> InstructionDecoder | None:
+def decoder_for(machine: str) -> "InstructionDecoder | None":
     """Imports only that processor's module, since disassemblers are slow to load."""
     found = processor_named(machine)
     if found is None:
@@ -92,7 +94,7 @@ def decoder_for(machine: str) -> InstructionDecoder | None:
     # The other processors' modules import no library.
     with needs_library("iced-x86", "decoding x86 code"):
         kind = getattr(importlib.import_module(f"brstack.arch.{module}"), name)
-    return cast(InstructionDecoder, kind(found))
+    return cast("InstructionDecoder", kind(found))
 
 
 def kernel_start(machine: str) -> int:

@@ -43,6 +43,8 @@ brstack annotate
 brstack export html -o profile.html
 """
 _INTERRUPTED = 130
+# These skip the interpreter's tidying up, which is a twentieth of their time on a small file.
+_LEAVE_NOTHING_OPEN = ("script", "report", "annotate", "info", "diff", "export")
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
@@ -57,7 +59,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command and returns its exit status."""
+    """Runs one command and returns its exit status. With no `argv`, it may end the process."""
     # Imports make many objects and no garbage.
     gc.set_threshold(50_000)
     with warnings.catch_warnings():
@@ -67,6 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             status = _dispatch(sys.argv[1:] if argv is None else argv)
             if sys.stdout:
                 sys.stdout.flush()
+            if argv is None and sys.argv[1:] and sys.argv[1] in _LEAVE_NOTHING_OPEN:
+                os._exit(status)
             return status
         except BrstackError as error:
             note(str(error), RED)

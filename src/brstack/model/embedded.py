@@ -1,6 +1,5 @@
 """What a recording holds of a guest's files, which no reader has: kallsyms, code and the vDSO."""
 
-from bisect import bisect_right
 from collections.abc import Iterable
 
 
@@ -28,6 +27,8 @@ class EmbeddedFiles:
 
     def code(self, build_id: bytes, address: int, size: int) -> bytes:
         """May be short, or empty."""
+        from bisect import bisect_right
+
         known, addresses = self._code.get(_key(build_id), ({}, []))
         code = b""
         while len(code) < size and (index := bisect_right(addresses, address + len(code))):

@@ -102,7 +102,7 @@ class _Column(dict[Value, str]):
         top = values[:_MEASURED]
         is_text = bool(top) and isinstance(top[0], str)
         self.cells = values if is_text else map(self.__getitem__, values)
-        longest = max((len(_cell(name, value)) for value in top), default=0)
+        longest = max((len(_cell(name, value)) for value in set(top)), default=0)
         width = max(len(name), min(longest, _WIDEST))
         self.template = f"%{width}s" if not is_text else "%s" if is_last else f"%-{width}s"
 

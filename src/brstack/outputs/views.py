@@ -7,7 +7,6 @@ from typing import NamedTuple
 from brstack.model.branch import CALLS, BranchType
 from brstack.profile.counts import CROSSES_2M, CROSSES_4K, SOURCE, TARGET, Profile
 from brstack.profile.grouping import Grouping, Value
-from brstack.profile.loops import Loop, find_loops
 from brstack.profile.symbolizer import Phrases, Symbolizer, hexadecimal, labels, type_name
 from brstack.util.rows import VALUE, Rows
 
@@ -125,6 +124,8 @@ def indirect(profile: Profile, symbolizer: Symbolizer) -> View:
 
 
 def loops(profile: Profile, symbolizer: Symbolizer) -> View:
+    from brstack.profile.loops import Loop, find_loops
+
     def describe(top: Rows) -> Columns:
         return {
             "iterations": top.column("iterations"),

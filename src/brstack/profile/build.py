@@ -6,8 +6,8 @@ from typing import Protocol
 
 from brstack.formats.perf_data.store import BATCH_BYTES
 from brstack.model.events import Event
-from brstack.profile.counting import Counting, ProfileBuilder
-from brstack.profile.counts import BinaryNumbers, Profile, sum_profiles
+from brstack.profile.counting import ProfileBuilder
+from brstack.profile.counts import BinaryNumbers, Counting, Profile, sum_profiles
 from brstack.symbols.spaces import AddressSpaces
 from brstack.util.workers import fork_map, usable_cores
 

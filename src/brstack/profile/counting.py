@@ -9,7 +9,7 @@ up, its counts are added to those edges and it starts again.
 import mmap
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header, WritableBytes
@@ -30,7 +30,7 @@ from brstack.model.branch import TYPE_BITS
 from brstack.model.events import Event
 from brstack.model.runs import RunBatch
 from brstack.profile import counts
-from brstack.profile.counts import BinaryNumbers, Profile
+from brstack.profile.counts import BinaryNumbers, Counting, Profile
 from brstack.symbols.space import Space
 from brstack.symbols.spaces import AddressSpaces
 from brstack.util.numbering import Numbering
@@ -52,19 +52,6 @@ _CROSSES_2M = cython.declare(uint64_t, counts.CROSSES_2M)
 _LONGEST_RANGE = cython.declare(uint64_t, 1 << 24)
 _FIRST_TABLE_BITS = 11
 _LAST_TABLE_BITS = 20
-
-
-class Counting(NamedTuple):
-    """What to count, and what to keep apart. The defaults give the profile that `merge` stores."""
-
-    # Given a run's event, pid, tid and cpu: what sets its edges apart, or None to skip it.
-    context_of: Callable[[int, int, int, int], Hashable] | None = None
-    # The bits that each edge's `detail` keeps.
-    detail_mask: int = TYPE_BITS
-    # As perf's report does: count entries that were not taken too, and no ranges.
-    every_entry: bool = False
-    # Also count each sequence of this many edges that ran one after another.
-    path_length: int = 0
 
 
 @cython.final

@@ -4,7 +4,7 @@ A place in the code is a binary's number and a file offset, which a recording gi
 binary being at hand. The build id ties each offset to one ELF address.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from brstack.model.binary import UNKNOWN, Binary
@@ -27,6 +27,19 @@ NO_END = ALL_BITS
 CROSSES_4K = 1 << 34
 CROSSES_2M = 1 << 35
 CONTEXT_SHIFT = 36
+
+
+class Counting(NamedTuple):
+    """What to count, and what to keep apart. The defaults give the profile that `merge` stores."""
+
+    # Given a run's event, pid, tid and cpu: what sets its edges apart, or None to skip it.
+    context_of: Callable[[int, int, int, int], Hashable] | None = None
+    # The bits that each edge's `detail` keeps.
+    detail_mask: int = TYPE_BITS
+    # As perf's report does: count entries that were not taken too, and no ranges.
+    every_entry: bool = False
+    # Also count each sequence of this many edges that ran one after another.
+    path_length: int = 0
 
 
 class Profile(NamedTuple):

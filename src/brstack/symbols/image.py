@@ -5,13 +5,14 @@ loaded. It is the file offset in an ELF file, the distance from a reference symb
 and the address in other memory.
 """
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
-from brstack.arch.instruction import Instruction, InstructionDecoder
 from brstack.arch.processors import decoder_for
 from brstack.model.binary import UNKNOWN, Binary
 from brstack.model.embedded import EmbeddedFiles
@@ -25,6 +26,7 @@ from brstack.symbols.table import GLOBAL, SYMBOL_COLUMNS, SymbolTable
 from brstack.util.rows import ALL_BITS, Rows, shift_table
 
 if TYPE_CHECKING:
+    from brstack.arch.instruction import Instruction, InstructionDecoder
     from brstack.symbols.lines import Frame, LineTable
 
 NO_SYMBOLS = SymbolTable(Rows(SYMBOL_COLUMNS), bytes)
@@ -105,7 +107,7 @@ class Image:
         option = "--vmlinux" if self.path.startswith("[kernel") else "--binary"
         return f"{self.path} {flaw}; give it with {option} or --symfs"
 
-    def frames(self, offset: int) -> "list[Frame]":
+    def frames(self, offset: int) -> list[Frame]:
         return []
 
     def read_text(self, path: str) -> bytes:
@@ -161,13 +163,13 @@ class ElfImage(Image):
         return _read_block(self.elf, block)[skip : skip + size]
 
     @cached_property
-    def _lines(self) -> "LineTable | None":
+    def _lines(self) -> LineTable | None:
         from brstack.symbols.lines import LineTable
 
         debug_info = self.files.debug_info
         return LineTable(debug_info, self.format_name) if debug_info else None
 
-    def frames(self, offset: int) -> "list[Frame]":
+    def frames(self, offset: int) -> list[Frame]:
         address = self.address_of(offset)
         return self._lines.frames(address) if self._lines and address is not None else []
 

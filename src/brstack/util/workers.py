@@ -5,12 +5,15 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from io import BufferedReader
 from typing import Any, BinaryIO, TypeVar
 
 from brstack.model.errors import BrstackError, warn
 
 _Item = TypeVar("_Item")
 _SIGKILL = 9
+# No pickle starts with this. Work that sends nothing need not import pickle, which takes 2 ms.
+_END = b"."
 
 
 def usable_cores() -> int:
@@ -29,7 +32,7 @@ def fork_map(work: Callable[[int], Iterable[_Item]], count: int) -> Iterator[lis
     if count == 1:
         yield [iter(work(0))]
         return
-    children: list[tuple[int, BinaryIO]] = []
+    children: list[tuple[int, BufferedReader]] = []
     try:
         for number in range(1, count):
             reading, writing = os.pipe()
@@ -61,7 +64,7 @@ def _move_to_processor(number: int) -> None:
 
 
 def _send(work: Callable[[int], Iterable[_Item]], number: int, descriptor: int) -> None:
-    """Sends each item in a list of one, and at last a tuple of the warnings and the error."""
+    """Sends each item in a list of one, then a tuple of any warnings and error, and then _END."""
     _move_to_processor(number)
     error = None
     with open(descriptor, "wb") as pipe, warnings.catch_warnings(record=True) as caught:
@@ -70,7 +73,9 @@ def _send(work: Callable[[int], Iterable[_Item]], number: int, descriptor: int) 
                 _dump([item], pipe)
         except Exception as raised:
             error = raised
-        _dump(([str(each.message) for each in caught], error), pipe)
+        if caught or error:
+            _dump(([str(each.message) for each in caught], error), pipe)
+        pipe.write(_END)
 
 
 def _dump(message: object, pipe: BinaryIO) -> None:
@@ -80,20 +85,23 @@ def _dump(message: object, pipe: BinaryIO) -> None:
     pipe.flush()
 
 
-def _received(pipe: BinaryIO, given: set[str]) -> Iterator[_Item]:
-    import pickle
+def _received(pipe: BufferedReader, given: set[str]) -> Iterator[_Item]:
+    while not pipe.peek(1).startswith(_END):
+        import pickle
 
-    try:
-        while isinstance(message := pickle.load(pipe), list):
+        try:
+            message = pickle.load(pipe)
+        except (EOFError, pickle.UnpicklingError):
+            raise BrstackError("a worker process was killed, perhaps for lack of memory") from None
+        if isinstance(message, list):
             yield message.pop()
-    except (EOFError, pickle.UnpicklingError):
-        raise BrstackError("a worker process was killed, perhaps for lack of memory") from None
-    texts, error = message
-    for text in texts:
-        if text not in given:
-            warn(text)
-    if error:
-        raise error
+            continue
+        texts, error = message
+        for text in texts:
+            if text not in given:
+                warn(text)
+        if error:
+            raise error
 
 
 @contextlib.contextmanager
