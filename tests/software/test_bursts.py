@@ -1,6 +1,8 @@
 """The default recording: whom it samples, how fairly, and how it keeps out of the way."""
 
 import collections
+import ctypes
+import mmap
 import os
 import random
 import re
@@ -8,6 +10,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.lifetime import RECORD, has_samples, started, wait_until
@@ -16,6 +19,9 @@ from support.tools import complaints, missing, record, run
 
 import brstack
 from brstack.engines.common import procfs
+from brstack.engines.software.cache.arena import Arena
+from brstack.engines.software.cache.segment import Segment
+from brstack.engines.software.sampling import page_faults
 from brstack.engines.software.sampling.burst_controller import (
     SAMPLED_NS,
     SLOWDOWN,
@@ -23,6 +29,7 @@ from brstack.engines.software.sampling.burst_controller import (
     Times,
 )
 from brstack.engines.software.sampling.ignored_signals import SignalRisks
+from brstack.engines.software.tracing.memory import Memory
 
 MODES = {"exact": ("-c", "100003"), "bursts": ()}
 both_modes = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
@@ -80,7 +87,7 @@ def test_a_long_run_keeps_about_as_many_branches_a_second_at_any_pace(rate):
         (1.5, 0.2, True, 28),
         (1.5, 0.08, True, 20),
         (1.5, 0.001, True, 5),
-        (100, 0.001, True, 3.5),
+        (100, 0.001, True, 1.75),
         (100, 0.001, False, 28),
     ],
 )
@@ -90,6 +97,21 @@ def test_bursts_cost_a_share_of_the_time_that_follows_the_error(cost_ms, error, 
         controller.end_round(1, int(cost_ms * 1e6))
     seconds = sum(controller.next_interval(error) for _ in range(2000)) / 1e9
     assert 2000 / seconds == pytest.approx(rate, rel=0.05)
+
+
+def test_each_fault_on_the_cache_s_pages_is_given_back_once():
+    segment = Segment(100 * mmap.PAGESIZE)
+    arena = Arena(segment.address, is_inherited=False)
+    arena.end = segment.size
+    space = SimpleNamespace(arena=arena, code=SimpleNamespace(memory=Memory(os.getpid())))
+
+    def touch(first, count):
+        ctypes.memset(segment.address + first * mmap.PAGESIZE, 1, count * mmap.PAGESIZE)
+        return page_faults.take_time(os.getpid(), space)
+
+    one = touch(0, 1)
+    assert one > 0
+    assert [touch(0, 1), touch(0, 31)] == [0, pytest.approx(30 * one)]
 
 
 def samples_by_process():
@@ -121,7 +143,12 @@ def test_attaching_covers_existing_descendants_unless_told_not_to(mode, inherit)
     with started(build("services.c"), "parent") as service:
         child = int(service.stdout.readline())
         options = [] if inherit else ["--no-inherit"]
-        record(*mode, *options, "-p", service.pid, "--duration", 0.5)
+        timer = "sh", "-c", "echo; cat"
+        with started(*RECORD, *mode, *options, "-p", service.pid, *timer) as recorder:
+            recorder.stdout.readline()
+            wait_until(lambda: not inherit or has_samples())
+            time.sleep(0.3)  # for samples that should not come
+            recorder.communicate(timeout=12)
         assert service.communicate("x", timeout=12)[0] == "told\n"
     assert set(samples_by_process()) == ({child} if inherit else set())
 
@@ -129,13 +156,18 @@ def test_attaching_covers_existing_descendants_unless_told_not_to(mode, inherit)
 @both_modes
 def test_a_command_s_children_can_be_left_out(mode):
     loop = "i=0; while [ $i -lt 30000 ]; do i=$((i+1)); done"
-    done = record(*mode, "--no-inherit", "sh", "-c", f"echo $$; ({loop}); sh -c '{loop}'; {loop}")
+    done = record(
+        *mode, "--no-inherit", "sh", "-c", f"echo $$; {loop}; ({loop}); sh -c '{loop}'; {loop}"
+    )
     assert set(samples_by_process()) == {int(done.stdout)}
 
 
 def test_a_daemon_that_has_left_its_parent_is_still_sampled():
     service = build("services.c")
-    record("sh", "-c", f"mkfifo in; ({service} work <>in >pid &); sleep 0.5; echo >in")
+    script = f"mkfifo in; ({service} work <>in >pid &); cat; echo >in"
+    with started(*RECORD, "sh", "-c", script) as recorder:
+        wait_until(lambda: has_samples() and os.path.getsize("perf.data") > 1e6)
+        recorder.communicate(timeout=12)
     assert samples_by_process()[int(Path("pid").read_text().split()[0])] > 10
 
 
@@ -251,6 +283,12 @@ def test_io_uring_s_threads_are_left_alone(mode):
 
 @pytest.mark.parametrize("call", ["write", "wait"])
 def test_leaving_does_not_wake_a_call_that_would_be_cut_short_or_start_again(call):
+    assert any(leaves_a_sleeper_alone(call) for _ in range(10))
+
+
+def leaves_a_sleeper_alone(call):
+    """False if the thread happened to fall asleep in a burst."""
+    Path("perf.data").unlink(missing_ok=True)
     with started(build("services.c"), call) as service:
         status = Path(f"/proc/{int(service.stdout.readline())}/status")
         with started(*RECORD, "-p", service.pid) as recorder:
@@ -258,9 +296,12 @@ def test_leaving_does_not_wake_a_call_that_would_be_cut_short_or_start_again(cal
             service.stdin.write("x"), service.stdin.flush()
             assert service.stdout.readline() == "told\n"
             switches = settled_switches(status)
+            if "TracerPid:\t0\n" not in status.read_text():
+                return False
             recorder.send_signal(signal.SIGINT)
             assert "stays mapped" in recorder.communicate(timeout=12)[1]
         assert settled_switches(status) == switches
+    return True
 
 
 def settled_switches(status):

@@ -1,6 +1,7 @@
 """Attaching, leaving, signals to the recorder, and its death."""
 
 import contextlib
+import itertools
 import os
 import pty
 import signal
@@ -80,8 +81,10 @@ def test_a_loaded_server_fails_no_request_and_keeps_nothing_of_ours(mode):
         try:
             wait_until(lambda: len(os.listdir(f"/proc/{server.pid}/task")) == 4)
             time.sleep(0.1)
-            before, samples = state_of(server.pid), 0
-            for _ in range(10 * REPEATS):
+            before, samples, rounds = state_of(server.pid), 0, 0
+            while rounds < 10 * REPEATS or samples <= 100:
+                assert rounds < 100 * REPEATS
+                rounds += 1
                 record(*mode, "-p", server.pid, "--duration", 0.1)
                 assert state_of(server.pid) == before
                 samples += sample_count()
@@ -89,7 +92,6 @@ def test_a_loaded_server_fails_no_request_and_keeps_nothing_of_ours(mode):
             stop.set()
         assert all(client.result() > 10 for client in clients)
         assert server.poll() is None
-        assert samples > 100
 
 
 @both_modes
@@ -97,12 +99,14 @@ def test_a_loaded_server_fails_no_request_and_keeps_nothing_of_ours(mode):
 def test_attaching_ends_on_ctrl_c_or_with_a_command(mode, ending):
     with steady_program() as program:
         before = state_of(program.pid)
-        timer = ["--", "sleep", "0.4"] if ending == "command" else []
+        timer = ["--", "cat"] if ending == "command" else []
         as_with_ampersand = "sh", "-c", 'trap "" INT; exec "$@"', "sh"
         with started(*as_with_ampersand, *RECORD, *mode, "-p", program.pid, *timer) as recorder:
+            wait_until(has_samples)
             if ending == "interrupt":
-                wait_until(has_samples)
                 recorder.send_signal(signal.SIGINT)
+            else:
+                recorder.stdin.close()
             assert recorder.wait(12) == 0
         assert state_of(program.pid) == before
         assert sample_count() > 10
@@ -162,7 +166,8 @@ def test_an_interrupt_reaches_the_command_once(mode, send):
         assert recorder.stdout.readline() == "ready\n"
         send(recorder.pid, signal.SIGINT)
         assert recorder.stdout.readline() == "got\n"
-        time.sleep(0.3)
+        wait_until(has_samples)
+        time.sleep(0.3)  # for a second copy of the signal to show
         Path("done").touch()
         assert recorder.communicate(timeout=12)[0] == ""
         assert recorder.returncode == 5
@@ -202,10 +207,11 @@ def test_ctrl_z_fg_and_ctrl_c_work_in_a_shell(mode):
 
 @both_modes
 def test_a_daemon_is_let_go_when_the_command_ends(mode):
-    with started(
-        *RECORD, *mode, "sh", "-c", f"exec 3<&0; {build('steady.c')} <&3 & sleep .3"
-    ) as recorder:
+    script = f"exec 3<&0; {build('steady.c')} <&3 & until [ -e done ]; do sleep .05; done"
+    with started(*RECORD, *mode, "sh", "-c", script) as recorder:
         pid = int(recorder.stdout.readline())
+        wait_until(has_samples)
+        Path("done").touch()
         assert recorder.wait(12) == 0
         assert "SYSV" not in Path(f"/proc/{pid}/maps").read_text()
         assert recorder.communicate(timeout=12)[0] == "wrong 0\n"
@@ -213,8 +219,12 @@ def test_a_daemon_is_let_go_when_the_command_ends(mode):
 
 def test_switched_files_each_stand_alone():
     with steady_program() as program:
-        options = "--switch-output=100K", "--switch-max-files", 2, "--duration", 1
-        record("-F", 200, *options, "-p", program.pid)
+        options = "--switch-output=100K", "--switch-max-files", 2
+        with started(*RECORD, "-F", 200, *options, "-p", program.pid) as recorder:
+            finished = (line for line in recorder.stderr if "finished" in line)
+            assert len(list(itertools.islice(finished, 3))) == 3
+            recorder.send_signal(signal.SIGINT)
+            recorder.communicate(timeout=12)
     files = sorted(Path().glob("perf.data.*"))
     assert len(files) == 2
     text = subprocess.check_output([BRSTACK, "script", "-F", "comm,brstacksym", "-i", files[0]])

@@ -22,9 +22,10 @@ _EXTRA_BURSTS, _EXTRA_HALF_NS = 400, 2_000_000_000
 _EXTRA_ALLOWANCE_NS = 1_000_000_000
 
 # Unless the user sets their rate, bursts may cost a share of the processor time that is half of the
-# sampling error, or at least so much. To keep to that, up to 7 in 8 are left out, but never so many
-# that the others' samples would have to overlap.
-_LEAST_ALLOWANCE, _MOST_THINNING = 0.01, 8
+# sampling error, or at least the first of these. They may cost the second, if fewer would leave too
+# few branches to fill the samples.
+_LEAST_ALLOWANCE, _ALLOWANCE_FOR_VOLUME = 0.01, 0.02
+_MOST_THINNING = 16
 # The cost is a running mean over about so many rounds.
 _RECENT_ROUNDS = 16
 
@@ -56,6 +57,7 @@ class BurstController:
         # What the bursts so far have stood for, after a guess that counts for a millisecond.
         self._time = 1_000_000.0
         self._branches = self._time * _USUAL_BRANCHES_PER_NS
+        self._rounds = 0
         # Of a recent round.
         self._cost = self._bursts = 0.0
         # The branches in the sampled part of a recent burst.
@@ -64,8 +66,9 @@ class BurstController:
     def end_round(self, bursts: int, recorder_ns: int) -> None:
         """Takes the number of bursts that a round started, and the recorder's own time in it."""
         cost = recorder_ns + bursts * (WARM_UP_NS + SAMPLED_NS) * (1 - 1 / SLOWDOWN)
-        self._cost += (cost - self._cost) / _RECENT_ROUNDS
-        self._bursts += (bursts - self._bursts) / _RECENT_ROUNDS
+        self._rounds = min(self._rounds + 1, _RECENT_ROUNDS)
+        self._cost += (cost - self._cost) / self._rounds
+        self._bursts += (bursts - self._bursts) / self._rounds
 
     def next_interval(self, error: float) -> int:
         """Takes the sampling error so far. Uneven, so as to be in step with no program's cycle."""
@@ -75,9 +78,10 @@ class BurstController:
             allowance = (
                 max(error / 2, _LEAST_ALLOWANCE) + extra * _EXTRA_ALLOWANCE_NS / _EXTRA_BURSTS
             )
-            affordable = allowance * max(self._bursts, 1) / self._cost
-            thinning = min(max(self._length / _ENTRIES_PER_BURST, 1), _MOST_THINNING)
-            rate = min(max(affordable, rate / thinning), rate)
+            price = self._cost / max(self._bursts, 1)
+            filling = self._per_ns * _ENTRIES_PER_BURST / max(self._length, 1)
+            affordable = max(allowance / price, min(filling, _ALLOWANCE_FOR_VOLUME / price))
+            rate = min(max(affordable, rate / _MOST_THINNING), rate)
         return int(random.uniform(0.5, 1.5) / rate)
 
     def period(self) -> int:

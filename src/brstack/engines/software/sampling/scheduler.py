@@ -87,7 +87,7 @@ class Scheduler:
         if started:
             self._output.meter.start_round()
         self._rounds += 1
-        if self._rounds % _ROUNDS_PER_ESTIMATE == 0:
+        if self._rounds < _ROUNDS_PER_ESTIMATE or self._rounds % _ROUNDS_PER_ESTIMATE == 0:
             error = self._output.meter.accuracy().error
             self._error = 1 if error is None else error
         before, self._own_time = self._own_time, time.thread_time_ns()

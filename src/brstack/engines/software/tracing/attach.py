@@ -8,6 +8,7 @@ from brstack.engines.common import libc, procfs
 from brstack.engines.common.launch import Command
 from brstack.engines.software.backend import syscalls
 from brstack.engines.software.tracing import (
+    images,
     inject,
     permission,
     ptrace,
@@ -63,6 +64,8 @@ def take_process(tracees: Tracees, pid: int) -> None:
             space.refusal = f"{inject.FILTERED}; run as root"
         if space.refusal:
             raise UnsupportedError(f"cannot record process {pid}: {space.refusal}")
+        for area in procfs.areas(tid, executable_only=True):
+            images.file_of(tid, area)  # each file is parsed once, and no thread is waiting yet
         if tracees.mode.is_continuous:
             for task in seize_threads(tracees, pid, space):
                 if task.harm_of_stop() is syscall_restart.Harm.LATE:
