@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-# Each public name has one line here, for type checkers, and one in _HOMES.
+# Each public name stands here, for type checkers, and in _COMMANDS or _MODULES.
 if TYPE_CHECKING:
     from brstack.api.annotate import annotate as annotate
     from brstack.api.diff import diff as diff
@@ -39,39 +39,24 @@ if TYPE_CHECKING:
     from brstack.profile.selection import Only as Only
     from brstack.symbols.options import SymbolOptions as SymbolOptions
 
-_HOMES = {
-    "Branch": "model.branch",
-    "BranchFilter": "model.filters",
-    "BranchType": "model.branch",
-    "BrstackError": "model.errors",
-    "BrstackWarning": "model.errors",
-    "RecordResult": "api.record_job",
-    "Recording": "api.open",
-    "Listing": "outputs.listing",
-    "Only": "profile.selection",
-    "Profile": "profile.counts",
-    "Report": "outputs.table",
-    "Run": "model.runs",
-    "RunBatch": "model.runs",
-    "SymbolOptions": "symbols.options",
-    "annotate": "api.annotate",
-    "diff": "api.diff",
-    "doctor": "api.doctor",
-    "export": "api.export",
-    "info": "api.info",
-    "load_profile": "api.profile",
-    "merge": "api.merge",
-    "open": "api.open",
-    "optimize": "api.optimize",
-    "report": "api.report",
-    "record": "api.record",
-    "script": "api.script",
-    "selftest": "api.selftest",
-    "trace": "api.trace",
-    "open_trace": "api.open_trace",
-    "Trace": "api.open_trace",
-    "TraceResult": "api.trace_job",
-}
+_COMMANDS = "annotate diff doctor export info merge optimize record report script selftest trace"
+_MODULES = {
+    "api.open": "open Recording",
+    "api.open_trace": "open_trace Trace",
+    "api.profile": "load_profile",
+    "api.record_job": "RecordResult",
+    "api.trace_job": "TraceResult",
+    "model.branch": "Branch BranchType",
+    "model.errors": "BrstackError BrstackWarning",
+    "model.filters": "BranchFilter",
+    "model.runs": "Run RunBatch",
+    "outputs.listing": "Listing",
+    "outputs.table": "Report",
+    "profile.counts": "Profile",
+    "profile.selection": "Only",
+    "symbols.options": "SymbolOptions",
+} | {f"api.{name}": name for name in _COMMANDS.split()}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)

@@ -21,29 +21,23 @@ from brstack.symbols.images import Images
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 from brstack.util.rows import Rows
 
-_DRAW = {
-    "types": views.types,
-    "blocks": views.blocks,
-    "cycles": views.cycles,
-    "mispredicts": views.mispredicts,
-    "calls": views.calls,
-    "indirect": views.indirect,
-    "loops": views.loops,
-    "paths": views.paths,
-}
-VIEWS = ("branches", *_DRAW)
+# Each is a function of outputs/views.py.
+_OTHER_VIEWS = "types", "blocks", "cycles", "mispredicts", "calls", "indirect", "loops", "paths"
+VIEWS = ("branches", *_OTHER_VIEWS)
 
 _DEFAULT_KEYS = ("comm", "dso_from", "symbol_from", "symbol_to", "cycles")
 _NEED_RANGES = ("blocks", "cycles", "loops", "paths")
 _NEED_TYPES = ("types", "calls", "indirect", "loops")
 _LONGEST_PATH = 32
 
+SortKeys = str | Sequence[str] | None
+
 
 def report(
     source: Path | Profile = "perf.data",
     view: str = "branches",
     *,
-    sort: str | Sequence[str] | None = None,
+    sort: SortKeys = None,
     limit: int | None = None,
     percent_limit: float = 0,
     only: Only = EVERYTHING,
@@ -92,11 +86,7 @@ def _tabulate(view: View, facts: dict[str, Value], limit: int | None, percent: f
 
 
 def _from_profile(
-    profile: Profile,
-    view: str,
-    sort: str | Sequence[str] | None,
-    only: Only,
-    symbols: SymbolOptions,
+    profile: Profile, view: str, sort: SortKeys, only: Only, symbols: SymbolOptions
 ) -> View:
     default = [key for key in _DEFAULT_KEYS if key in PROFILE_KEYS]
     keys = default if sort is None else parse_keys(sort, default)
@@ -114,11 +104,7 @@ def _from_profile(
 
 
 def _from_recording(
-    recording: Recording,
-    view: str,
-    sort: str | Sequence[str] | None,
-    only: Only,
-    path_length: int,
+    recording: Recording, view: str, sort: SortKeys, only: Only, path_length: int
 ) -> tuple[Profile, View]:
     recording.require_branches()
     events = recording.description.events
@@ -172,4 +158,5 @@ def _draw(view: str, profile: Profile, symbolizer: Symbolizer, only: Only) -> Vi
                 f"this view may miss {count} branches that have no saved type and no code at hand: "
                 "record with -j any,save_type, or give the binaries with --symfs or --binary"
             )
-    return _DRAW[view](profile, symbolizer)
+    drawn: View = getattr(views, view)(profile, symbolizer)
+    return drawn

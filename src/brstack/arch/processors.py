@@ -30,7 +30,7 @@ class Processor(NamedTuple):
     decoder: str
     system_calls: Mapping[str, int]
     # Its names in the GNU toolchain and in Debian's packages.
-    triplet: str
+    gnu: str
     debian: str
     # The byte order, as `struct` spells it.
     order: str = "<"
@@ -42,40 +42,25 @@ class Processor(NamedTuple):
     # The direction bits of an ioctl that has no argument.
     ioctl_none: int = 0
 
+    @property
+    def triplet(self) -> str:
+        return f"{self.gnu}-linux-gnu"
+
     def system_call(self, name: str) -> int:
         return self.system_calls[name]
 
 
-_POWER = Processor(
-    "ppc64le",
-    EM_PPC64,
-    "power.Power",
-    POWER,
-    "powerpc64le-linux-gnu",
-    "ppc64el",
-    elf_flags=2,
-    type_gives_kinds=False,
-    ioctl_none=0x20000000,
+_POWER = Processor("ppc64le", EM_PPC64, "power.Power", POWER, "powerpc64le", "ppc64el", elf_flags=2)
+_POWER = _POWER._replace(type_gives_kinds=False, ioctl_none=0x20000000)
+_ALL = (
+    Processor("x86_64", EM_X86_64, "apx.X86WithApx", X86_64, "x86_64", "amd64"),
+    Processor("i686", EM_386, "x86_64.X86", I386, "i686", "i386", bits=32),
+    Processor("aarch64", EM_AARCH64, "arm64.Arm64", GENERIC, "aarch64", "arm64"),
+    Processor("riscv64", EM_RISCV, "riscv64.RiscV64", GENERIC, "riscv64", "riscv64", elf_flags=5),
+    _POWER,
+    _POWER._replace(machine="ppc64", order=">", gnu="powerpc64", debian="ppc64"),
 )
-PROCESSORS = {
-    each.machine: each
-    for each in (
-        Processor("x86_64", EM_X86_64, "apx.X86WithApx", X86_64, "x86_64-linux-gnu", "amd64"),
-        Processor("i686", EM_386, "x86_64.X86", I386, "i686-linux-gnu", "i386", bits=32),
-        Processor("aarch64", EM_AARCH64, "arm64.Arm64", GENERIC, "aarch64-linux-gnu", "arm64"),
-        Processor(
-            "riscv64",
-            EM_RISCV,
-            "riscv64.RiscV64",
-            GENERIC,
-            "riscv64-linux-gnu",
-            "riscv64",
-            elf_flags=5,
-        ),
-        _POWER,
-        _POWER._replace(machine="ppc64", order=">", triplet="powerpc64-linux-gnu", debian="ppc64"),
-    )
-}
+PROCESSORS = {each.machine: each for each in _ALL}
 _OTHER_NAMES = {"i386": "i686", "i486": "i686", "i586": "i686", "arm64": "aarch64"}
 
 

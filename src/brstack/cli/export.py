@@ -5,6 +5,7 @@ import argparse
 from brstack.api.export import FORMATS, export
 from brstack.api.export.request import ExportResult
 from brstack.cli.input_option import add_inputs
+from brstack.cli.lists import add_repeatable
 from brstack.cli.symbol_options import add_source_option
 from brstack.cli.terminal import note
 from brstack.cli.trace_options import add_range_option
@@ -25,12 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", required=True, metavar="FILE", help="the file to write, or -"
     )
-    parser.add_argument(
-        "--binary",
-        action="append",
-        metavar="ELF",
-        help="the file to optimise; for other formats, one that has moved (repeatable)",
-    )
+    text = "the file to optimise; for other formats, one that has moved (repeatable)"
+    add_repeatable(parser, "--binary", dest="binary", metavar="ELF", help=text)
     parser.add_argument("--tid", type=int, help="take only this thread's branches")
     parser.add_argument("--symfs", metavar="DIR", help="look for binaries under this root")
     group = parser.add_argument_group("html")

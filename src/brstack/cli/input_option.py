@@ -4,6 +4,8 @@ import argparse
 import os
 import stat
 
+from brstack.cli.lists import add_repeatable
+
 
 def add_input_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -17,9 +19,7 @@ def add_input_option(parser: argparse.ArgumentParser) -> None:
 
 
 def add_inputs(parser: argparse.ArgumentParser, text: str) -> None:
-    parser.add_argument(
-        "-i", "--input", dest="inputs", action="append", default=[], metavar="FILE", help=text
-    )
+    add_repeatable(parser, "-i", "--input", dest="inputs", metavar="FILE", help=text)
 
 
 def input_path(arguments: argparse.Namespace) -> str:

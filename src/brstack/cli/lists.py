@@ -1,6 +1,12 @@
-"""Options' values that are lists, with commas between."""
+"""Options that take several values: with commas between, or by being repeated."""
 
 import argparse
+
+
+def add_repeatable(
+    parser: argparse._ActionsContainer, *flags: str, dest: str, metavar: str, help: str
+) -> None:
+    parser.add_argument(*flags, dest=dest, action="append", default=[], metavar=metavar, help=help)
 
 
 def words(text: str) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from brstack.api.script import SHOWN_EVENTS, script
 from brstack.cli.input_option import add_input_option, input_path
-from brstack.cli.lists import numbers
+from brstack.cli.lists import add_repeatable, numbers
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.outputs.script.fields import ALL_FIELDS
 
@@ -33,14 +33,8 @@ def rewrite(words: Sequence[str]) -> list[str]:
 def configure(parser: argparse.ArgumentParser) -> None:
     add_input_option(parser)
     add = parser.add_argument
-    add(
-        "-F",
-        "--fields",
-        action="append",
-        default=[],
-        metavar="LIST",
-        help=f"what to print, or +field and -field to amend the default: {', '.join(ALL_FIELDS)}",
-    )
+    text = f"what to print, or +field and -field to amend the default: {', '.join(ALL_FIELDS)}"
+    add_repeatable(parser, "-F", "--fields", dest="fields", metavar="LIST", help=text)
     add(
         "-j",
         "--branch-filter",

@@ -2,20 +2,15 @@
 
 import argparse
 
+from brstack.cli.lists import add_repeatable
 from brstack.symbols.options import SymbolOptions
 
 
 def add_symbol_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("names")
     group.add_argument("--symfs", metavar="DIR", help="look for binaries under this root")
-    group.add_argument(
-        "--binary",
-        dest="binaries",
-        action="append",
-        default=[],
-        metavar="ELF",
-        help="a binary or debug file that has moved, matched by build id (repeatable)",
-    )
+    text = "a binary or debug file that has moved, matched by build id (repeatable)"
+    add_repeatable(group, "--binary", dest="binaries", metavar="ELF", help=text)
     group.add_argument("-k", "--vmlinux", metavar="ELF", help="the recorded kernel's image")
     group.add_argument("--kallsyms", metavar="FILE", help="a copy of its /proc/kallsyms")
     group.add_argument(
@@ -27,14 +22,8 @@ def add_symbol_options(parser: argparse.ArgumentParser) -> None:
 
 
 def add_source_option(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
-        "--source",
-        dest="source_folders",
-        action="append",
-        default=[],
-        metavar="DIR",
-        help="look for source files in this folder too (repeatable)",
-    )
+    text = "look for source files in this folder too (repeatable)"
+    add_repeatable(parser, "--source", dest="source_folders", metavar="DIR", help=text)
 
 
 def symbol_options(arguments: argparse.Namespace) -> SymbolOptions:

@@ -11,19 +11,6 @@ def add_table_options(parser: argparse.ArgumentParser, limit: str) -> None:
     parser.add_argument(
         "--limit", type=int, metavar="N", help=f"show N rows, or all with 0 (default: {limit})"
     )
-    parser.add_argument(
-        "-d",
-        "--dsos",
-        type=words,
-        default=(),
-        metavar="LIST",
-        help="only branches with an end in these binaries",
-    )
-    parser.add_argument(
-        "-S",
-        "--symbols",
-        type=words,
-        default=(),
-        metavar="LIST",
-        help="only branches with an end in these functions",
-    )
+    for flags, what in (("-d", "--dsos"), "binaries"), (("-S", "--symbols"), "functions"):
+        text = f"only branches with an end in these {what}"
+        parser.add_argument(*flags, type=words, default=(), metavar="LIST", help=text)

@@ -18,6 +18,7 @@ from brstack.execution.replay import ExecutedPiece, Execution
 from brstack.execution.span import Span
 from brstack.model.branch import CALLS, Branch
 from brstack.model.events import TraceError
+from brstack.util.numbering import Numbering
 from brstack.util.rows import VALUE, Rows
 from brstack.util.transducer import Step, Transducer
 
@@ -148,14 +149,8 @@ def _merged(layer: Layer) -> Layer | None:
     if all(before in tails or after in heads for before, after in neighbours):
         return None
     del neighbours
-    blocks: list[LayerBlock] = []
-    numbers: dict[LayerBlock, int] = {}
-
-    def number_of(block: LayerBlock) -> int:
-        number = numbers.setdefault(block, len(blocks))
-        if number == len(blocks):
-            blocks.append(block)
-        return number
+    number_of: Numbering[LayerBlock] = Numbering()
+    blocks = number_of.values
 
     @cache
     def parts_of(item: int) -> list[tuple[LayerBlock, bool, bool]]:

@@ -25,10 +25,7 @@ class Report:
     """
 
     def __init__(
-        self,
-        columns: Mapping[str, Sequence[Value]],
-        facts: Mapping[str, Value],
-        total_rows: int,
+        self, columns: Mapping[str, Sequence[Value]], facts: Mapping[str, Value], total_rows: int
     ) -> None:
         self.columns = dict(columns)
         self.facts = dict(facts)

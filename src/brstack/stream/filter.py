@@ -2,10 +2,11 @@
 """Applies a branch filter to runs, reading the code where the recording saved no type."""
 
 import cython
-from cython.cimports.brstack.model.layout import Bytes, Entry, Header, WritableBytes
+from cython.cimports.brstack.model.layout import Bytes, Entry, Header
 from cython.cimports.brstack.stream.call_matching import depth_after
+from cython.cimports.brstack.util.memo import Memo, claim, clear, find, release
 from cython.cimports.libc.stdint import uint64_t
-from cython.cimports.libc.string import memmove, memset
+from cython.cimports.libc.string import memmove
 
 from brstack.arch.processors import kernel_start, processor_named
 from brstack.model import branch, runs
@@ -43,8 +44,7 @@ _CALLS = cython.declare(uint64_t, branch.CALL_MASK)
 _RETURNS = cython.declare(uint64_t, branch.RETURN_MASK)
 _CONTIGUOUS = cython.declare(uint64_t, runs.CONTIGUOUS)
 
-_CACHE_BITS = cython.declare(uint64_t, 17)
-_GOLDEN_RATIO = cython.declare(uint64_t, 0x9E3779B97F4A7C15)
+_MOST_CACHED = cython.declare(uint64_t, 1 << 16)
 
 
 @cython.final
@@ -73,8 +73,7 @@ class RunFilter:
     _pid: uint64_t
     _space_key: uint64_t
     _saved_kinds_bytes: Bytes
-    _cache_bytes: WritableBytes
-    _cached: uint64_t
+    _cache: Memo
 
     def __init__(
         self,
@@ -99,7 +98,10 @@ class RunFilter:
         processor = processor_named(machine)
         self._types_suffice = processor is None or processor.type_gives_kinds
         self._saved_kinds_bytes = saved_kinds()
-        self._cache_bytes = bytearray(3 * 8 << _CACHE_BITS)
+        clear(cython.address(self._cache))
+
+    def __dealloc__(self) -> None:
+        release(cython.address(self._cache))
 
     def apply(self, batch: RunBatch) -> RunBatch:
         if not batch:
@@ -262,23 +264,18 @@ class RunFilter:
 
     @cython.cfunc
     def _instruction_at(self, address: uint64_t) -> uint64_t:
-        """`kinds_from_code`, through an open-addressed table of (space, address, answer)."""
+        """What `kinds_from_code` says, asked once for each address in each address space."""
         if not self._space_key:
             self._space_key = self._spaces.of(self._pid).key
-        cache = cython.cast(cython.pointer[uint64_t], cython.address(self._cache_bytes[0]))
-        slots: uint64_t = 1 << _CACHE_BITS
-        if 2 * self._cached > slots:
-            memset(cache, 0, 3 * 8 * slots)
-            self._cached = 0
-        at: uint64_t = (address ^ self._space_key << 48) * _GOLDEN_RATIO >> 64 - _CACHE_BITS
-        while cache[3 * at]:
-            if cache[3 * at] == self._space_key and cache[3 * at + 1] == address:
-                return cache[3 * at + 2]
-            at = (at + 1) & (slots - 1)
-        cache[3 * at + 2] = kinds_from_code(self._spaces.of(self._pid), address, self._machine)
-        cache[3 * at], cache[3 * at + 1] = self._space_key, address
-        self._cached += 1
-        return cache[3 * at + 2]
+        cache = cython.address(self._cache)
+        cell = find(cache, address, 0, 0, self._space_key)
+        if not cell[0].owner:
+            if self._cache.used >= _MOST_CACHED:
+                clear(cache)
+            kinds: uint64_t = kinds_from_code(self._spaces.of(self._pid), address, self._machine)
+            cell = claim(cache, address, 0, 0, self._space_key)
+            cell[0].values[0] = kinds
+        return cell[0].values[0]
 
 
 def _erased_flags(wanted: BranchFilter) -> int:

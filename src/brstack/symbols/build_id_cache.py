@@ -3,8 +3,7 @@
 import os
 from contextlib import suppress
 
-from brstack.model.errors import FormatError
-from brstack.symbols.elf import open_regular
+from brstack.symbols.elf import read_regular
 
 
 def cache_root() -> str:
@@ -12,11 +11,7 @@ def cache_root() -> str:
 
 
 def cached_kallsyms(build_id: bytes) -> bytes:
-    with suppress(OSError, FormatError):
-        path = f"{cache_root()}/[kernel.kallsyms]/{build_id.hex()}/kallsyms"
-        with open_regular(path) as file:
-            return file.read()
-    return b""
+    return read_regular(f"{cache_root()}/[kernel.kallsyms]/{build_id.hex()}/kallsyms")
 
 
 def cache_kallsyms(build_id: bytes, text: bytes) -> None:

@@ -89,6 +89,15 @@ def open_regular(path: str | os.PathLike[str]) -> BinaryIO:
     return open(os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb")
 
 
+def read_regular(path: str) -> bytes:
+    """Empty if the file cannot be read."""
+    try:
+        with open_regular(path) as file:
+            return file.read()
+    except (OSError, FormatError):
+        return b""
+
+
 def string_at(table: bytes, offset: int, longest: int = _LONGEST_STRING) -> bytes:
     end = table.find(b"\0", offset, offset + longest)
     return table[offset : offset + longest if end < 0 else end]

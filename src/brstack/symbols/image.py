@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING
 from brstack.arch.processors import decoder_for
 from brstack.model.binary import UNKNOWN, Binary
 from brstack.model.embedded import EmbeddedFiles
-from brstack.model.errors import FormatError
 from brstack.symbols.demangle import format_name
-from brstack.symbols.elf import Elf, open_regular
+from brstack.symbols.elf import Elf, read_regular
 from brstack.symbols.elf_symbols import offset_shift, read_symbols
 from brstack.symbols.files import BuildFiles
 from brstack.symbols.options import SymbolOptions
@@ -110,13 +109,6 @@ class Image:
     def frames(self, offset: int) -> list[Frame]:
         return []
 
-    def read_text(self, path: str) -> bytes:
-        try:
-            with open_regular(path) as file:
-                return file.read()
-        except (OSError, FormatError):
-            return b""
-
 
 @lru_cache(1 << 18)
 def _decode(decode: Callable[[bytes, int], Instruction | None], code: bytes) -> Instruction | None:
@@ -197,7 +189,7 @@ class JitImage(Image):
 
     @cached_property
     def symbols(self) -> SymbolTable:
-        text = self.read_text((self.options.symfs or "") + self.path) or self.read_text(self.path)
+        text = read_regular((self.options.symfs or "") + self.path) or read_regular(self.path)
         line = rb"(?m)^[ \t]*(?:0x)?([0-9a-fA-F]{1,16}) +(?:0x)?([0-9a-fA-F]{1,16}) ([^\r\n]+)"
         # Runtimes reuse memory, and the map has no times: the last name for an address stands.
         latest = {

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from brstack.model.binary import Binary
 from brstack.model.embedded import EmbeddedFiles
-from brstack.symbols.elf import Elf, Section, find_build_id
+from brstack.symbols.elf import Elf, Section, find_build_id, read_regular
 from brstack.symbols.elf_symbols import read_symbols, symbol_address
 from brstack.symbols.files import BuildFiles, cache_folder, canonical_id
 from brstack.symbols.image import NO_SYMBOLS, ElfImage, Image
@@ -86,7 +86,7 @@ class KernelImage(ElfImage):
         if self.options.kallsyms:
             return read_own(self.options.kallsyms) + b"\n"
         cached = self.embedded.file(self.build_id)
-        cached = cached or self.read_text(f"{cache_folder(self.build_id)}/kallsyms")
+        cached = cached or read_regular(f"{cache_folder(self.build_id)}/kallsyms")
         return cached or (read_own("/proc/kallsyms") if self._is_running() else b"")
 
     def _is_running(self) -> bool:

@@ -158,12 +158,8 @@ class Space:
         above: uint64_t
         below, above, name, offset = region.source().symbols.surroundings(address - region.base)
         first, last = address - min(below, address - first), address + min(above, last - address)
-        return (
-            first,
-            last,
-            name,
-            None if offset is None else address - cython.cast(uint64_t, offset),
-        )
+        start = None if offset is None else address - cython.cast(uint64_t, offset)
+        return first, last, name, start
 
     def dso(self, address: uint64_t) -> bytes:
         region = self.find(address)
@@ -174,16 +170,12 @@ class Space:
         return region.name
 
     def symbol(self, address: uint64_t) -> bytes:
-        region = self.find(address)
-        if region is None:
-            return b"[unknown]"
-        return region.source().symbols.symbol(address - region.base)
+        _, _, name, _ = self.symbol_extent(address)
+        return name
 
     def symoff(self, address: uint64_t) -> bytes:
-        region = self.find(address)
-        if region is None:
-            return b"[unknown]"
-        return region.source().symbols.symoff(address - region.base)
+        _, _, name, start = self.symbol_extent(address)
+        return name if start is None else b"%b+0x%x" % (name, (address - start) % 2**64)
 
     def offset(self, address: uint64_t) -> int:
         """The file offset. Where there is no file, and in the kernel, the address itself."""

@@ -166,16 +166,6 @@ class SymbolTable:
             name = self.names[index] = self.format_name(self.chosen(index).name)
         return name
 
-    def symbol(self, offset: uint64_t) -> bytes:
-        index: cython.Py_ssize_t = self.find(offset)
-        return self.name(index) if index else b"[unknown]"
-
-    def symoff(self, offset: uint64_t) -> bytes:
-        index: cython.Py_ssize_t = self.find(offset)
-        if not index:
-            return b"[unknown]"
-        return b"%b+0x%x" % (self.name(index), offset - self.starts[index])
-
     @cython.cfunc
     @cython.inline
     def check(self, index: cython.Py_ssize_t) -> cython.int:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import cython
 from cython.cimports.brstack.util.bits import bytearray_words, new_bytes, prefetch
-from cython.cimports.brstack.util.decimal import put_decimal
+from cython.cimports.brstack.util.digits import put_number
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
@@ -460,15 +460,5 @@ def _radix_sort(keys: Rows, values: Rows, flip: uint64_t) -> Rows:
 @cython.exceptval(check=False)
 def _put_number(output: cython.p_char, value: uint64_t, letter: cython.char) -> cython.int:
     if letter == ord("d"):
-        return put_decimal(output, value)
-    least: cython.int = 16 if letter == ord("X") else 1
-    size: cython.int = 0
-    while value or size < least:
-        digit: cython.int = value & 15
-        value >>= 4
-        output[size] = digit + (ord("0") if digit < 10 else ord("a") - 10)
-        size += 1
-    place: cython.int
-    for place in range(size // 2):
-        output[place], output[size - 1 - place] = output[size - 1 - place], output[place]
-    return size
+        return put_number(output, value, 10, 0, 0)
+    return put_number(output, value, 16, 16 if letter == ord("X") else 0, ord("0"))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import cython
 from cython.cimports.brstack.model.layout import WritableBytes
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes, text_length
-from cython.cimports.brstack.util.decimal import put_decimal
+from cython.cimports.brstack.util.digits import put_number
 from cython.cimports.brstack.util.memo import Memo, claim, clear, find, release
 from cython.cimports.brstack.util.transition import Transition
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
@@ -135,7 +135,7 @@ class Transducer:
             read, written = read + plain, written + plain
             if read + 9 > size:
                 break
-            written += put_decimal(out + written, self.counter)
+            written += put_number(out + written, self.counter, 10, 0, 0)
             place: uint64_t
             for place in range(8):
                 byte: uint64_t = cython.cast(cython.uchar, text[read + 1 + place])

@@ -1,11 +1,10 @@
 """Refuses the requests that neither the software engine nor the emulator can honour."""
 
 from brstack.engines.common.request import Request
-from brstack.model.errors import UnsupportedError, UsageError
+from brstack.formats.perf_data.encode import check_depth
+from brstack.model.errors import UnsupportedError
 from brstack.model.filters import BranchFilter
 
-# A sample's size must fit in 16 bits.
-_DEEPEST = 2700
 _EVENTS = {("branches", ""), ("branches", "u")}
 
 _F = BranchFilter
@@ -23,5 +22,4 @@ def check_without_hardware(request: Request, engine: str) -> None:
         raise UnsupportedError(
             f"the {engine} engine counts taken branches, not `{request.event}`; drop -e"
         )
-    if (request.depth or 0) > _DEEPEST:
-        raise UsageError(f"a perf.data sample holds at most {_DEEPEST} branches; lower --depth")
+    check_depth(request.depth or 0)

@@ -9,9 +9,17 @@ from brstack.formats.perf_data import abi
 from brstack.formats.perf_data.abi import Feature, Misc, Record, Sample
 from brstack.formats.perf_data.attr import Attr
 from brstack.model.description import Description
+from brstack.model.errors import UsageError
 from brstack.model.events import KERNEL_PID, Comm, Fork, Lost, Mapping, SideBand
 
 _ID_MASK = 0xFFFFFFFF
+# A sample's size must fit in 16 bits.
+_DEEPEST = 2700
+
+
+def check_depth(depth: int) -> None:
+    if depth > _DEEPEST:
+        raise UsageError(f"a perf.data sample holds at most {_DEEPEST} branches; lower --depth")
 
 
 def record(kind: int, body: bytes = b"", misc: int = 0) -> bytes:

@@ -9,12 +9,7 @@ from collections.abc import Callable, Iterable
 import cython
 from cython.cimports.brstack.formats.perf_data.words import Located, word_at
 from cython.cimports.brstack.model.layout import Bytes
-from cython.cimports.brstack.util.bits import (
-    bytearray_start,
-    bytearray_words,
-    new_bytes,
-    prefetch,
-)
+from cython.cimports.brstack.util.bits import bytearray_start, bytearray_words, new_bytes, prefetch
 from cython.cimports.libc.stdint import int64_t, uint64_t
 
 from brstack.formats.perf_data.abi import Record, Sample

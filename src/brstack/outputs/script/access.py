@@ -30,11 +30,11 @@ class AccessFormatter:
         self,
         event: SampledEvent,
         fields: frozenset[str],
-        places: AddressFormatter,
+        names: AddressFormatter,
         spaces: AddressSpaces,
     ) -> None:
         self._fields = fields
-        self._places = places if (event.type, event.config) in _FAULTS else None
+        self._names = names if (event.type, event.config) in _FAULTS else None
         self._is_split = "weight_struct" in event.fields
         self._spaces = spaces
         self._widest = 0
@@ -44,8 +44,8 @@ class AccessFormatter:
         if "addr" in self._fields:
             run = batch.header(index)
             text = b"%16x" % run.addr
-            if self._places:
-                text += self._places.names(self._spaces.of(run.pid), run.addr)
+            if self._names:
+                text += self._names.names(self._spaces.of(run.pid), run.addr)
         weight, source = (0, 0)
         if batch.accesses:
             weight, source = struct.unpack_from("=QQ", batch.accesses, 16 * index)

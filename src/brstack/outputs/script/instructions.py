@@ -33,12 +33,12 @@ class _Block(NamedTuple):
 class InstructionFormatter:
     """Lists the instructions of each sample's branch stack, as perf does."""
 
-    def __init__(self, arch: str, places: AddressFormatter, spaces: AddressSpaces) -> None:
+    def __init__(self, arch: str, names: AddressFormatter, spaces: AddressSpaces) -> None:
         found = decoder_for(arch or os.uname().machine)
         if found is None:
             raise UnsupportedError(f"brstackinsn cannot decode the instructions of {arch}")
         self._decoder = found
-        self._places = places
+        self._names = names
         self._spaces = spaces
         self._block = lru_cache(maxsize=1 << 16)(self._decode_block)
         self._last_block = lru_cache(maxsize=1 << 14)(self._decode_last_block)
@@ -122,7 +122,7 @@ class InstructionFormatter:
             return b"", last
         inside = offset - table.start(symbol)
         name = table.name(symbol) + (b"%+d" % inside if inside else b"")
-        return b"\t%b:%b\n" % (name, self._places.line(space, address, b"\t")), (id(table), symbol)
+        return b"\t%b:%b\n" % (name, self._names.line(space, address, b"\t")), (id(table), symbol)
 
 
 @lru_cache

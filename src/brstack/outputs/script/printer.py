@@ -8,10 +8,10 @@ from cython.cimports.brstack.model.layout import Bytes, Entry, Header
 from cython.cimports.brstack.outputs.script.plan import PlannedStack
 from cython.cimports.brstack.util.arrays import append
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start
-from cython.cimports.brstack.util.decimal import put_padded
+from cython.cimports.brstack.util.digits import put_number
 from cython.cimports.brstack.util.memo import Cell, Memo, claim, clear, find, release
 from cython.cimports.libc.stdint import int64_t, uint64_t
-from cython.cimports.libc.string import memcpy, memset
+from cython.cimports.libc.string import memcpy
 
 from brstack.model.runs import MODE_KERNEL, MODE_USER, Buffer, RunBatch
 from brstack.outputs.script.addresses import AddressText, RunText, TaskText
@@ -194,7 +194,7 @@ class Printer:
             elif layout.ips is not None:
                 self._put_place(layout.ips, task, run[0].flags & 7, run[0].ip)
             elif layout.has_ip:
-                self._put_bare_ip(run[0].ip)
+                self._used += put_number(self._room(17), run[0].ip, 16, 17, ord(" "))
             step = plan + self._planned
             step[0].text_at, step[0].first, step[0].count = self._used, run[0].first, run[0].count
             step[0].pid, step[0].key = run[0].pid, task.key
@@ -267,18 +267,8 @@ class Printer:
     def _put_number(
         self, number: uint64_t, width: int64_t, pad: int64_t, then: bytes
     ) -> cython.void:
-        self._used += put_padded(self._room(32), number, width, pad)
+        self._used += put_number(self._room(32), number, 10, width, pad)
         self._put(then)
-
-    @cython.cfunc
-    def _put_bare_ip(self, ip: uint64_t) -> cython.void:
-        out, digits = self._room(17), bytes_start(b"0123456789abcdef")
-        memset(out, ord(" "), 17)
-        at: int64_t = 16
-        while ip or at == 16:
-            out[at] = digits[ip & 15]
-            at, ip = at - 1, ip >> 4
-        self._used += 17
 
     @cython.cfunc
     def _put_moment(self, layout: Layout, cpu: uint64_t, time: uint64_t) -> cython.void:

@@ -50,7 +50,7 @@ class Script:
         self._options = options
         self._fields = cache(lambda index: options.fields.of(self._event(index)))
         # Events with the same fields share their texts.
-        self._places = cache(partial(addresses.AddressFormatter, options=options))
+        self._names = cache(partial(addresses.AddressFormatter, options=options))
         self._texts = cache(AddressTexts)
         self._printer = Printer(write, self._stack_writer(write), cache(self._layout), options)
 
@@ -88,17 +88,17 @@ class Script:
         access: addresses.RunText | None = None
         instructions: addresses.RunText | None = None
         if spaces := self._spaces:
-            places = self._places(fields, spaces)
-            ips = self._texts(places.ip) if "ip" in fields and fields & _NAMES else None
-            frames = self._texts(places.frame) if self._has_chain(index) else None
+            names = self._names(fields, spaces)
+            ips = self._texts(names.ip) if "ip" in fields and fields & _NAMES else None
+            frames = self._texts(names.frame) if self._has_chain(index) else None
             if not fields.isdisjoint(MEMORY_FIELDS):
                 from brstack.outputs.script.access import AccessFormatter
 
-                access = AccessFormatter(event, fields, places, spaces)
+                access = AccessFormatter(event, fields, names, spaces)
             if "brstackinsn" in fields:
                 from brstack.outputs.script.instructions import InstructionFormatter
 
-                instructions = InstructionFormatter(self._describe().arch, places, spaces)
+                instructions = InstructionFormatter(self._describe().arch, names, spaces)
         return Layout(
             fields,
             task=partial(self._selected_task, index),

@@ -18,7 +18,7 @@ def print_calls(execution: Execution, write: Write, deepest: int = 2**63) -> Non
         if isinstance(item, StackChanges):
             names += ("`".join(label).encode() for label in stacks.labels[len(names) :])
             instruction = item.instruction
-            write(lines.spell(item.changes))
+            write(lines.format(item.changes))
         else:
             write(lines.finish(instruction) + f"<error: {printable(item.message)}>\n".encode())
     write(lines.finish(instruction))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import cython
 from cython.cimports.brstack.execution.frames import Change
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes
-from cython.cimports.brstack.util.decimal import put_decimal
+from cython.cimports.brstack.util.digits import put_number
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy, memset
@@ -39,7 +39,7 @@ class _Text:
 
     @cython.cfunc
     def put_decimal(self, value: uint64_t) -> cython.void:
-        self.size += put_decimal(self.room(20), value)
+        self.size += put_number(self.room(20), value, 10, 0, 0)
 
     @cython.cfunc
     def put_varint(self, value: uint64_t) -> cython.void:
@@ -79,7 +79,7 @@ class TreeLines:
     def __init__(self, names: list[bytes], deepest: int) -> None:
         self._text, self._names, self._deepest = _Text(), names, deepest
 
-    def spell(self, changes: bytes) -> bytes:
+    def format(self, changes: bytes) -> bytes:
         change = cython.cast(cython.pointer[Change], bytes_start(changes))
         index: uint64_t
         for index in range(len(changes) // cython.sizeof(Change)):
@@ -139,7 +139,7 @@ class SlicePackets:
         self._text, self._beginning, self._beginnings = _Text(), beginning, {}
         self._ending, self._by_time = ending, by_time
 
-    def spell(self, changes: bytes) -> bytes:
+    def format(self, changes: bytes) -> bytes:
         change = cython.cast(cython.pointer[Change], bytes_start(changes))
         index: uint64_t
         for index in range(len(changes) // cython.sizeof(Change)):

@@ -59,11 +59,8 @@ class Timeline:
     ) -> None:
         self.axis = axis
         self.slices = 0
-        self._spaces, self._stacks, self._write = (
-            execution.images.spaces,
-            CallStacks(execution),
-            write,
-        )
+        self._spaces, self._stacks = execution.images.spaces, CallStacks(execution)
+        self._write = write
         self._threads: dict[int, _Thread] = {}
 
     def write_all(self, most_slices: int = MOST_SLICES) -> None:
@@ -86,7 +83,7 @@ class Timeline:
             raise UsageError("this trace has no timestamps: use --axis instructions")
         thread = self._threads.get(item.tid) or self._begin(item.pid, item.tid)
         before = thread.packets.slices
-        self._write(thread.packets.spell(item.changes))
+        self._write(thread.packets.format(item.changes))
         self.slices += thread.packets.slices - before
         thread.moment = item.time if self.axis == "time" else item.instruction
 

@@ -3,16 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from brstack.execution.replay import ThreadChoice
+from brstack.formats.perf_data.encode import check_depth
 from brstack.formats.perf_data.writer import Writer
 from brstack.model.description import Description
-from brstack.model.errors import BrstackError, UsageError
+from brstack.model.errors import BrstackError
 from brstack.model.events import Event, Mapping
 from brstack.model.runs import RunBatch
 from brstack.stream.from_trace import DEPTH, as_samples
 from brstack.stream.pieces import Cutter
-
-# A sample's size must fit in 16 bits.
-_DEEPEST = 2700
 
 
 def write_samples(
@@ -26,8 +24,7 @@ def write_samples(
     """By default the period is the depth, so that every branch is in one sample."""
     depth = depth or DEPTH
     period = period or depth
-    if depth > _DEEPEST:
-        raise UsageError(f"a perf.data sample holds at most {_DEEPEST} branches; lower --depth")
+    check_depth(depth)
     event = description.events[0]._replace(period=period)
     writer = Writer(output, description._replace(events=(event,), is_trace=False))
     try:
