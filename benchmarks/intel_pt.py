@@ -1,6 +1,6 @@
 """Times the Intel PT decoder beside libipt, on one core, with traces that real processors wrote.
 
-    python benchmarks/intel_pt.py FOLDER [--traces foo,mruby] [--jobs count] [--megabytes 100]
+    python benchmarks/intel_pt.py FOLDER [--traces foo,mruby] [--jobs count] [--megabytes 50]
 
 FOLDER is `test_data` of github.com/nyx-fuzz/libxdc_experiments. Each trace is repeated to make it
 long. Its timed twin also has the packets of `perf record -e intel_pt/cyc/`: a CYC before every
@@ -103,7 +103,7 @@ def main() -> None:
     parser.add_argument("--traces", default=",".join(TRACES))
     parser.add_argument("--jobs", default=",".join(JOBS))
     parser.add_argument("--timing", default="without,with", help="timing packets")
-    parser.add_argument("--megabytes", type=float, default=100, help="0 is a single copy")
+    parser.add_argument("--megabytes", type=float, default=50, help="0 is a single copy")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     print("| Trace | Timing | Job | M instructions | brstack, s | libipt, s | Times as fast |")
@@ -127,15 +127,15 @@ def measure(libipt: Path, bundle: Path, recording: Path, job: str, rounds: int) 
         both = {"brstack": ours, "libipt": pt.libipt_command(libipt, job, bundle)}
         return {name: ["taskset", "-c", "0", *words] for name, words in both.items()}
 
-    counts = [
-        int(subprocess.check_output(words, stderr=subprocess.DEVNULL))
-        for words in commands("count").values()
-    ]
-    if counts[0] != counts[1]:
-        print(f"brstack and libipt count {counts[0]} and {counts[1]}", file=sys.stderr)
+    def count(name: str) -> int:
+        return int(subprocess.check_output(commands("count")[name], stderr=subprocess.DEVNULL))
+
+    instructions = count("brstack")
+    if job == "count" and instructions != count("libipt"):
+        raise SystemExit(f"brstack and libipt count differently in {recording}")
     timed = compare(commands(job), rounds)
     seconds = " | ".join(f"{timed.seconds(name).median:.2f}" for name in ("brstack", "libipt"))
-    return f"{counts[0] / 1e6:.3g} | {seconds} | {timed.ratio('libipt', 'brstack')}"
+    return f"{instructions / 1e6:.3g} | {seconds} | {timed.ratio('libipt', 'brstack')}"
 
 
 if __name__ == "__main__":

@@ -143,7 +143,7 @@ class ProfileBuilder:
         if not batch.is_traced:
             return [batch]
         if self.joiner is None:
-            from brstack.stream.from_trace import Joiner
+            from brstack.stream.gaps import Joiner
 
             self.joiner = Joiner(marks_starts=not self.every_entry and not self.path_length)
         return list(self.joiner.join(batch))

@@ -54,6 +54,7 @@ cdef class Walker:
     cdef void end(self)
     cdef void jump(self, uint64_t source, uint64_t target, uint64_t flags)
     cdef object take(self)
+    cdef void make_room(self, uint64_t count)
     cdef int follow(self, const unsigned char *data, uint64_t end) except -1
     cdef int go(self, uint64_t goal, uint64_t address) except -1
     cdef bint leads_to(self, uint64_t address) except -1

@@ -49,8 +49,9 @@ _STARTS = cython.declare(uint64_t, runs.STARTS)
 _STOPS = cython.declare(uint64_t, runs.STOPS)
 _KERNEL = cython.declare(uint64_t, runs.TRACED | runs.CONTIGUOUS | runs.MODE_KERNEL)
 _USER = cython.declare(uint64_t, runs.TRACED | runs.CONTIGUOUS | runs.MODE_USER)
-_ENTRIES_A_BATCH = cython.declare(uint64_t, 1 << 14)
-_RUNS_A_BATCH = cython.declare(uint64_t, 1 << 11)
+# Larger batches would push the steps out of the processor's cache.
+_ENTRIES_A_BATCH = cython.declare(uint64_t, 1 << 12)
+_RUNS_A_BATCH = cython.declare(uint64_t, 1 << 9)
 # So many steps that need no packet can only be a loop of direct jumps.
 _ENDLESS = cython.declare(uint64_t, 1 << 12)
 # The processor compresses returns to its latest 64 calls.
@@ -83,10 +84,8 @@ class Walker:
         self.steps, self.keeps_runs, self.timer = steps, keeps_runs, Timer(steps.settings)
         self.checks_cyc = steps.settings.overflows_within_cyc
         self.header_storage, self.run_count, self.count = bytearray(), 0, 0
-        # Not zeroed, so that thousands of threads with few branches cost little memory.
-        self.entry_storage, room = bytearray(), _ENTRIES_A_BATCH + 4 * BLOCKS_A_STEP
-        PyByteArray_Resize(self.entry_storage, room * cython.sizeof(Entry))
-        self.entries = cython.cast(cython.pointer[Entry], bytearray_start(self.entry_storage))
+        self.entry_storage = bytearray()
+        self.make_room(_ENTRIES_A_BATCH)
         self.run.cpu, self.run.hw_index = cpu, runs.ABSENT
         self.is_running, self.needs_target = False, False
         self.bits, self.bit_count, self.idle_steps = 0, 0, 0
@@ -122,12 +121,22 @@ class Walker:
             self.cut(0)
         if not self.run_count:
             return None
-        batch = RunBatch(
-            new_bytes(bytearray_start(self.header_storage), self.run_count * cython.sizeof(Header)),
-            new_bytes(bytearray_start(self.entry_storage), self.count * cython.sizeof(Entry)),
+        headers = new_bytes(
+            bytearray_start(self.header_storage), self.run_count * cython.sizeof(Header)
         )
+        PyByteArray_Resize(self.entry_storage, self.count * cython.sizeof(Entry))
+        batch, self.entry_storage = RunBatch(headers, self.entry_storage), bytearray()
         self.count = self.run.first = self.run_count = 0
+        self.make_room(_ENTRIES_A_BATCH)
         return batch
+
+    def make_room(self, count: uint64_t) -> None:
+        """After so many entries, a few more steps must fit."""
+        size: uint64_t = (count + 4 * BLOCKS_A_STEP) * cython.sizeof(Entry)
+        if size > cython.cast(uint64_t, len(self.entry_storage)):
+            # Not zeroed, so that thousands of threads with few branches cost little memory.
+            PyByteArray_Resize(self.entry_storage, size)
+            self.entries = cython.cast(cython.pointer[Entry], bytearray_start(self.entry_storage))
 
     def follow(self, data: cython.p_const_uchar, end: uint64_t) -> cython.int:
         """Moves `offset` to the first packet that it leaves. `data` is padded after `end`.
@@ -219,12 +228,7 @@ class Walker:
         for _ in range(_ENDLESS):
             if step[0].ending != PAUSED:
                 break
-            room: uint64_t = (self.count + 4 * BLOCKS_A_STEP) * cython.sizeof(Entry)
-            if room > cython.cast(uint64_t, len(self.entry_storage)):
-                PyByteArray_Resize(self.entry_storage, 2 * room)
-                self.entries = cython.cast(
-                    cython.pointer[Entry], bytearray_start(self.entry_storage)
-                )
+            self.make_room(self.count)
             step = self.apply(goal, address)
         if step[0].ending == ARRIVED_BY_RETURN:
             self.pop()
