@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 from brstack.cli.main import main
-from brstack.formats.intel_pt import session
+from brstack.formats.intel_pt import reader as pt_reader
 from brstack.formats.perf_data.walk import Steps, Walk
 
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202e]")
@@ -73,5 +73,5 @@ def _piecemeal() -> Iterator[None]:
 
         return walk.streamed(records(start), start)
 
-    with mock.patch.object(Walk, "mapped", by_record), mock.patch.object(session, "_CHUNK", 23):
+    with mock.patch.object(Walk, "mapped", by_record), mock.patch.object(pt_reader, "_CHUNK", 23):
         yield

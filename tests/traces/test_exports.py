@@ -16,7 +16,7 @@ from support.tools import reference_perf, run
 
 import brstack
 from brstack.execution import span_table
-from brstack.formats.intel_pt import session
+from brstack.formats.intel_pt import reader as pt_reader
 from brstack.formats.trace.writer import TraceWriter
 from brstack.model.branch import Branch, BranchType
 from brstack.model.description import Description
@@ -97,7 +97,7 @@ def test_libipt_and_lldb_decode_an_export_to_the_same_instructions(traced, bundl
 
 
 def test_counting_on_several_cores_gives_the_same(traced, bundle, monkeypatch):
-    monkeypatch.setattr(session, "_BYTES_A_WORKER", 1000)
+    monkeypatch.setattr(pt_reader, "_BYTES_A_WORKER", 1000)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(5))
     assert threads(bundle) == threads(traced)
 

@@ -14,7 +14,10 @@ _PAGE = 4096
 
 
 class CodeArea(NamedTuple):
-    """`is_the_file` is False if the bytes may be other than a file's."""
+    """One of the program's mappings that code has run from.
+
+    `is_the_file` is False if the bytes may be other than a file's.
+    """
 
     mapping: Mapping
     is_the_file: bool

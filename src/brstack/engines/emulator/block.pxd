@@ -6,7 +6,7 @@ cdef struct Block:
     uint64_t last
     uint64_t size
     uint64_t area
-    uint64_t fall
+    uint64_t fall_through
     uint64_t target
     uint64_t flags
     uint16_t level

@@ -18,8 +18,11 @@ _CONDITIONAL = (BranchType.COND, BranchType.COND_CALL, BranchType.COND_RET)
 _POWER_VECTORS, _POWER_KERNEL = 1 << 16, 0xC000000000000000
 
 
-class Blocks:
-    """`wanted` has the levels to record. For a sampler, flag words also hold filter kinds."""
+class BlockDecoder:
+    """Finds the branch that ends each translated block, and notes it there for the followers.
+
+    `wanted` has the levels to record. For a sampler, flag words also hold filter kinds.
+    """
 
     def __init__(
         self, heap: memoryview, machine: str, wanted: BranchFilter, is_for_sampler: bool

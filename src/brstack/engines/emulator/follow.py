@@ -49,7 +49,7 @@ def skip_blocks(ring: WritableBytes, at: cython.Py_ssize_t, end: cython.Py_ssize
 
 @cython.final
 @cython.cclass
-class Scene:
+class FollowerSettings:
     """What all threads' followers share. The heap holds 2^26 cells of 64 bytes.
 
     `hides_user` is arm64's rule when only the kernel is recorded: a branch across the boundary
@@ -75,13 +75,15 @@ class Scene:
 @cython.final
 @cython.cclass
 class Follower:
-    """Gives `deliver` one run at a time, flagged as in a trace, in memory that is then reused.
+    """Follows one thread from block to block, and makes an entry for each taken branch.
+
+    It gives `deliver` one run at a time, flagged as in a trace, in memory that is then reused.
 
     `decode` fills in a block, given its cell. Call `flush` before another follower's turn.
     """
 
     time = cython.declare(uint64_t, visibility="public")
-    _scene: Scene
+    _settings: FollowerSettings
     _decode: Callable[[int], None]
     _deliver: Callable[[RunBatch], None]
     _header_bytes: bytearray
@@ -102,21 +104,21 @@ class Follower:
 
     def __init__(
         self,
-        scene: Scene,
+        settings: FollowerSettings,
         template: Run,
         decode: Callable[[int], None],
         deliver: Callable[[RunBatch], None],
     ) -> None:
-        self._scene, self._decode, self._deliver = scene, decode, deliver
+        self._settings, self._decode, self._deliver = settings, decode, deliver
         self._header_bytes = bytearray(RunBatch.from_runs([template]).headers)
         self._header = cython.cast(
             cython.pointer[Header], cython.cast(cython.p_char, self._header_bytes)
         )
         self._run_flags = template.flags
         self._entries = cython.cast(
-            cython.pointer[Entry], cython.cast(cython.p_char, scene.storage)
+            cython.pointer[Entry], cython.cast(cython.p_char, settings.storage)
         )
-        self._heap = cython.cast(cython.pointer[Block], cython.address(scene.heap[0]))
+        self._heap = cython.cast(cython.pointer[Block], cython.address(settings.heap[0]))
         self._interrupted = []
 
     def read(self, ring: WritableBytes, at: cython.Py_ssize_t, end: cython.Py_ssize_t) -> int:
@@ -129,7 +131,11 @@ class Follower:
             if self._block.level:
                 spare: cython.Py_ssize_t = self._begin_skipping()
                 stop = min(end, at + (spare or self._stride()))
-                at = self._count_only(words, at, stop) if spare else self._race(words, at, stop)
+                at = (
+                    self._count_only(words, at, stop)
+                    if spare
+                    else self._follow_known(words, at, stop)
+                )
             if at < stop and not words[at] >> 31:
                 self._step(words[at])
                 at += 1
@@ -143,17 +149,17 @@ class Follower:
         if not (is_fault and block.level and address - block.start < block.size):
             self._go(address)
         block.start = block.last = address
-        block.fall = block.target = _NOWHERE
+        block.fall_through = block.target = _NOWHERE
         if is_fault and _level_of(address) == _USER:
-            block.fall = address + 4  # if the kernel emulates it, as on arm64 and POWER
+            block.fall_through = address + 4  # if the kernel emulates it, as on arm64 and POWER
         block.size, block.flags, block.level = 0, flags, _level_of(address)
         block.is_indirect = block.enters_kernel = True
-        block.is_counted = block.level & self._scene.levels != 0
+        block.is_counted = block.level & self._settings.levels != 0
         self._block = block
 
     def switch_out(self) -> None:
         """The kernel has turned to another thread."""
-        if self._scene.levels & _KERNEL:
+        if self._settings.levels & _KERNEL:
             self.stop()
 
     def reached(self, offset: uint64_t) -> None:
@@ -182,7 +188,7 @@ class Follower:
     def stop(self) -> None:
         """A gap follows. Only a block that ends in a system call is known to have run whole."""
         block: Block = self._block
-        if block.level & self._scene.levels:
+        if block.level & self._settings.levels:
             self._end_run(block.start + block.size if block.enters_kernel else block.start)
         elif block.level and self._left.level:
             self._end_run(self._left.start + self._left.size)
@@ -196,27 +202,27 @@ class Follower:
     @cython.cfunc
     def _begin_skipping(self) -> cython.Py_ssize_t:
         """Returns how many of the next branches need only be counted."""
-        if self._scene.unwanted < _LEAST_SKIP:
+        if self._settings.unwanted < _LEAST_SKIP:
             return 0
-        if self._phase + self._skipped + self._count >= self._scene.period:
+        if self._phase + self._skipped + self._count >= self._settings.period:
             self.flush()
         phase: uint64_t = self._phase + self._skipped + self._count
-        if phase + _LEAST_SKIP > self._scene.unwanted:
+        if phase + _LEAST_SKIP > self._settings.unwanted:
             return 0
         self._skipped, self._count = self._skipped + self._count, 0
-        return self._scene.unwanted - phase
+        return self._settings.unwanted - phase
 
     @cython.cfunc
     @cython.exceptval(check=False)
     def _stride(self) -> cython.Py_ssize_t:
-        return _CAPACITY // 2 - 2 if self._scene.unwanted < _LEAST_SKIP else _LEAST_SKIP
+        return _CAPACITY // 2 - 2 if self._settings.unwanted < _LEAST_SKIP else _LEAST_SKIP
 
     @cython.cfunc
     @cython.exceptval(check=False)
     def _count_only(
         self, words: cython.pointer[uint32_t], at: cython.Py_ssize_t, end: cython.Py_ssize_t
     ) -> cython.Py_ssize_t:
-        """As `_race`, but it makes no entries."""
+        """As `_follow_known`, but it makes no entries."""
         heap: cython.pointer[Block] = self._heap
         block: cython.pointer[Block] = cython.address(self._block)
         count: uint64_t = 0
@@ -224,7 +230,7 @@ class Follower:
             following: cython.pointer[Block] = heap + words[at]
             if not _is_plain(block, following):
                 break
-            count += (following[0].start != block[0].fall) & block[0].is_counted
+            count += (following[0].start != block[0].fall_through) & block[0].is_counted
             block = following
             at += 1
         self._skipped += count
@@ -233,7 +239,7 @@ class Follower:
 
     @cython.cfunc
     @cython.exceptval(check=False)
-    def _race(
+    def _follow_known(
         self, words: cython.pointer[uint32_t], at: cython.Py_ssize_t, end: cython.Py_ssize_t
     ) -> cython.Py_ssize_t:
         """Follows blocks up to the first that is new or unexpected, with no jump to mispredict."""
@@ -245,7 +251,7 @@ class Follower:
             if not _is_plain(block, following):
                 break
             address: uint64_t = following[0].start
-            is_taken: uint64_t = (address != block[0].fall) & block[0].is_counted
+            is_taken: uint64_t = (address != block[0].fall_through) & block[0].is_counted
             entry[0].source, entry[0].target, entry[0].flags = (
                 block[0].last,
                 address,
@@ -277,7 +283,7 @@ class Follower:
             self._resume(address)
         elif block.level != _level_of(address):
             self._cross(address)
-        elif address == block.fall or not block.level & self._scene.levels:
+        elif address == block.fall_through or not block.level & self._settings.levels:
             pass
         elif (
             address == block.target or block.is_indirect or (block.enters_kernel and address >> 63)
@@ -301,7 +307,7 @@ class Follower:
             self._begin_run(block.start)
             self._block = block
             self._go(address)
-        elif _level_of(address) & self._scene.levels:
+        elif _level_of(address) & self._settings.levels:
             self._begin_run(address)
 
     @cython.cfunc
@@ -310,20 +316,20 @@ class Follower:
         block: Block = self._block
         # The privilege of an entry is its target's.
         flags: uint64_t = block.flags ^ _PRIVILEGES if block.flags & _PRIVILEGES else block.flags
-        if self._scene.levels == _USER | _KERNEL:
+        if self._settings.levels == _USER | _KERNEL:
             self._add(block.last, address, flags)
-        elif self._scene.levels == _KERNEL and block.level == _USER:
+        elif self._settings.levels == _KERNEL and block.level == _USER:
             self._begin_run(block.last)
-            self._add(0 if self._scene.hides_user else block.last, address, flags)
-        elif self._scene.levels == _KERNEL:
-            if self._scene.hides_user:
+            self._add(0 if self._settings.hides_user else block.last, address, flags)
+        elif self._settings.levels == _KERNEL:
+            if self._settings.hides_user:
                 self._add(block.last, 0, flags & ~_PRIVILEGES)
             self._end_run(block.last)
         elif block.level == _USER:
             self._left = block
         else:
             # A system call may be restarted. Any other address means a signal or an exec.
-            if not self._left.level or address not in (self._left.fall, self._left.last):
+            if not self._left.level or address not in (self._left.fall_through, self._left.last):
                 self.stop()
                 self._begin_run(address)
             self._left.level = 0
@@ -349,9 +355,9 @@ class Follower:
         header: cython.pointer[Header] = self._header
         header[0].time, header[0].ip = self.time, end
         header[0].count, header[0].period = self._count, self._skipped + self._count
-        self._phase, self._skipped = (self._phase + header[0].period) % self._scene.period, 0
+        self._phase, self._skipped = (self._phase + header[0].period) % self._settings.period, 0
         header[0].flags |= flags
-        entries = memoryview(self._scene.storage)[: self._count * cython.sizeof(Entry)]
+        entries = memoryview(self._settings.storage)[: self._count * cython.sizeof(Entry)]
         self._count = 0
         self._deliver(RunBatch(self._header_bytes, entries))
         header[0].addr, header[0].flags = end, self._run_flags
@@ -368,7 +374,7 @@ def _level_of(address: uint64_t) -> cython.int:
 @cython.inline
 @cython.exceptval(check=False)
 def _leads_to(block: Block, address: uint64_t) -> cython.bint:
-    return block.level != 0 and address in (block.fall, block.target)
+    return block.level != 0 and address in (block.fall_through, block.target)
 
 
 @cython.cfunc
@@ -380,4 +386,4 @@ def _is_plain(block: cython.pointer[Block], following: cython.pointer[Block]) ->
     if following[0].level != block[0].level:
         return False
     if_direct: uint64_t = cython.cast(uint64_t, block[0].is_indirect) - 1
-    return min(address ^ block[0].fall, (address ^ block[0].target) & if_direct) == 0
+    return min(address ^ block[0].fall_through, (address ^ block[0].target) & if_direct) == 0

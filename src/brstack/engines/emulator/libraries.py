@@ -19,14 +19,20 @@ _UNWINDER = "libgcc_s.so.1"
 
 
 class Library(NamedTuple):
-    """`path` is where the loader looks, and `file` where the host has it."""
+    """A shared library that a program needs.
+
+    `path` is where the loader looks, and `file` where the host has it.
+    """
 
     path: str
     file: str
 
 
 class Libraries:
-    """`found` is by the name that was asked for. `missing` gives who asked."""
+    """Looks for the libraries that programs need, and those that they need in turn.
+
+    `found` is by the name that was asked for. `missing` gives who asked.
+    """
 
     def __init__(self, program: Program) -> None:
         self.found: dict[str, Library] = {}

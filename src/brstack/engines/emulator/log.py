@@ -1,4 +1,4 @@
-"""The memory that the plug-in shares with us. Its layout is that of `shared` in plugin.c.
+"""Reads the log of executed blocks that the plug-in writes to memory: `shared` in plugin.c.
 
 Each thread has a ring of 32-bit words. A word is the heap cell of a block that began to execute,
 or, with its top bit set, the kind and size of a message whose bytes follow.
@@ -31,7 +31,7 @@ _STRIDE = 1 << 16
 
 
 class Word(IntEnum):
-    """The offsets of the first words."""
+    """The offsets of the settings and counters at the start of the shared memory."""
 
     RECORDER = 0
     ARMED = 8
@@ -136,7 +136,7 @@ class SharedFile:
             ) from None
 
 
-class Log:
+class PluginLog:
     """The recorder's view of the memory that it shares with the plug-in in every QEMU process."""
 
     def __init__(self) -> None:

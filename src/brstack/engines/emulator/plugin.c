@@ -505,7 +505,7 @@ static char *guest_memory, *qemu_log, *log_unsent;
 static volatile u64 *guest_head;
 static u64 guest_tail;
 
-__attribute__((noinline)) static void send_news(void)
+__attribute__((noinline)) static void send_guest_events(void)
 {
     u64 size = strnlen(log_unsent, RING_WORDS), spent = (log_unsent - qemu_log) & -(1 << 20);
     if (size)
@@ -528,7 +528,7 @@ static uint32_t latest_cell;
 static void executed_in_guest(unsigned cpu, void *cell)
 {
     if (__builtin_expect(*log_unsent | (*guest_head ^ guest_tail), false))
-        send_news();
+        send_guest_events();
     latest_cell = (u64)cell;
     if (__builtin_expect(!is_ring_full(), true) || make_room(1))
         send_block((u64)cell);

@@ -17,7 +17,9 @@ _MOST_LINKS = 40
 
 
 class Program(NamedTuple):
-    """`files` starts with the command's own, and ends with the ELF file that interprets it.
+    """A command, resolved to the files that run and the processor that they are for.
+
+    `files` starts with the command's own, and ends with the ELF file that interprets it.
 
     Their paths are the host's. `sysroot` is empty if the host's libraries serve.
     """

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from brstack.engines import emulator
 from brstack.engines.common.output import Output
 from brstack.engines.common.request import DEFAULT_DEPTH, Request, Sink
-from brstack.engines.emulator.blocks import Blocks
-from brstack.engines.emulator.follow import KERNEL, USER, Follower, Scene
-from brstack.engines.emulator.log import MOST_THREADS, Log, Ring, Word
+from brstack.engines.emulator.blocks import BlockDecoder
+from brstack.engines.emulator.follow import KERNEL, USER, Follower, FollowerSettings
+from brstack.engines.emulator.log import MOST_THREADS, PluginLog, Ring, Word
 from brstack.model.events import Event
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import CONTIGUOUS, MODE_USER, TRACED, Run, RunBatch
@@ -17,16 +17,16 @@ from brstack.stream.sample import Sampler, needs_every_branch
 _ROUND = 100_000_000
 
 
-class Recorder:
-    """What the threads of one recording share."""
+class SharedRecorder:
+    """What the threads of one recording share: its log, decoded blocks, time and output."""
 
-    def __init__(self, request: Request, machine: str, log: Log, sink: Sink) -> None:
+    def __init__(self, request: Request, machine: str, log: PluginLog, sink: Sink) -> None:
         event = emulator.describe(request)
         wanted = event.branch_filter
         self.log, self.output = log, Output(sink, request.complete)
         self.sees_kernel = BranchFilter.K in wanted
         self.is_trace = request.complete
-        self.blocks = Blocks(log.heap, machine, wanted, not self.is_trace)
+        self.blocks = BlockDecoder(log.heap, machine, wanted, not self.is_trace)
         self.now = self._round_began = time.monotonic_ns()
         self._duration = request.duration
         self._deadline: int | None = None
@@ -35,7 +35,9 @@ class Recorder:
         self._sampling = wanted & ~BranchFilter.PRIV, depth, period
         unwanted = 0 if self.is_trace or needs_every_branch(wanted) else max(period - depth, 0)
         levels = int(wanted) & (USER | KERNEL)
-        self.scene = Scene(log.heap, levels, machine == "aarch64", period, unwanted)
+        self.follower_settings = FollowerSettings(
+            log.heap, levels, machine == "aarch64", period, unwanted
+        )
 
     @property
     def is_over(self) -> bool:
@@ -63,15 +65,18 @@ class Recorder:
             )
 
 
-class Thread:
-    """`on_new_block` gets each block's cell, start, size and area before the block is followed."""
+class EmulatedThread:
+    """One recorded thread: its follower, its sampler, and the way to the output.
+
+    `on_new_block` gets each block's cell, start, size and area before the block is followed.
+    """
 
     def __init__(
         self,
-        recorder: Recorder,
+        recorder: SharedRecorder,
         pid: int,
         tid: int,
-        on_new_block: Callable[["Thread", int, int, int, int], None],
+        on_new_block: Callable[["EmulatedThread", int, int, int, int], None],
     ) -> None:
         self.pid, self.tid = pid, tid
         self._recorder, self._on_new_block = recorder, on_new_block
@@ -79,7 +84,7 @@ class Thread:
         flags = MODE_USER if self._sampler else MODE_USER | CONTIGUOUS | TRACED
         deliver = self._sample if self._sampler else recorder.output.write
         template = Run(0, pid, tid, flags=flags)
-        self.follower = Follower(recorder.scene, template, self._decode, deliver)
+        self.follower = Follower(recorder.follower_settings, template, self._decode, deliver)
 
     def read(self, ring: Ring, head: int) -> bool:
         """Follows a ring up to `head`. Returns True if it stopped before that, at a message."""

@@ -12,10 +12,10 @@ from brstack.engines.common.launch import Command, HeldSignals, sent_by_terminal
 from brstack.engines.common.request import Notify, Request, Sink
 from brstack.engines.emulator.areas import CodeArea, code_area
 from brstack.engines.emulator.libraries import Libraries
-from brstack.engines.emulator.log import RING_WORDS, Log, Message, Ring, Role, Word
+from brstack.engines.emulator.log import RING_WORDS, Message, PluginLog, Ring, Role, Word
 from brstack.engines.emulator.program import Program
 from brstack.engines.emulator.qemu import user_qemu
-from brstack.engines.emulator.threads import Recorder, Thread
+from brstack.engines.emulator.threads import EmulatedThread, SharedRecorder
 from brstack.model.errors import UnsupportedError
 from brstack.model.events import Code, Comm, Exit, Fork
 
@@ -35,7 +35,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE, _GRACE = 0.001, 0.004, 2.0
 
 
 def record(request: Request, program: Program, sink: Sink, notify: Notify) -> int:
-    log, qemu = Log(), user_qemu(program.target.machine)
+    log, qemu = PluginLog(), user_qemu(program.target.machine)
     log[Word.IS_TRACE] = request.complete
     for role, names in _ROLES.items():
         for name in names:
@@ -46,19 +46,19 @@ def record(request: Request, program: Program, sink: Sink, notify: Notify) -> in
     command = Command((qemu.path, *options, "--", program.files[-1], *program.arguments[1:]))
     with HeldSignals() as signals:
         command.start()
-        family = _Family(Recorder(request, program.target.machine, log, sink), program)
-        status = command.finish(_watch(command, family, signals, notify))
+        processes = _Processes(SharedRecorder(request, program.target.machine, log, sink), program)
+        status = command.finish(_watch(command, processes, signals, notify))
     if not log[Word.RINGS_CLAIMED] and status < 128:
         raise UnsupportedError(f"{qemu.path} ran none of the program")
     if status == _LOADER_FAILED:
         libraries = Libraries(program)
         libraries.add(program.files[-1])
         if libraries.missing:
-            family.recorder.output.warn(libraries.complaint)
+            processes.recorder.output.warn(libraries.complaint)
     return status
 
 
-def _watch(command: Command, family: "_Family", signals: HeldSignals, notify: Notify) -> int:
+def _watch(command: Command, processes: "_Processes", signals: HeldSignals, notify: Notify) -> int:
     """Reads until the command and every emulated process have ended. Returns the wait status."""
     pause, was_signalled = _SHORTEST_PAUSE, False
     while not (ended := os.waitpid(command.pid, os.WNOHANG))[0]:
@@ -66,28 +66,28 @@ def _watch(command: Command, family: "_Family", signals: HeldSignals, notify: No
             was_signalled = True
             if not sent_by_terminal(info):
                 command.send(info.si_signo)
-        pause = family.read(pause)
+        pause = processes.read(pause)
     since, has_told = time.monotonic(), False
-    while not family.recorder.log.is_deserted:
+    while not processes.recorder.log.is_deserted:
         is_late = time.monotonic() - since > _GRACE
         if signals.take() or was_signalled:
             was_signalled = True
-            family.send(signal.SIGKILL if is_late else signal.SIGTERM)
+            processes.send(signal.SIGKILL if is_late else signal.SIGTERM)
         elif is_late and not has_told:
             has_told = True
             notify("the command has ended; waiting for the processes that it forked")
-        pause = family.read(pause)
-    family.finish()
+        pause = processes.read(pause)
+    processes.finish()
     return ended[1]
 
 
-class _Family:
-    """The emulated threads."""
+class _Processes:
+    """All the emulated processes: reads their threads' rings, and sees them fork, exec and end."""
 
-    def __init__(self, recorder: Recorder, program: Program) -> None:
+    def __init__(self, recorder: SharedRecorder, program: Program) -> None:
         self.recorder = recorder
         self._program = program
-        self._threads: dict[Ring, Thread] = {}
+        self._threads: dict[Ring, EmulatedThread] = {}
         # Each process's pidfd, by its pid.
         self._processes: dict[int, int] = {}
         self._deaths = select.epoll()
@@ -149,7 +149,9 @@ class _Family:
             program = self._next_programs.pop(ring.tid)
             for old in [old for old in self._threads if old.pid == ring.pid]:
                 self._remove(old, goes_on=old.tid == ring.tid)
-        thread = self._threads[ring] = Thread(recorder, ring.pid, ring.tid, self._on_new_block)
+        thread = self._threads[ring] = EmulatedThread(
+            recorder, ring.pid, ring.tid, self._on_new_block
+        )
         if ring.pid not in self._processes:
             try:
                 self._processes[ring.pid] = libc.pidfd_open(ring.pid)
@@ -194,7 +196,7 @@ class _Family:
         thread.flush()
         return count
 
-    def _obey(self, thread: Thread, kind: int, body: bytes) -> None:
+    def _obey(self, thread: EmulatedThread, kind: int, body: bytes) -> None:
         if kind == Message.NEXT_PROGRAM:
             self._next_programs[thread.pid] = os.fsdecode(body)
             return
@@ -213,11 +215,13 @@ class _Family:
             given = os.fsdecode(body[16:31].partition(b"\0")[0])
             thread.write(Comm(self.recorder.now, thread.pid, thread.tid, given))
 
-    def _note_progress(self, thread: Thread, offset: int) -> None:
+    def _note_progress(self, thread: EmulatedThread, offset: int) -> None:
         if self.recorder.is_trace:
             thread.follower.reached(offset)
 
-    def _on_new_block(self, thread: Thread, cell: int, start: int, size: int, area: int) -> None:
+    def _on_new_block(
+        self, thread: EmulatedThread, cell: int, start: int, size: int, area: int
+    ) -> None:
         recorder = self.recorder
         found = self._area(area, start) if area else None
         announced = self._announced.setdefault(thread.pid, set())

@@ -12,7 +12,7 @@ from functools import partial
 from brstack.formats.input_file import InputFile
 from brstack.formats.intel_pt.flow import Thread
 from brstack.formats.intel_pt.packets import PSB_BYTES
-from brstack.formats.intel_pt.session import (
+from brstack.formats.intel_pt.reader import (
     Buffer,
     Extent,
     PtReader,
@@ -20,7 +20,7 @@ from brstack.formats.intel_pt.session import (
     schedule_of,
     traced_event,
 )
-from brstack.formats.intel_pt.settings import Clock, Settings
+from brstack.formats.intel_pt.settings import Settings, TscConversion
 from brstack.formats.perf_data.abi import AttrFlag, Misc, Record
 from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.auxiliary import AuxFile
@@ -61,7 +61,7 @@ def read_auxtrace(source: InputFile, file: AuxFile, symbols: SymbolOptions) -> P
 
 def _settings(info: dict[str, int], attr: Attr, cpuid: str, filters: str) -> Settings:
     model = re.match(r"GenuineIntel[,-](\d{1,3})[,-](\d{1,3})", cpuid)
-    clock = Clock(info["multiplier"] % 2**32, info["shift"] % 64, info["zero"])
+    clock = TscConversion(info["multiplier"] % 2**32, info["shift"] % 64, info["zero"])
     mtc_bits = info["mtc_bits"] or 1
     ranges = [(int(at, 0), int(size, 0), path) for at, size, path in _FILTER.findall(filters)]
     return Settings(

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 
 from brstack.formats.input_file import InputFile
 from brstack.formats.intel_pt.flow import Thread
-from brstack.formats.intel_pt.schema import Node
-from brstack.formats.intel_pt.session import (
+from brstack.formats.intel_pt.reader import (
     Buffer,
     Extent,
     PtReader,
@@ -17,7 +16,8 @@ from brstack.formats.intel_pt.session import (
     schedule_of,
     traced_event,
 )
-from brstack.formats.intel_pt.settings import Clock, Settings
+from brstack.formats.intel_pt.schema import JsonValue
+from brstack.formats.intel_pt.settings import Settings, TscConversion
 from brstack.formats.perf_data.abi import Misc, Record
 from brstack.model.binary import Binary
 from brstack.model.description import Description
@@ -44,7 +44,7 @@ def read_bundle(source: InputFile, symbols: SymbolOptions) -> PtReader:
         text += chunk
         if len(text) > _LARGEST_DESCRIPTION:
             raise LimitError(f"{source.name} is JSON, but too large to describe a trace bundle")
-    return _Bundle(source, symbols).read(Node.parse(source.name, bytes(text)))
+    return _Bundle(source, symbols).read(JsonValue.parse(source.name, bytes(text)))
 
 
 class _Bundle:
@@ -57,7 +57,7 @@ class _Bundle:
         self._threads: dict[Thread, None] = {}
         self._buffers: list[Buffer] = []
 
-    def read(self, root: Node) -> PtReader:
+    def read(self, root: JsonValue) -> PtReader:
         if root["type"].text() != "intel-pt":
             raise root["type"].error('must be "intel-pt"')
         cpus, kernel, conversion = root["cpus"], root["kernel"], root["tscPerfZeroConversion"]
@@ -87,7 +87,7 @@ class _Bundle:
         parts = self._buffers, self._side_band, list(self._threads)
         return PtReader(description, self._symbols, settings, *parts)
 
-    def _add_process(self, pid: int, process: Node, is_per_cpu: bool) -> None:
+    def _add_process(self, pid: int, process: JsonValue, is_per_cpu: bool) -> None:
         modules = process["modules"].items()
         for module in sorted(modules, key=lambda module: module["loadAddress"].address()):
             path = self._path(module["file"] or module["systemPath"])
@@ -111,7 +111,7 @@ class _Bundle:
             spans = [((each.address + bias) % 2**64, each.file_size, each.offset) for each in code]
         self._side_band += (Mapping(0, pid, pid, *span, path, build_id=build_id) for span in spans)
 
-    def _add_cpu(self, cpu: Node, pids: set[int] | None, clock: Clock | None) -> None:
+    def _add_cpu(self, cpu: JsonValue, pids: set[int] | None, clock: TscConversion | None) -> None:
         number, extents = cpu["id"].integer(32), self._extents(cpu["iptTrace"])
         switches = list(self._switches(cpu["contextSwitchTrace"]))
         times, threads = schedule_of(switches)
@@ -125,7 +125,7 @@ class _Bundle:
         self._threads.update(dict.fromkeys(filter(None, threads)))
         self._buffers.append(Buffer(extents, times, threads, number))
 
-    def _switches(self, node: Node) -> Iterator[Switch]:
+    def _switches(self, node: JsonValue) -> Iterator[Switch]:
         """Each record ends with the thread that it is about, and the time."""
         for file, at, end, *_ in self._extents(node):
             while at < end:
@@ -139,10 +139,10 @@ class _Bundle:
                     yield Switch(time, Thread(pid, tid), bool(misc & Misc.SWITCH_OUT))
                 at += size
 
-    def _path(self, node: Node) -> str:
+    def _path(self, node: JsonValue) -> str:
         return os.path.join(self._folder, node.text())
 
-    def _extents(self, node: Node) -> list[Extent]:
+    def _extents(self, node: JsonValue) -> list[Extent]:
         path = self._path(node)
         try:
             with open_regular(path) as file:
@@ -156,7 +156,7 @@ class _Bundle:
             raise node.error(f"names {path}, which is not a regular file") from None
 
 
-def _check_process(process: Node, is_per_cpu: bool) -> int:
+def _check_process(process: JsonValue, is_per_cpu: bool) -> int:
     pid, triple = process["pid"].integer(32), process["triple"]
     if triple and not re.match(r"x86_64|amd64|i[3-6]86", triple.text()):
         raise triple.error("must name an x86 processor")
@@ -170,19 +170,19 @@ def _check_process(process: Node, is_per_cpu: bool) -> int:
     return pid
 
 
-def _cpu(info: Node) -> tuple[int, int]:
+def _cpu(info: JsonValue) -> tuple[int, int]:
     vendor = info["vendor"].text()
     family, model = info["family"].integer(16), info["model"].integer(8)
     info["stepping"].integer(8)
     return (family, model) if vendor == "GenuineIntel" else (0, 0)
 
 
-def _clock(conversion: Node) -> Clock:
+def _clock(conversion: JsonValue) -> TscConversion:
     multiplier, shift = conversion["timeMult"].integer(32), conversion["timeShift"].integer(6)
-    return Clock(multiplier, shift, conversion["timeZero"].address())
+    return TscConversion(multiplier, shift, conversion["timeZero"].address())
 
 
-def _build_id(uuid: Node) -> bytes:
+def _build_id(uuid: JsonValue) -> bytes:
     try:
         found = bytes.fromhex(uuid.text().replace("-", "")) if uuid else b""
     except ValueError:

@@ -47,7 +47,10 @@ _MOST_BYTES = cython.declare(uint64_t, 96)
 @cython.final
 @cython.cclass
 class Encoder:
-    """One thread's packets. `program_of` gives a span's operations, and is asked once for each."""
+    """Turns the instructions that one thread executed into Intel PT packets.
+
+    `program_of` gives a span's operations, and is asked once for each.
+    """
 
     time = cython.declare(uint64_t, visibility="public")
     is_32_bit = cython.declare(cython.bint, visibility="public")

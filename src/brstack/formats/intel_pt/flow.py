@@ -73,6 +73,8 @@ _ENABLED = cython.declare(cython.int, 3)
 
 
 class Thread(NamedTuple):
+    """A traced thread, and its process."""
+
     pid: int
     tid: int
 

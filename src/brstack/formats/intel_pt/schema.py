@@ -10,7 +10,7 @@ from brstack.model.errors import FormatError
 _CONTAINERS: dict[type, str] = {dict: "an object", list: "a list"}
 
 
-class Node:
+class JsonValue:
     """A JSON value, and the path that leads to it."""
 
     __slots__ = ("_name", "_path", "_value")
@@ -19,7 +19,7 @@ class Node:
         self._name, self._value, self._path = name, value, path
 
     @classmethod
-    def parse(cls, name: str, text: bytes) -> "Node":
+    def parse(cls, name: str, text: bytes) -> "JsonValue":
         try:
             return cls(name, json_text.load(text, name))
         except ValueError as error:
@@ -29,13 +29,15 @@ class Node:
         """Whether it is there. An optional key may also be null."""
         return self._value is not None
 
-    def __getitem__(self, key: str) -> "Node":
+    def __getitem__(self, key: str) -> "JsonValue":
         value = self._typed(dict, "an object").get(key)
-        return Node(self._name, value, f"{self._path}.{key}".lstrip("."))
+        return JsonValue(self._name, value, f"{self._path}.{key}".lstrip("."))
 
-    def items(self) -> list["Node"]:
+    def items(self) -> list["JsonValue"]:
         values = self._typed(list, "a list")
-        return [Node(self._name, each, f"{self._path}[{at}]") for at, each in enumerate(values)]
+        return [
+            JsonValue(self._name, each, f"{self._path}[{at}]") for at, each in enumerate(values)
+        ]
 
     def text(self) -> str:
         try:

@@ -19,7 +19,7 @@ _SKD022 = _SKL014 | _family(6, 0x8F, 0x97, 0x9A, 0xAA, 0xAC, 0xAD, 0xAE, 0xB5, 0
 _SKD022 |= _family(6, 0xBF, 0xC5, 0xC6, 0xCC, 0xCF, 0xD5) | _family(18, 1, 3) | _family(19, 1)
 
 
-class Clock(NamedTuple):
+class TscConversion(NamedTuple):
     """perf's conversion from the time-stamp counter to nanoseconds."""
 
     multiplier: int
@@ -42,7 +42,7 @@ class Settings(NamedTuple):
     """
 
     cpu: tuple[int, int] = (0, 0)
-    clock: Clock | None = None
+    clock: TscConversion | None = None
     crystal_ratio: float = 0
     mtc_shift: int = 0
     base_ratio: int = 0

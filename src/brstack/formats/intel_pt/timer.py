@@ -8,7 +8,7 @@ with the TSC. CYC counts the core's cycles in between, and CBR gives their lengt
 import cython
 from cython.cimports.libc.stdint import int64_t, uint64_t
 
-from brstack.formats.intel_pt.settings import Clock, Settings
+from brstack.formats.intel_pt.settings import Settings, TscConversion
 
 
 class Timer:
@@ -18,7 +18,7 @@ class Timer:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.multiplier, self.shift, self.zero = settings.clock or Clock(0, 0, 0)
+        self.multiplier, self.shift, self.zero = settings.clock or TscConversion(0, 0, 0)
         self.tick = settings.clock.tick if settings.clock else 0
         self.crystal_tick = settings.crystal_ratio * self.tick
         self.base_ratio, self.mtc_shift = settings.base_ratio, settings.mtc_shift

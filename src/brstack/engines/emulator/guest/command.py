@@ -7,7 +7,7 @@ import struct
 from contextlib import suppress
 
 from brstack.engines.common.launch import original_environment, shell_status
-from brstack.engines.emulator.guest.remote import Call, Remote
+from brstack.engines.emulator.guest.remote import Call, RemoteCalls
 from brstack.engines.emulator.program import Program
 from brstack.model.errors import CommandError
 
@@ -20,9 +20,12 @@ _LOOK_NANOSECONDS = 50_000_000
 
 
 class GuestCommand:
-    """`buffer` is twice 256 KB of the mailbox."""
+    """The recorded command as a process in the guest, which the host starts and then polls.
 
-    def __init__(self, remote: Remote, program: Program, buffer: int) -> None:
+    `buffer` is twice 256 KB of the mailbox.
+    """
+
+    def __init__(self, remote: RemoteCalls, program: Program, buffer: int) -> None:
         self._remote, self._name = remote, program.arguments[0]
         self._buffers = {1: buffer, 2: buffer + _CHUNK}
         self._pending = b""

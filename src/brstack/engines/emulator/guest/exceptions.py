@@ -10,8 +10,11 @@ from typing import NamedTuple
 from brstack.model.branch import BranchType
 
 
-class Taken(NamedTuple):
-    """`address` is the instruction that did not execute. A fault is that instruction's doing."""
+class GuestException(NamedTuple):
+    """An interrupt or a fault that the guest's processor took.
+
+    `address` is the instruction that did not execute. A fault is that instruction's doing.
+    """
 
     address: int
     type: BranchType
@@ -43,29 +46,29 @@ _POWER = re.compile(rb"Raise exception at (\w+) => (?!SYSCALL)(\w+)")
 _POWER_FAULTS = {b"DSI", b"DSEG", b"ALIGN", b"PROGRAM", b"FPU", b"VPU", b"VSXU", b"FU", b"HV_EMU"}
 
 
-def _arm64(text: bytes) -> Iterator[Taken]:
+def _arm64(text: bytes) -> Iterator[GuestException]:
     for number, class_text, syndrome, address in _ARM64.findall(text):
         exception_class = int(class_text, 16)
         if number in _ARM64_INTERRUPTS:
-            yield Taken(int(address, 16), BranchType.IRQ, False)
+            yield GuestException(int(address, 16), BranchType.IRQ, False)
         elif exception_class not in _ARM64_CALLS:
             found = _ARM64_CLASSES.get(exception_class, BranchType.IRQ)
             if found == BranchType.FAULT_DATA and int(syndrome, 16) & 0x3F == _ARM64_MISALIGNED:
                 found = BranchType.FAULT_ALGN
-            yield Taken(int(address, 16), found, found != BranchType.SERROR)
+            yield GuestException(int(address, 16), found, found != BranchType.SERROR)
 
 
-def _x86_64(text: bytes) -> Iterator[Taken]:
+def _x86_64(text: bytes) -> Iterator[GuestException]:
     for vector, address in _X86.findall(text):
-        yield Taken(int(address, 16), BranchType.IRQ, int(vector, 16) in _X86_FAULTS)
+        yield GuestException(int(address, 16), BranchType.IRQ, int(vector, 16) in _X86_FAULTS)
 
 
-def _power(text: bytes) -> Iterator[Taken]:
+def _power(text: bytes) -> Iterator[GuestException]:
     for address, name in _POWER.findall(text):
-        yield Taken(int(address, 16), BranchType.IRQ, name in _POWER_FAULTS)
+        yield GuestException(int(address, 16), BranchType.IRQ, name in _POWER_FAULTS)
 
 
-READERS: dict[str, Callable[[bytes], Iterator[Taken]]] = {
+READERS: dict[str, Callable[[bytes], Iterator[GuestException]]] = {
     "aarch64": _arm64,
     "x86_64": _x86_64,
     "ppc64le": _power,

@@ -20,6 +20,8 @@ _CONSOLE = 5, 1
 
 
 class GuestFiles:
+    """Gathers the host's files that the command needs, and writes them as an initramfs."""
+
     def __init__(self, program: Program, copies: Iterable[str]) -> None:
         self.size = 0
         self.copied: set[str] = set()

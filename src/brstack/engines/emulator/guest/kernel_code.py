@@ -8,7 +8,10 @@ from brstack.model.events import KERNEL_PID, Code, Mapping
 
 
 class KernelCode:
-    """`mapping` is the kernel's, with its symbols."""
+    """Gives the code of each kernel function that runs, so that the recording can carry it.
+
+    `mapping` is the kernel's, with its symbols.
+    """
 
     def __init__(self, mapping: Mapping, memory: SharedFile, qemu: int) -> None:
         self.mapping = mapping

@@ -10,7 +10,7 @@ from brstack.engines.common.request import Request
 from brstack.engines.emulator.guest import init
 from brstack.engines.emulator.guest.boards import board_for
 from brstack.engines.emulator.guest.files import GuestFiles
-from brstack.engines.emulator.log import Log, SharedFile
+from brstack.engines.emulator.log import PluginLog, SharedFile
 from brstack.engines.emulator.program import Program
 
 # How many seconds the guest may take to boot, and then to answer.
@@ -30,9 +30,14 @@ class GuestError(Exception):
 
 
 class Machine:
-    """The guest has one processor, no network and no disk."""
+    """A running qemu-system, with its memory and its console.
 
-    def __init__(self, request: Request, program: Program, files: GuestFiles, log: Log) -> None:
+    The guest has one processor, no network and no disk.
+    """
+
+    def __init__(
+        self, request: Request, program: Program, files: GuestFiles, log: PluginLog
+    ) -> None:
         assert request.kernel
         board, target = board_for(request.kernel, program), program.target
         self.stamp = os.urandom(16)

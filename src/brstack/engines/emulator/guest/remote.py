@@ -26,8 +26,11 @@ def touched_pages(memory: SharedFile) -> Iterator[int]:
         return
 
 
-class Remote:
-    """`wait` is called over and over while the guest works. Addresses are init's own."""
+class RemoteCalls:
+    """Has the guest's init make system calls for the host, and gives their results.
+
+    `wait` is called over and over while the guest works. Addresses are init's own.
+    """
 
     def __init__(
         self, memory: SharedFile, target: Processor, stamp: bytes, wait: Callable[[], None]

@@ -6,12 +6,12 @@ from brstack.engines.emulator.guest.command import GuestCommand
 from brstack.engines.emulator.guest.files import GuestFiles
 from brstack.engines.emulator.guest.kernel_code import KernelCode
 from brstack.engines.emulator.guest.machine import GuestError, Machine
-from brstack.engines.emulator.guest.remote import Remote
-from brstack.engines.emulator.guest.survey import BUFFER_SIZE, Survey
-from brstack.engines.emulator.guest.tasks import Tasks
-from brstack.engines.emulator.log import Log, Word
+from brstack.engines.emulator.guest.probe import BUFFER_SIZE, GuestProbe
+from brstack.engines.emulator.guest.remote import RemoteCalls
+from brstack.engines.emulator.guest.tasks import GuestTasks
+from brstack.engines.emulator.log import PluginLog, Word
 from brstack.engines.emulator.program import Program
-from brstack.engines.emulator.threads import Recorder
+from brstack.engines.emulator.threads import SharedRecorder
 from brstack.model.errors import BrstackError, CommandError, warn
 
 # The status when the command never ended, because its guest did.
@@ -20,20 +20,22 @@ _PAUSE = 0.0005
 
 
 def record(request: Request, program: Program, sink: Sink) -> int:
-    files, log = GuestFiles(program, request.copies), Log()
+    files, log = GuestFiles(program, request.copies), PluginLog()
     machine = Machine(request, program, files, log)
     try:
         with HeldSignals() as signals:
-            recorder = Recorder(request, program.target.machine, log, sink)
-            return _Session(machine, recorder, signals).run(program, files)
+            recorder = SharedRecorder(request, program.target.machine, log, sink)
+            return _GuestSession(machine, recorder, signals).run(program, files)
     finally:
         machine.end()
 
 
-class _Session:
-    def __init__(self, machine: Machine, recorder: Recorder, signals: HeldSignals) -> None:
+class _GuestSession:
+    """One recording in a guest, from its boot to the command's end."""
+
+    def __init__(self, machine: Machine, recorder: SharedRecorder, signals: HeldSignals) -> None:
         self._machine, self._recorder, self._signals = machine, recorder, signals
-        self._tasks: Tasks | None = None
+        self._tasks: GuestTasks | None = None
 
     def run(self, program: Program, files: GuestFiles) -> int:
         try:
@@ -57,17 +59,17 @@ class _Session:
         machine, recorder = self._machine, self._recorder
         while not machine.is_ready:
             self._wait(100 * _PAUSE)
-        remote = Remote(machine.memory, program.target, machine.stamp, self._wait)
+        remote = RemoteCalls(machine.memory, program.target, machine.stamp, self._wait)
         buffer = remote.reserve(BUFFER_SIZE)
-        survey = Survey(remote, buffer)
-        kernel = survey.kernel() if recorder.sees_kernel else None
+        probe = GuestProbe(remote, buffer)
+        kernel = probe.kernel() if recorder.sees_kernel else None
         if recorder.sees_kernel and not kernel:
             warn("the kernel's functions will have no names: it was built without CONFIG_KALLSYMS")
-        vdso = survey.vdso()
-        for index, word in enumerate(survey.open_ring()):
+        vdso = probe.vdso()
+        for index, word in enumerate(probe.open_ring()):
             recorder.log[Word.GUEST_RING + 8 * index] = word
         code = KernelCode(kernel, machine.memory, machine.pid) if kernel else None
-        self._tasks = Tasks(recorder, program.target.machine, files.copied, vdso, code)
+        self._tasks = GuestTasks(recorder, program.target.machine, files.copied, vdso, code)
         recorder.log[Word.ARMED] = True
         machine.note_answer()
         return GuestCommand(remote, program, buffer)

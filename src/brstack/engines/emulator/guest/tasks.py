@@ -7,10 +7,10 @@ recorded over the same stretches as by hardware: from its exec to its exit, when
 import struct
 from functools import cache
 
-from brstack.engines.emulator.guest import exceptions, survey
+from brstack.engines.emulator.guest import exceptions, probe
 from brstack.engines.emulator.guest.kernel_code import KernelCode
 from brstack.engines.emulator.log import Message, Ring
-from brstack.engines.emulator.threads import Recorder, Thread
+from brstack.engines.emulator.threads import EmulatedThread, SharedRecorder
 from brstack.formats.perf_data.abi import Misc, Record
 from brstack.formats.perf_data.side_band import DECODED_TYPES, SideBandDecoder
 from brstack.model.events import KERNEL_PID, Code, Comm, Exit, Fork, Mapping, SideBand
@@ -20,12 +20,15 @@ from brstack.symbols.files import VDSO, open_elf
 _PROT_WRITE = 2
 
 
-class Tasks:
-    """`copied` holds the paths at which the guest has the host's files."""
+class GuestTasks:
+    """Knows which of the command's threads the guest is running, and gives it the blocks.
+
+    `copied` holds the paths at which the guest has the host's files.
+    """
 
     def __init__(
         self,
-        recorder: Recorder,
+        recorder: SharedRecorder,
         machine: str,
         copied: set[str],
         vdso: bytes,
@@ -34,10 +37,10 @@ class Tasks:
         self._kernel = kernel
         self._recorder, self._copied, self._vdso = recorder, copied, vdso
         self._read_exceptions = exceptions.READERS[machine]
-        self._decoder = SideBandDecoder(0, survey.ATTR, "<")
+        self._decoder = SideBandDecoder(0, probe.ATTR, "<")
         self._ring: Ring | None = None
-        self._threads: dict[int, Thread] = {}
-        self._running: Thread | None = None
+        self._threads: dict[int, EmulatedThread] = {}
+        self._running: EmulatedThread | None = None
         # Where each process has code that is the same as a file of the host's.
         self._files: dict[int, list[range]] = {}
         self._build_id = cache(_build_id)
@@ -118,8 +121,10 @@ class Tasks:
         elif isinstance(event, Mapping) and event.contents and self._recorder.is_trace:
             self._running.write(Code(event.time, event.pid, event.start, self._vdso))
 
-    def _add(self, event: Comm | Fork) -> Thread:
-        self._threads[event.tid] = Thread(self._recorder, event.pid, event.tid, self._on_new_block)
+    def _add(self, event: Comm | Fork) -> EmulatedThread:
+        self._threads[event.tid] = EmulatedThread(
+            self._recorder, event.pid, event.tid, self._on_new_block
+        )
         return self._threads[event.tid]
 
     def _identified(self, mapping: Mapping) -> Mapping:
@@ -136,7 +141,9 @@ class Tasks:
             files.append(span)
         return mapping._replace(build_id=self._build_id(mapping.path))
 
-    def _on_new_block(self, thread: Thread, cell: int, start: int, size: int, area: int) -> None:
+    def _on_new_block(
+        self, thread: EmulatedThread, cell: int, start: int, size: int, area: int
+    ) -> None:
         recorder = self._recorder
         if (
             self._kernel

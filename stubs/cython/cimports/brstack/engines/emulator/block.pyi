@@ -3,7 +3,7 @@ class Block:
     last: int
     size: int
     area: int
-    fall: int
+    fall_through: int
     target: int
     flags: int
     level: int

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from brstack.engines.emulator.guest.files import MOUNTS
 from brstack.engines.emulator.guest.init import AT_CURRENT_FOLDER, MAILBOX, PAGE
-from brstack.engines.emulator.guest.remote import Call, Remote, touched_pages
+from brstack.engines.emulator.guest.remote import Call, RemoteCalls, touched_pages
 from brstack.formats.perf_data.abi import DUMMY_EVENT, AttrFlag, Sample
 from brstack.formats.perf_data.attr import WRITTEN_SIZE, Attr
 from brstack.model.errors import UnsupportedError
@@ -45,10 +45,13 @@ _DATA_HEAD = 1024
 _CODE_SYMBOL = re.compile(rb"(?m)^[0-9a-f]+ [TtWw] \S+\n")
 
 
-class Survey:
-    """`buffer` is BUFFER_SIZE bytes of the mailbox."""
+class GuestProbe:
+    """Asks a guest's kernel for what must be known before the command starts.
 
-    def __init__(self, remote: Remote, buffer: int) -> None:
+    `buffer` is BUFFER_SIZE bytes of the mailbox.
+    """
+
+    def __init__(self, remote: RemoteCalls, buffer: int) -> None:
         self._remote, self._buffer = remote, buffer
         mounts: list[Call] = [
             ("mount", kind.encode(), folder.encode(), kind.encode())

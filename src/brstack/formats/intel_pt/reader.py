@@ -161,6 +161,8 @@ def _schedule(buffer: Buffer, takes: Takes) -> Callable[[int], Thread | None]:
 
 
 class Switch(NamedTuple):
+    """A context switch: a thread went onto a processor, or came off it."""
+
     time: int
     thread: Thread
     is_out: bool
