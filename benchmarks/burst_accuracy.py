@@ -9,6 +9,7 @@ The last two columns are for each CPU-second.
 import argparse
 import statistics
 import subprocess
+import warnings
 from pathlib import Path
 
 import workloads
@@ -24,6 +25,7 @@ parser.add_argument("--scale", type=float, default=4)
 arguments = parser.parse_intermixed_args()
 folder = arguments.folder.absolute()
 folder.mkdir(exist_ok=True)
+warnings.simplefilter("ignore", brstack.BrstackWarning)  # the table has the errors
 scratch = folder / "bursts.data"
 
 

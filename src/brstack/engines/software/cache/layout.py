@@ -123,6 +123,7 @@ class Slot(IntEnum):
     LAPS_END = 0x498
     MOST_LAPPED = 0x4A0  # which is never more than so many branches ahead
     CALL = 0x4A8  # one more than the number of the system call that the thread is making
+    IN_CALLS = 0x4B0  # the ticks that it has spent in the program's system calls, asleep or not
     # The supervisor polls these, so they have a cache line of their own.
     REQUEST = 0x4C0
     ASLEEP = 0x4C8

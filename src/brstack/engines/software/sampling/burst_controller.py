@@ -8,6 +8,8 @@ time between bursts is longer than a burst. Samples are spaced so that each stan
 import random
 from typing import NamedTuple
 
+from brstack.model.description import POOR_SHARE
+
 # A burst's length, in time in the cache outside system calls. Stops gather at wake-ups, and the
 # processor's caches start cold, so the first part is not sampled.
 WARM_UP_NS, SAMPLED_NS = 250_000, 750_000
@@ -18,7 +20,7 @@ SLOWDOWN = 2
 OPENING_NS = 50_000_000
 # It then gets so many more bursts, half of them within so much of its processor time,
 _EXTRA_BURSTS, _EXTRA_HALF_NS = 400, 2_000_000_000
-# and they may cost so much in all.
+# and they may cost so much in all, unless the sampling error is poor.
 _EXTRA_ALLOWANCE_NS = 1_000_000_000
 
 # Unless the user sets their rate, bursts may cost a share of the processor time that is half of the
@@ -81,7 +83,8 @@ class BurstController:
             price = self._cost / max(self._bursts, 1)
             filling = self._per_ns * _ENTRIES_PER_BURST / max(self._length, 1)
             affordable = max(allowance / price, min(filling, _ALLOWANCE_FOR_VOLUME / price))
-            rate = min(max(affordable, rate / _MOST_THINNING), rate)
+            least = max(rate / _MOST_THINNING, extra * (error > POOR_SHARE))
+            rate = min(max(affordable, least), rate)
         return int(random.uniform(0.5, 1.5) / rate)
 
     def period(self) -> int:

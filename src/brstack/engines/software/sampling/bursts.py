@@ -138,7 +138,7 @@ class Bursts:
         burst.sampled_share = min(sampled_ns / max(burst.left_ns, 1), 1)
         area[Slot.LATE_BUDGET] = int(sampled_ns / tick)
         area[Slot.LONGEST] = int(_LONGEST_STEP_NS / tick)
-        area[Slot.STAMP] = area[Slot.SPUN] = 0
+        area[Slot.STAMP] = area[Slot.SPUN] = area[Slot.IN_CALLS] = 0
         area[Slot.MAY_CALL] = not burst.is_filtered
         burst.cpu_time = procfs.schedule(task.tid)[0]
 
@@ -162,6 +162,8 @@ class Bursts:
         user = max(burst.left_ns - left - burst.events * _EVENT_NS, 0)
         ours = task.area[Slot.SPUN] * self._clock.tick_length + burst.refunded_ns
         kernel = max(procfs.schedule(task.tid)[0] - burst.cpu_time - user - ours, 0)
+        # Sleeping until a block is translated takes kernel time too, which is not the program's.
+        kernel = min(kernel, task.area[Slot.IN_CALLS] * self._clock.tick_length)
         times = Times(max(burst.left_ns - left, 0), user, kernel)
         branches = burst.log.samples * burst.period
         burst.log.keep(self._controller.finish(branches, burst.weight, times))

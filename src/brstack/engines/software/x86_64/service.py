@@ -213,7 +213,10 @@ def _charge_time(asm: Assembler) -> None:
     asm(f"""
         rdtsc; shl rdx, 32; or rax, rdx; mov rdi, rax
         sub rax, gs:[STAMP]; mov gs:[STAMP], rdi
-        cmp r10d, {Reason.RETURNED}; je charged
+        cmp r10d, {Reason.RETURNED}; jne in_code
+        cmp rax, rdi; je charged  # it has just come in
+        add gs:[IN_CALLS], rax; jmp charged
+    in_code:
         cmp rax, gs:[LONGEST]; cmova rax, gs:[LONGEST]; sub gs:[BUDGET], rax
     charged:
     """)
