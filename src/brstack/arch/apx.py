@@ -32,9 +32,8 @@ class X86WithApx(X86):
         return sizes, last or self._decode_apx(code[sum(sizes) :], address + sum(sizes))
 
     def text(self, code: bytes, address: int) -> str:
-        if super().decode(code, address) is None and self._decode_apx(code, address):
-            return "(APX instruction)"
-        return super().text(code, address)
+        text = super().text(code, address)
+        return "(APX instruction)" if text == "(bad)" and self._decode_apx(code, address) else text
 
     def _decode_apx(self, code: bytes, address: int) -> Instruction | None:
         code = code[: self.longest_instruction]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 MODE_MASK = 7
 MODE_KERNEL = 1
 MODE_USER = 2
-# The code between neighbouring entries ran straight through. Filters clear this.
+# The code between neighbouring entries fell through. Filters clear this.
 CONTIGUOUS = 1 << 8
 # The run is a link in a complete trace of its thread. It ran from the instruction at `addr`,
 # through its branches, up to but not including the instruction at `ip`, and ended at `time`.

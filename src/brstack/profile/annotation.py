@@ -67,7 +67,7 @@ class BranchTarget(NamedTuple):
 class BlockExit(NamedTuple):
     """The branch that ends a block. A direct one has its target even if it was never taken.
 
-    `mispredicts` is out of `recorded`. `cycles` is the sum over the straight runs that ended here.
+    `mispredicts` is out of `recorded`. `cycles` is the sum over the ranges that ended here.
     """
 
     type: str

@@ -8,7 +8,7 @@ cdef enum:
     REGION_PAIRS = 1024
 
 # A branch as it was recorded, in the hash table.
-cdef struct Slot:
+cdef struct EdgeSlot:
     uint64_t source
     uint64_t target
     # The flag word's wanted bits. Above them, the length of the range that followed plus one, or 0.

@@ -18,8 +18,8 @@ from cython.cimports.brstack.profile.cells import (
     LENGTH_SHIFT,
     REGION_PAIRS,
     EdgeRow,
+    EdgeSlot,
     KnownRegion,
-    Slot,
 )
 from cython.cimports.brstack.util.bits import bytearray_words, prefetch
 from cython.cimports.libc.stdint import uint32_t, uint64_t
@@ -78,7 +78,7 @@ class ProfileBuilder:
     # The table, and beside it each slot's cycles and the number of its edge among the new ones.
     table_bits: cython.int
     table: WritableBytes
-    slots: cython.pointer[Slot]
+    slots: cython.pointer[EdgeSlot]
     cycles: cython.pointer[uint64_t]
     slot_edges: cython.pointer[uint32_t]
     # The slots' edges and paths. Until the table is drained, an edge's count is its slot's index.
@@ -213,7 +213,7 @@ class ProfileBuilder:
             count = _copy_taken(entries, count, kept)
             entries = kept
 
-        slots: cython.pointer[Slot] = self.slots
+        slots: cython.pointer[EdgeSlot] = self.slots
         thread: uint64_t = self.thread
         # The lowest bit says that the branch was mispredicted.
         mask: uint64_t = self.detail_mask & (_CROSSES_4K - 1) | 1
@@ -240,7 +240,7 @@ class ProfileBuilder:
             place = places[index]
             while _differs(slots + place, source, target, tag, thread):
                 if not slots[place].tally:
-                    slots[place] = Slot(source, target, tag, thread)
+                    slots[place] = EdgeSlot(source, target, tag, thread)
                     self.add_edge(place)
                     break
                 place = places[index] = (place + 1) & last
@@ -257,7 +257,7 @@ class ProfileBuilder:
         """Looks a new slot's addresses up in the current thread's mappings."""
         if not self.new_count % 256:
             self.new_edges += bytes(cython.sizeof(EdgeRow) * 256)
-        slot: Slot = self.slots[place]
+        slot: EdgeSlot = self.slots[place]
         source: KnownRegion = self.region(slot.source)[0]
         target: KnownRegion = self.region(slot.target)[0]
         edge = _edge_rows(self.new_edges) + self.new_count
@@ -313,7 +313,7 @@ class ProfileBuilder:
             if slot[0].tag >> LENGTH_SHIFT and self.cycles[place]:
                 edge[0].cycles = self.cycles[place] * (edge[0].end != _NO_END)
                 self.cycles[place] = 0
-            memset(slot, 0, cython.sizeof(Slot))
+            memset(slot, 0, cython.sizeof(EdgeSlot))
         numbers = self.edges.add(Rows(counts.COLUMNS, self.new_edges), self.new_count)
         if self.path_length:
             self.paths.add(self.new_paths.rows().translated(numbers))
@@ -336,13 +336,13 @@ class ProfileBuilder:
     @cython.cfunc
     def make_table(self, bits: cython.int) -> cython.int:
         size: cython.size_t = cython.cast(cython.size_t, 1) << bits
-        memory = mmap.mmap(-1, (cython.sizeof(Slot) + 8 + 4) * size, mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, (cython.sizeof(EdgeSlot) + 8 + 4) * size, mmap.MAP_PRIVATE)
         # Small pages would cost a TLB miss for most entries of a large program.
         with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE, 0, cython.sizeof(Slot) * size)
+            memory.madvise(mmap.MADV_HUGEPAGE, 0, cython.sizeof(EdgeSlot) * size)
         self.table_bits = bits
         self.table = memoryview(memory)
-        self.slots = cython.cast(cython.pointer[Slot], cython.address(self.table[0]))
+        self.slots = cython.cast(cython.pointer[EdgeSlot], cython.address(self.table[0]))
         self.cycles = cython.cast(cython.pointer[uint64_t], self.slots + size)
         self.slot_edges = cython.cast(cython.pointer[uint32_t], self.cycles + size)
         return 0
@@ -376,7 +376,11 @@ class ProfileBuilder:
 @cython.inline
 @cython.exceptval(check=False)
 def _differs(
-    slot: cython.pointer[Slot], source: uint64_t, target: uint64_t, tag: uint64_t, thread: uint64_t
+    slot: cython.pointer[EdgeSlot],
+    source: uint64_t,
+    target: uint64_t,
+    tag: uint64_t,
+    thread: uint64_t,
 ) -> uint64_t:
     """Compares the whole key with no branch. The shift drops the count."""
     addresses: uint64_t = slot[0].source ^ source | slot[0].target ^ target

@@ -69,7 +69,7 @@ class AddressTexts:
 
 @cython.final
 @cython.cclass
-class Layout:
+class LineLayout:
     """How one event's samples are printed. Parts that are None are left out."""
 
     task: TaskText
@@ -119,7 +119,7 @@ class _Task:
     pid: uint64_t
     tid: uint64_t
     event: uint64_t
-    layout: Layout
+    layout: LineLayout
     is_wanted: cython.bint
     text: bytes
     key: uint64_t
@@ -135,7 +135,7 @@ class Printer:
 
     _write: Callable[[memoryview], object]
     _stacks: StackWriter | None
-    _layout_of: Callable[[int], Layout]
+    _layout_of: Callable[[int], LineLayout]
     _cpus: frozenset[int]
     _times: tuple[tuple[int, int], ...]
     _nanoseconds: cython.bint
@@ -151,7 +151,7 @@ class Printer:
         self,
         write: Callable[[memoryview], object],
         stacks: StackWriter | None,
-        layout_of: Callable[[int], Layout],
+        layout_of: Callable[[int], LineLayout],
         options: ScriptOptions,
     ) -> None:
         self._write, self._stacks, self._layout_of = write, stacks, layout_of
@@ -271,7 +271,7 @@ class Printer:
         self._put(then)
 
     @cython.cfunc
-    def _put_moment(self, layout: Layout, cpu: uint64_t, time: uint64_t) -> cython.void:
+    def _put_moment(self, layout: LineLayout, cpu: uint64_t, time: uint64_t) -> cython.void:
         if layout.has_cpu and cpu & _HALF == _HALF:
             self._put(b"[-01] ")
         elif layout.has_cpu:

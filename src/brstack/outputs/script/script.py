@@ -11,7 +11,7 @@ from brstack.model.runs import RunBatch
 from brstack.outputs.script import addresses
 from brstack.outputs.script.fields import MEMORY_FIELDS, STACK_FIELDS
 from brstack.outputs.script.options import ScriptOptions
-from brstack.outputs.script.printer import AddressTexts, Layout, Printer
+from brstack.outputs.script.printer import AddressTexts, LineLayout, Printer
 from brstack.outputs.script.side_band import record_line
 from brstack.outputs.script.stacks import StackWriter
 from brstack.util.text import printable
@@ -80,7 +80,7 @@ class Script:
     def _event(self, index: int) -> SampledEvent:
         return self._describe().events[index]
 
-    def _layout(self, index: int) -> Layout:
+    def _layout(self, index: int) -> LineLayout:
         event, fields = self._event(index), self._fields(index)
         width = max(len(printable(each.name).encode()) for each in self._describe().events)
         name = printable(event.name).encode().rjust(width) + b": " if "event" in fields else b""
@@ -99,7 +99,7 @@ class Script:
                 from brstack.outputs.script.instructions import InstructionFormatter
 
                 instructions = InstructionFormatter(self._describe().arch, names, spaces)
-        return Layout(
+        return LineLayout(
             fields,
             task=partial(self._selected_task, index),
             name=name,

@@ -53,8 +53,9 @@ def print_listing(execution: Execution, write: Write, source_lines: bool = False
         frames = space.frames(at) if source_lines else []
         source = f" at {frames[0].file.rpartition('/')[2]}:{frames[0].line}" if frames else ""
         binary = space.dso(at).rpartition(b"/")[2]
-        group = groups.setdefault((binary, space.symbol(at), source), len(groups) + 1)
-        place = b"  %b`%b%b\n" % (binary, space.symoff(at), printable(source).encode())
+        symoff = space.symoff(at)
+        group = groups.setdefault((binary, symoff.rpartition(b"+")[0], source), len(groups) + 1)
+        place = b"  %b`%b%b\n" % (binary, symoff, printable(source).encode())
         text = table.decoder.text(code, at).encode()
         return group, place, b"%b: %#018x    %b\n" % (_NUMBER, at, text)
 

@@ -5,7 +5,7 @@ COUNT_SHIFT: int
 REGION_PAIRS: int
 
 @dataclass
-class Slot:
+class EdgeSlot:
     source: int
     target: int
     tag: int
