@@ -15,7 +15,7 @@ from cython.cimports.brstack.symbols.runtime import (
 from cython.cimports.brstack.util.bits import bytes_start
 
 from brstack.model.errors import UnsupportedError
-from brstack.symbols.name_bombs import is_bomb
+from brstack.symbols.name_bombs import SURELY_SAFE, is_bomb
 from brstack.util.text import printable
 
 _RUST_LEGACY = rb"_ZN([\w$.]+)17h[0-9a-f]{16}E(\..*)?"
@@ -33,6 +33,8 @@ _RUST_ESCAPES = {
 }
 _OPERATOR = re.compile(rb"operator(?:<=>|<<=?|>>=?|->\*?|[<>]=?| ) ?")
 _QUALIFIERS = re.compile(rb"\)(?: const| volatile| restrict| &&?)*")
+_LOCAL = re.compile(rb"::(?:'lambda|\$_\d|'unnamed)")
+_COROUTINE_PARTS = b".resume", b".destroy", b".cleanup", b".actor"
 _convert = cython.declare(Demangler)
 
 
@@ -59,14 +61,59 @@ def demangle(name: bytes, parameters: cython.bint = False) -> bytes:
         return name
     if b"17h" in name and len(name) < 1 << 14 and (legacy := re.fullmatch(_RUST_LEGACY, name)):
         return _legacy_rust(legacy[1]) or name
-    mangled = name[: text_before(bytes_start(name), bytes_start(b"@."))]
-    whole = None if is_bomb(mangled, _itanium) else _itanium(mangled)
+    end: cython.Py_ssize_t = text_before(bytes_start(name), bytes_start(b"@."))
+    # GCC puts a coroutine's frame, whose name has a dot, among the parameters.
+    if name.startswith(b".Frame", end) or name.startswith(b".frame", end):
+        end += 1 + text_before(bytes_start(name) + end + 1, bytes_start(b"@."))
+    mangled = name[:end]
+    whole = None if end > SURELY_SAFE and is_bomb(mangled, _cpp) else _cpp(mangled)
     if not whole:
         return name
     # Virtual tables, thunks, guards and the like keep their whole description.
-    return whole if parameters or name.startswith((b"_ZT", b"_ZG")) else _bare_name(whole)
+    if name.startswith((b"_ZT", b"_ZG")):
+        return whole
+    if parameters:
+        return whole + name[end:] if name[end:] in _COROUTINE_PARTS else whole
+    return _bare_name(whole)
 
 
+@cython.ccall
+def _cpp(name: bytes) -> bytes | None:
+    return _itanium(name) or _newer_itanium(name)
+
+
+def _newer_itanium(name: bytes) -> bytes | None:
+    """LLVM's demangler, for what the runtime's is too old to know, such as C++20's concepts."""
+    import pycxxfilt
+
+    try:
+        whole = (pycxxfilt.itanium_demangle(name.decode()) or "").encode()
+    except ValueError:
+        return None
+    # LLVM runs `operator<` into its template's arguments.
+    whole = re.sub(rb"operator<(?=<[^<(=[])", b"operator< ", whole)
+    for clause in re.finditer(_QUALIFIERS.pattern + b"(?= requires )", whole):
+        before = _OPERATOR.sub(b"", whole[: clause.end()])
+        # A clause within the name belongs to a function that holds a lambda or a local class.
+        is_outside = before.count(b"(") == before.count(b")") and not _open_brackets(before)
+        if is_outside and not (name.startswith(b"_ZZ") and _LOCAL.search(whole, clause.end())):
+            return whole[: clause.end()]
+    return whole
+
+
+@cython.cfunc
+def _open_brackets(name: bytes) -> cython.int:
+    """How many `<` are left open. Those in parentheses may be operators."""
+    brackets: cython.int = 0
+    parentheses: cython.int = 0
+    letter: cython.char
+    for letter in name:
+        parentheses += (letter == ord("(")) - (letter == ord(")"))
+        brackets += 0 if parentheses else (letter == ord("<")) - (letter == ord(">"))
+    return brackets
+
+
+@cython.cfunc
 def _itanium(name: bytes) -> bytes | None:
     """The C++ runtime's demangler, which is also perf's. LLVM's spells names differently."""
     global _convert

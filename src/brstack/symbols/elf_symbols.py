@@ -1,12 +1,14 @@
-"""An ELF image's symbols and PLT stubs, as a table by file offset."""
+"""The names in all of an ELF image's tables, and its PLT stubs, as one table by file offset."""
 
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from brstack.arch.processors import EM_AARCH64, EM_ARM, EM_PPC64, EM_RISCV
+from brstack.model.errors import FormatError, warn
 from brstack.symbols import elf as abi
 from brstack.symbols.elf import Elf, Section, Segment
+from brstack.symbols.go_symbols import GoFunctions, go_table
 from brstack.symbols.plt import Stubs
 from brstack.symbols.table import (
     GLOBAL,
@@ -21,7 +23,8 @@ from brstack.symbols.table import (
 from brstack.util.rows import ALL_BITS, Rows
 
 # The upper half of a name says which table it is in.
-_STUBS = 2
+_STUBS, _GO = 3, 4
+_LARGEST_MINI_DEBUG_INFO = 256 << 20
 # An Elf64_Sym. Its first word holds the name, the type, the visibility and the section.
 _ELF_SYMBOL = ("info", "address", "size")
 
@@ -41,21 +44,21 @@ def read_symbols(
     format_name: Callable[[bytes], bytes],
 ) -> SymbolTable:
     """`names` may be a debug file. Stubs come from `code`, the binary itself."""
-    rules = []
-    for section in names.sections:
-        shift = shift_of(section) if section.flags & abi.SHF_ALLOC else None
-        allowed = LABELS_TOO if "text" in section.name or "data" in section.name else TYPED
-        rules += [NOTHING, 0] if shift is None else [allowed, shift & ALL_BITS]
-    marked = names.machine in (EM_ARM, EM_AARCH64, EM_RISCV)
-    thumb = names.machine == EM_ARM
+    has_all = any(section.kind == abi.SHT_SYMTAB for section in names.sections)
+    mini = None if has_all else _mini_debug_info(names)
     rows = Rows(SYMBOL_COLUMNS)
     strings = []
-    for source, kind in enumerate((abi.SHT_SYMTAB, abi.SHT_DYNSYM)):
-        symbols, text = _symbols_and_strings(names, kind)
-        rows += scan_elf_symbols(
-            symbols, text, Rows.of(rules, ("allowed", "shift")), source, marked, thumb
-        )
+    tables = (names, abi.SHT_SYMTAB), (names, abi.SHT_DYNSYM), (mini, abi.SHT_SYMTAB)
+    for source, (elf, kind) in enumerate(tables):
+        symbols, text = _symbols_and_strings(elf, kind) if elf else (None, b"")
+        if elf and symbols:
+            marked, thumb = elf.machine in (EM_ARM, EM_AARCH64, EM_RISCV), elf.machine == EM_ARM
+            rows += scan_elf_symbols(symbols, text, _rules(elf, shift_of), source, marked, thumb)
         strings.append(text)
+
+    go = None if has_all or not code else _go_functions(code)
+    if go and code:
+        rows += go.rows(code.segments, _GO)
 
     stubs = Stubs(code, format_name) if code else None
     if stubs:
@@ -71,10 +74,46 @@ def read_symbols(
         source, at = divmod(name, 1 << 32)
         if stubs and source == _STUBS:
             return stubs.name(at, table)
-        return format_name(abi.string_at(strings[source], at))
+        return format_name(go.name(at)) if go else b""
 
-    table = SymbolTable(rows, name_of)
+    table = SymbolTable(rows, name_of, strings, format_name)
     return table
+
+
+def _rules(elf: Elf, shift_of: Callable[[Section], int | None]) -> Rows:
+    """What each section's symbols may be, and what turns their addresses into offsets."""
+    rules = []
+    for section in elf.sections:
+        shift = shift_of(section) if section.flags & abi.SHF_ALLOC else None
+        allowed = LABELS_TOO if "text" in section.name or "data" in section.name else TYPED
+        rules += [NOTHING, 0] if shift is None else [allowed, shift & ALL_BITS]
+    return Rows.of(rules, ("allowed", "shift"))
+
+
+def _mini_debug_info(elf: Elf) -> Elf | None:
+    """Fedora's and Android's stripped binaries hold their other symbols as a compressed ELF."""
+    section = elf.section(".gnu_debugdata")
+    if section is None:
+        return None
+    import lzma
+
+    try:
+        unpacker = lzma.LZMADecompressor(memlimit=_LARGEST_MINI_DEBUG_INFO)
+        contents = unpacker.decompress(elf.contents(section), _LARGEST_MINI_DEBUG_INFO)
+        if unpacker.eof:
+            return Elf(contents)
+    except (lzma.LZMAError, FormatError):
+        pass
+    warn(f"no names from the MiniDebugInfo of {elf.name!r}: it is damaged")
+    return None
+
+
+def _go_functions(elf: Elf) -> GoFunctions | None:
+    try:
+        return GoFunctions(elf, table) if (table := go_table(elf)) else None
+    except ValueError as error:
+        warn(f"no names from Go's table in {elf.name!r}: {error}")
+        return None
 
 
 def symbol_address(elf: Elf, name: bytes) -> int | None:

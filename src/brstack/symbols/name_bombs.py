@@ -10,7 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-_SURELY_SAFE, _LONGEST = 128, 1 << 14
+SURELY_SAFE, _LONGEST = 128, 1 << 14
 _MOST_GROWTH = _LONGEST_RESULT = 1 << 20
 _SECONDS = 0.05
 _CPP_REFERENCE = rb"[ST][0-9A-Z]*_"
@@ -20,7 +20,7 @@ _PACK_GROWTH = 16
 
 
 def is_bomb(name: bytes, demangle: Callable[[bytes], bytes | None]) -> bool:
-    if len(name) <= _SURELY_SAFE:
+    if len(name) <= SURELY_SAFE:
         return False
     if len(name) > _LONGEST:
         return True

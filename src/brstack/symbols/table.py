@@ -1,9 +1,11 @@
 # cython: boundscheck=False
 """From an offset in an image to its symbol, with the choices that perf makes among aliases."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 
 import cython
+from cython.cimports.brstack.symbols.runtime import bounded_length
 from cython.cimports.brstack.symbols.symbol import Symbol
 from cython.cimports.brstack.util.bits import bytearray_words
 from cython.cimports.libc.stdint import uint64_t
@@ -12,6 +14,7 @@ from brstack.util.rows import Rows
 
 SYMBOL_COLUMNS = ("start", "size", "name", "rank")
 # A symbol's rank is its ELF binding, plus a multiple of SOURCE for the table that it came from.
+# The upper half numbers a local symbol's source file.
 GLOBAL = 1
 WEAK = 2
 SOURCE = 16
@@ -20,6 +23,11 @@ SOURCE = 16
 NOTHING = 0
 TYPED = 1
 LABELS_TOO = 2
+
+# How compilers and BOLT name the code that they move out of a function.
+_COLD_PART = re.compile(rb"\.(?:cold|warm|eh|__part)(?:\.\d+)?$")
+# Only this much of a name is hashed, since a damaged file's may all run on for a megabyte.
+_HASHED = 1024
 
 
 @cython.final
@@ -30,12 +38,19 @@ class SymbolTable:
     Aliases, which start together, share an index, and indices count from 1. An alias is chosen, and
     its `name` turned into text by `format_name`, only when it is first found: most of a large
     program's symbols never are.
+
+    `strings` are ELF string tables. A `name` whose upper half numbers one of them is a place in it,
+    and `spell` turns what is there into text.
     """
 
     table: Rows
     symbols: cython.pointer[Symbol]
     format_name: Callable[[int], bytes]
     names: list[bytes | None]
+    strings: tuple[bytes, ...]
+    spell: Callable[[bytes], bytes]
+    # Each row's name as a hash, once a symbol has been sought by its name.
+    hashes: bytearray
     count: cython.Py_ssize_t
     store: bytearray
     starts: cython.pointer[uint64_t]
@@ -44,19 +59,28 @@ class SymbolTable:
     reaches: cython.pointer[uint64_t]
     # Each index's first row in `symbols`.
     firsts: cython.pointer[uint64_t]
+    wholes: cython.pointer[uint64_t]
 
-    def __init__(self, symbols: Rows, format_name: Callable[[int], bytes]) -> None:
+    def __init__(
+        self,
+        symbols: Rows,
+        format_name: Callable[[int], bytes],
+        strings: Sequence[bytes] = (),
+        spell: Callable[[bytes], bytes] = bytes,
+    ) -> None:
         if symbols.columns != SYMBOL_COLUMNS:
             raise ValueError("not a table of symbols")
         self.table = symbols.sorted("start")
         self.symbols = cython.cast(cython.pointer[Symbol], bytearray_words(self.table.data))
-        self.format_name = format_name
+        self.format_name, self.strings, self.spell = format_name, tuple(strings), spell
+        self.hashes = bytearray()
         total: uint64_t = len(symbols)
-        self.store = bytearray(32 * (total + 2))
+        self.store = bytearray(40 * (total + 2))
         self.starts = bytearray_words(self.store)
         self.ends = self.starts + (total + 2)
         self.reaches = self.ends + (total + 2)
         self.firsts = self.reaches + (total + 2)
+        self.wholes = self.firsts + (total + 2)
         index: cython.Py_ssize_t = 0
         row: uint64_t
         for row in range(total):
@@ -73,7 +97,7 @@ class SymbolTable:
                 symbol = self.symbols + row
                 # Of a table's aliases that have no size, the last runs up to the next symbol.
                 last: cython.bint = row + 1 == self.firsts[index + 1]
-                if not symbol[0].size and (last or (symbol[0].rank ^ symbol[1].rank) >> 4):
+                if not symbol[0].size and (last or (symbol[0].rank ^ symbol[1].rank) & 0xF0):
                     symbol[0].size = self.starts[index + 1] - symbol[0].start
                 self.reaches[index] = max(self.reaches[index], symbol[0].start + symbol[0].size)
         self.names = [None] * (self.count + 1)
@@ -113,6 +137,66 @@ class SymbolTable:
                 index = earlier
             earlier -= 1
         return index
+
+    @cython.ccall
+    def whole(self, index: cython.Py_ssize_t) -> cython.Py_ssize_t:
+        """The symbol itself, or the function of which it is a cold part."""
+        self.check(index)
+        if not self.wholes[index]:
+            self.wholes[index] = index
+            row: uint64_t
+            for row in range(self.firsts[index], self.firsts[index + 1]):
+                name = self.raw(self.symbols[row].name)
+                if b"." in name and (part := _COLD_PART.search(name)):
+                    file: uint64_t = self.symbols[row].rank >> 32
+                    self.wholes[index] = self.named(name[: part.start()], file) or index
+                    break
+        return self.wholes[index]
+
+    def aliases(self, index: cython.Py_ssize_t) -> list[bytes]:
+        """All the names that start at a symbol's offset, as the file has them."""
+        self.check(index)
+        rows = range(self.firsts[index], self.firsts[index + 1])
+        return [self.raw(self.symbols[row].name) for row in rows]
+
+    def mangled(self, index: cython.Py_ssize_t) -> bytes:
+        self.check(index)
+        return self.raw(self.chosen(index).name)
+
+    @cython.cfunc
+    def text(self, name: uint64_t) -> bytes:
+        is_string: cython.bint = name >> 32 < cython.cast(uint64_t, len(self.strings))
+        return self.spell(self.raw(name)) if is_string else self.format_name(name)
+
+    @cython.cfunc
+    def raw(self, name: uint64_t, longest: cython.Py_ssize_t = 1 << 20) -> bytes:
+        if name >> 32 >= cython.cast(uint64_t, len(self.strings)):
+            return self.format_name(name)[:longest]
+        text: bytes = self.strings[name >> 32]
+        at: cython.Py_ssize_t = min(name << 32 >> 32, cython.cast(uint64_t, len(text)))
+        start: cython.p_char = cython.cast(cython.p_char, text) + at
+        return cython.cast(bytes, start[: bounded_length(start, longest)])
+
+    @cython.cfunc
+    def named(self, name: bytes, file: uint64_t) -> cython.Py_ssize_t:
+        """The one symbol that the name means in that source file, or 0."""
+        total: cython.Py_ssize_t = len(self.table)
+        row: cython.Py_ssize_t
+        hashes: cython.pointer[uint64_t]
+        if not self.hashes:
+            self.hashes = bytearray(8 * total)
+            hashes = bytearray_words(self.hashes)
+            for row in range(total):
+                hashes[row] = hash(self.raw(self.symbols[row].name, _HASHED))
+        hashes = bytearray_words(self.hashes)
+        wanted: uint64_t = hash(name[:_HASHED])
+        by_file: dict[int, set[int]] = {}
+        for row in range(total):
+            if hashes[row] == wanted and self.raw(self.symbols[row].name) == name:
+                found = by_file.setdefault(self.symbols[row].rank >> 32, set())
+                found.add(self.nearest(self.symbols[row].start))
+        found = by_file.get(file) or by_file.get(0) or set().union(*by_file.values())
+        return found.pop() if len(found) == 1 else 0
 
     def surroundings(self, offset: uint64_t) -> tuple[int, int, bytes, int | None]:
         """How many offsets below and above surely share the symbol; its name; the offset."""
@@ -163,7 +247,7 @@ class SymbolTable:
         self.check(index)
         name = self.names[index]
         if name is None:
-            name = self.names[index] = self.format_name(self.chosen(index).name)
+            name = self.names[index] = self.text(self.chosen(index).name)
         return name
 
     @cython.cfunc
@@ -189,10 +273,10 @@ class SymbolTable:
             return new.size != 0
         if _strength(new.rank) != _strength(old.rank):
             return _strength(new.rank) > _strength(old.rank)
-        if new.name == old.name:
+        if new.name == old.name or self.raw(new.name) == self.raw(old.name):
             return False
-        old_name = self.format_name(old.name)
-        new_merit, old_merit = _merit(self.format_name(new.name)), _merit(old_name)
+        old_name = self.text(old.name)
+        new_merit, old_merit = _merit(self.text(new.name)), _merit(old_name)
         if new_merit != old_merit:
             return new_merit > old_merit
         return old_name.startswith((b"SyS", b"compat_SyS"))
@@ -203,11 +287,19 @@ def _strength(rank: uint64_t) -> cython.int:
     return 2 if rank & 15 == 1 else 0 if rank & 15 == 2 else 1
 
 
-def locate(places: Rows, tables: list[SymbolTable], shifts: list[Rows]) -> Rows:
+def locate(
+    places: Rows,
+    tables: list[SymbolTable],
+    shifts: list[Rows],
+    unnamed: Callable[[int], SymbolTable] | None = None,
+) -> Rows:
     """Finds many symbols at once, for rows of a binary's number and an offset in it.
 
     Each binary has a symbol table and a shift table. In the result, `symbol` is 0 where there is
     none, and `symbol_offset` is then the address. An offset with no shift is its own address.
+
+    With `unnamed`, which gives a binary's functions that have no symbol, each place stands for its
+    whole function: `symbol_offset` is 0, or the address at which such a function starts.
     """
     if places.width != 2 or {rows.width for rows in shifts} - {3}:
         raise ValueError("not a table of places and tables of spans")
@@ -216,6 +308,7 @@ def locate(places: Rows, tables: list[SymbolTable], shifts: list[Rows]) -> Rows:
     output: cython.pointer[uint64_t] = bytearray_words(result)
     shift_data: list[bytearray] = [rows.data for rows in shifts]
     image_count: uint64_t = min(len(tables), len(shifts))
+    nameless: list[SymbolTable | None] = [None] * len(tables)
     row: cython.Py_ssize_t
     at: cython.Py_ssize_t
     for row in range(len(places)):
@@ -235,6 +328,16 @@ def locate(places: Rows, tables: list[SymbolTable], shifts: list[Rows]) -> Rows:
         output[4 * row + 1] = index
         output[4 * row + 2] = offset - table.starts[index] if index else address
         output[4 * row + 3] = address
+        if unnamed is None:
+            continue
+        if index:
+            output[4 * row + 1], output[4 * row + 2] = table.wholes[index] or table.whole(index), 0
+            continue
+        if nameless[image] is None:
+            nameless[image] = unnamed(image)
+        table = cython.cast(SymbolTable, nameless[image])
+        index = table.find(offset)
+        output[4 * row + 2] -= offset - table.starts[index] if index else 0
     return Rows(("binary", "symbol", "symbol_offset", "address"), result)
 
 
@@ -264,12 +367,14 @@ def scan_elf_symbols(
     skip_marks: cython.bint = marked
     clear_odd: cython.bint = thumb
     kept: cython.Py_ssize_t = 0
+    file: uint64_t = 0
     row: cython.Py_ssize_t
     for row in range(len(table)):
         word: uint64_t = cells[3 * row]
         name: uint64_t = word << 32 >> 32
         kind: uint64_t = word >> 32 & 15
         section: uint64_t = word >> 48
+        file += kind == 4  # STT_FILE
         if not 0 < name < text_size or section >= section_count or not rules[2 * section]:
             continue
         if kind == 0:
@@ -284,7 +389,8 @@ def scan_elf_symbols(
         output[kept].start = address + rules[2 * section + 1]
         output[kept].size = cells[3 * row + 2]
         output[kept].name = source << 32 | name
-        output[kept].rank = source << 4 | (word >> 36 & 15)
+        binding: uint64_t = word >> 36 & 15
+        output[kept].rank = (0 if binding else file << 32) | source << 4 | binding
         kept += 1
     del result[cython.sizeof(Symbol) * kept :]
     return Rows(SYMBOL_COLUMNS, result)
