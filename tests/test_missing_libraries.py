@@ -1,4 +1,4 @@
-"""An installation on POWER has neither iced-x86 nor symbolic, and a plain one has no extras."""
+"""An installation on POWER has no iced-x86, a plain one has no extras, and any may lack libdw."""
 
 import sys
 from pathlib import Path
@@ -8,8 +8,12 @@ from support.tools import run, tool
 
 STORED = Path(__file__).parent / "released" / "0.1.0"
 LAUNCHER = """
-import sys
-sys.modules.update(dict.fromkeys(["iced_x86", "symbolic", "pyarrow", "distributed"]))
+import ctypes, sys
+load = ctypes.CDLL.__init__
+ctypes.CDLL.__init__ = lambda self, name, **options: load(
+    self, name and name.replace("libdw", "absent"), **options
+)
+sys.modules.update(dict.fromkeys(["iced_x86", "pyarrow", "distributed"]))
 from brstack.cli.main import main
 sys.exit(main())
 """
@@ -60,5 +64,5 @@ def test_a_listing_does_without_source_lines(tmp_path):
     assert "ldrb" in listing.stdout
     export = lean_brstack("export", "llvm", "-i", recording, "--binary", program, "-o", "-")
     for done in listing, export:
-        assert done.stderr.count("run `pip install symbolic`") == 1
+        assert done.stderr.count("install libdw1") == 1
         assert " -g" not in done.stderr

@@ -221,7 +221,7 @@ def test_overloads_are_told_apart_by_address_or_mangled_name(tmp_path):
     program = compile_program(tmp_path, source, compiler="g++", suffix=".cpp")
     api.trace([program], trace := tmp_path / "trace", engine="software")
     at = addresses(program)
-    assert f"{at['_ZN1n1fEl']:#x} is n::f in program" in refusal("n::f", "-i", trace)
+    assert f"{at['_ZN1n1fEl']:#x} is n::f(long) in program" in refusal("n::f", "-i", trace)
     assert api.annotate(hex(at["_ZN1n1fEl"]), trace, dso="program").calls == 2
     assert api.annotate("_ZN1n1fEi", trace).calls == 1
     assert api.annotate("g", trace).name == "n::g"

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from importlib.util import find_spec
 
 from brstack.api.function_profile import load_functions
 from brstack.api.paths import Path, as_names
@@ -37,6 +36,6 @@ def annotate(
     if not listing.executed:
         warn(f"all counts are 0: no stack holds two branches in a row around {listing.name}'s code")
     has_lines = any(each.source for block in listing.blocks for each in block.instructions)
-    if not has_lines and find_spec("symbolic"):
+    if not has_lines and not functions.symbolizer.image(stats.function.binary).has_unread_lines:
         warn(f"no source lines for {listing.name}: build with -g, or give --binary a debug file")
     return listing

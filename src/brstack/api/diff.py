@@ -83,11 +83,14 @@ def _by_edge(profiles: list[Profile], symbolizer: Symbolizer) -> _Counted:
 
 def _by_name(profiles: list[Profile], keys: list[str], symbolizer: Symbolizer) -> _Counted:
     number: Numbering[tuple[Value, ...]] = Numbering()
-    tables = []
+    tables, grouped = [], []
     for profile in profiles:
         grouping = Grouping(keys, symbolizer)
         grouping.add(profile.edges)
         groups = grouping.finish()
+        grouping.note_overloads(groups)
+        grouped.append((grouping, groups))
+    for grouping, groups in grouped:
         names = Rows.of(map(number, zip(*grouping.values(groups).values(), strict=True)))
         tables.append(Rows.join(name=names, count=groups["count"]))
 

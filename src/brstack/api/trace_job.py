@@ -46,11 +46,10 @@ class _Inside:
     def __init__(self, function: str, description: Description, sink: Sink) -> None:
         from brstack.execution.inside import InsideFunction
         from brstack.symbols.blocks import ProcessImages
-        from brstack.symbols.options import SymbolOptions
+        from brstack.symbols.options import DEFAULT_OPTIONS
         from brstack.symbols.spaces import AddressSpaces
 
-        options = SymbolOptions(demangle=not function.startswith("_Z"), parameters="(" in function)
-        spaces = AddressSpaces({}, options, description.os_release)
+        spaces = AddressSpaces({}, DEFAULT_OPTIONS, description.os_release)
         self.filter = InsideFunction(function, ProcessImages(spaces, description.arch))
         self._sink, self.background = sink, sink.background
 

@@ -14,7 +14,7 @@ from brstack.symbols.blocks import ProcessImages
 class InsideFunction:
     """The filter behind `trace --function`.
 
-    `name` is a symbol, with or without its C++ parameters.
+    `name` is any of its symbols, mangled or not, with or without its C++ parameters.
     """
 
     def __init__(self, name: str, images: ProcessImages) -> None:

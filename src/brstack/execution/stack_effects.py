@@ -1,6 +1,5 @@
 """Works out what each span does to a call stack, as flat arrays for call_stack.py."""
 
-import re
 import struct
 from collections.abc import Callable
 from enum import IntEnum
@@ -10,12 +9,12 @@ from brstack.execution.span import Span
 from brstack.model.branch import CALLS, INTERRUPTIONS, RETURNS, BranchType
 from brstack.symbols.image import Image
 from brstack.symbols.space import Space
+from brstack.symbols.spellings import spellings
 
 _PLACE = struct.Struct("=6Q16x")
 _EFFECT = struct.Struct("=4Q")
 # An interruption's site lies this far before the instruction that it resumes at, like a call's.
 SITE_OFFSET = 4
-_COLD_PART = re.compile(rb"\.cold(\.\d+)?$")
 
 
 class Action(IntEnum):
@@ -53,7 +52,7 @@ class Label(NamedTuple):
 class StackEffects:
     """Each span's effect on a call stack, and the function that its branch lands in.
 
-    It numbers functions and labels as it meets them. `is_wanted` picks out functions by name.
+    It numbers functions and labels as it meets them. `is_wanted` picks out functions by any name.
     """
 
     def __init__(self, spans: list[Span], is_wanted: Callable[[bytes], bool] | None = None) -> None:
@@ -63,8 +62,8 @@ class StackEffects:
         self._spans = spans
         self._is_wanted = is_wanted
         self._places: dict[tuple[Image | None, int], int] = {}
-        self._functions: dict[tuple[Image | None, bytes], int] = {}
-        self._labels: dict[tuple[Image | None, bytes], int] = {}
+        self._functions: dict[tuple[Image | None, int], tuple[int, bool]] = {}
+        self._labels: dict[tuple[Image | None, int, bytes], int] = {}
 
     def catch_up(self) -> None:
         """Makes an effect for each new span."""
@@ -85,21 +84,27 @@ class StackEffects:
         number = self._places.setdefault((image, address), len(self._places))
         if number * _PLACE.size < len(self.places):
             return number
-        name, is_entry, shown = b"", False, address
+        symbol, name, is_entry, shown = 0, b"", False, address
         if region and image:
             offset, symbols = region.file_offset(address), image.symbols
             if symbol := symbols.find(offset):
-                name, is_cold = _COLD_PART.subn(b"", symbols.name(symbol))
-                is_entry = symbols.start(symbol) == offset and not is_cold
+                symbol = symbols.whole(symbol)
+                name, is_entry = symbols.name(symbol), symbols.start(symbol) == offset
             else:
                 shown = image.address_of(offset) or offset
-        function = self._functions.setdefault((image, name), len(self._functions))
+        if (image, symbol) not in self._functions:
+            self._functions[image, symbol] = len(self._functions), self._wants(image, symbol)
+        function, is_wanted = self._functions[image, symbol]
         text = name or b"%#x" % shown
-        label = self._labels.setdefault((image, text), len(self.labels))
+        label = self._labels.setdefault((image, symbol, text), len(self.labels))
         if label == len(self.labels):
             binary = space.dso(address).rpartition(b"/")[2]
             self.labels.append(Label(binary.decode(), text.decode()))
-        is_wanted = bool(name and self._is_wanted and self._is_wanted(name))
         self.has_seen_wanted |= is_wanted
         self.places += _PLACE.pack(address, function, label, is_entry, bool(name), is_wanted)
         return number
+
+    def _wants(self, image: Image | None, symbol: int) -> bool:
+        if not (image and symbol and self._is_wanted):
+            return False
+        return any(map(self._is_wanted, spellings(image.symbols, symbol)))

@@ -142,12 +142,19 @@ class Annotator:
         if not decoder or not image.code(function.start, 1):
             what = name if function.end else "the code"
             raise UnsupportedError(f"cannot annotate {what}: {image.why_no_code()}")
-        if function.end - function.start > _LARGEST_FUNCTION:
+        parts = self.functions.parts(function)
+        if sum(part.end - part.start for part in parts) > _LARGEST_FUNCTION:
             raise UnsupportedError(f"cannot annotate {name}: it is over 4 MiB long")
-        ranges = _rows_in(self._ranges, function, _LONGEST_RUN_UP)
-        code = _Code(self, function, decoder, ranges, _rows_in(self._edges, function))
+        codes = []
+        for part in parts:
+            ranges = _rows_in(self._ranges, part, _LONGEST_RUN_UP)
+            codes.append(_Code(self, part, parts, decoder, ranges, _rows_in(self._edges, part)))
+        jumps = [exit for code in codes for exit in code.exits.values() if exit.type in JUMPS]
+        heads = {target.address for jump in jumps for target in jump.targets}
+        blocks = [block for code in codes for block in code.blocks(heads)]
         share = stats.branches / max(profile.branches, 1)
-        return Annotation(name, image.path, share, stats.calls, code.blocks(), code.ignored)
+        ignored = sum(code.ignored for code in codes)
+        return Annotation(name, image.path, share, stats.calls, blocks, ignored)
 
     @cached_property
     def _ranges(self) -> Rows:
@@ -169,18 +176,19 @@ def _rows_in(rows: Rows, function: Function, margin: int = 0) -> list[tuple[int,
 
 
 class _Code:
-    """One function's instructions, by offset, and the counts that fall on them."""
+    """The instructions of one of a function's `parts`, by offset, and the counts on them."""
 
     def __init__(
         self,
         annotator: Annotator,
         function: Function,
+        parts: list[Function],
         decoder: InstructionDecoder,
         ranges: list[tuple[int, ...]],
         edges: list[tuple[int, ...]],
     ) -> None:
         self._functions, self._sources = annotator.functions, annotator.sources
-        self._function, self._decoder = function, decoder
+        self._function, self._parts, self._decoder = function, parts, decoder
         self._image = self._functions.symbolizer.image(function.binary)
         self._shift = self._functions.address(function.binary, function.start) - function.start
         ranges = [each for each in ranges if each[1] >= function.start]
@@ -196,15 +204,10 @@ class _Code:
         self._cycles: Counter[int] = Counter()
         self.ignored = 0
         self._add_ranges(ranges)
+        self.exits = {at: self._exit(at) for at, (it, _) in self._instructions.items() if it.type}
 
-    def blocks(self) -> list[BasicBlock]:
-        exits = {at: self._exit(at) for at, (found, _) in self._instructions.items() if found.type}
-        heads = {
-            target.address
-            for exit in exits.values()
-            if exit.type in JUMPS
-            for target in exit.targets
-        }
+    def blocks(self, heads: set[int | None]) -> list[BasicBlock]:
+        """`heads` are the addresses that jumps lead to."""
         blocks: list[BasicBlock] = []
         for offset in self._instructions:
             if offset < self._function.start:
@@ -214,8 +217,8 @@ class _Code:
             if not last or last.exit or last.times != times or statement.address in heads:
                 blocks.append(BasicBlock(times, [], None))
             blocks[-1].instructions.append(statement)
-            if offset in exits:
-                blocks[-1] = blocks[-1]._replace(exit=exits[offset])
+            if offset in self.exits:
+                blocks[-1] = blocks[-1]._replace(exit=self.exits[offset])
         return blocks
 
     def _decode(
@@ -300,7 +303,7 @@ class _Code:
 
     def _target(self, binary: int, offset: int, times: int) -> BranchTarget:
         own = self._function
-        is_inside = binary == own.binary and own.start <= offset < own.end
+        is_inside = binary == own.binary and any(p.start <= offset < p.end for p in self._parts)
         name = self._functions.place_name(binary, offset, own.binary)
         return BranchTarget(name, self._address(offset) if is_inside else None, times)
 
@@ -308,7 +311,7 @@ class _Code:
         (found, code), address = self._instructions[offset], self._address(offset)
         source = None
         if frames := self._image.frames(offset):
-            function, file, line = frames[0]
+            function, file, line, *_ = frames[0]
             binary = self._image.elf.name if self._image.elf else ""
             inlined = function if frames[1:] else None
             source = SourceLine(file, line, self._sources.line(file, line, binary), inlined)

@@ -1,6 +1,7 @@
 """The functions that a profile touches, and how hot each is."""
 
-from functools import cache, cached_property
+from collections import defaultdict
+from functools import cached_property
 from typing import NamedTuple
 
 from brstack.model.branch import CALLS, JUMPS, TYPE_SHIFT
@@ -8,7 +9,6 @@ from brstack.profile.counts import SOURCE, TARGET, Profile
 from brstack.profile.symbolizer import Symbolizer
 from brstack.symbols.image import NO_SYMBOLS
 from brstack.symbols.table import locate
-from brstack.symbols.unwind import unnamed_functions
 from brstack.util.numbering import Numbering
 from brstack.util.rows import ALL_BITS, Rows, shift_table
 
@@ -48,7 +48,8 @@ class FunctionProfile:
     def __init__(self, profile: Profile, symbolizer: Symbolizer) -> None:
         self.profile, self.symbolizer = profile, symbolizer
         self._numbers: Numbering[Function] = Numbering()
-        self._unnamed = cache(lambda binary: unnamed_functions(symbolizer.image(binary).elf))
+        self._unnamed = symbolizer.unnamed
+        self._parts: defaultdict[Function, set[Function]] = defaultdict(set)
 
     @cached_property
     def hottest(self) -> list[FunctionStats]:
@@ -72,6 +73,13 @@ class FunctionProfile:
         return [(functions[caller], functions[callee], n) for caller, callee, n in counted]
 
     def at(self, binary: int, offset: int) -> Function:
+        return self._whole(self._part_at(binary, offset))
+
+    def parts(self, function: Function) -> list[Function]:
+        """One of the `hottest` functions, and then those of its cold parts that ran."""
+        return [function, *sorted(self._parts[function] - {function})]
+
+    def _part_at(self, binary: int, offset: int) -> Function:
         symbol = self.symbolizer.image(binary).symbols.find(offset)
         return self._function(binary, symbol, 0 if symbol else self._unnamed(binary).find(offset))
 
@@ -87,11 +95,14 @@ class FunctionProfile:
 
     def place_name(self, binary: int, offset: int, seen_from: int) -> str:
         """`symbol+0x1f`, or the address, and then the binary unless that is `seen_from`."""
-        function = self.at(binary, offset)
+        function = self._part_at(binary, offset)
         inside = offset - function.start
         name = hex(self.address(binary, offset))
         if function.symbol:
-            name = self.name(function) + (f"+{inside:#x}" if inside else "")
+            name, whole = self.name(function), self._whole(function)
+            # Demangling drops the part's suffix.
+            name += ".cold" * (whole != function and name == self.name(whole))
+            name += f"+{inside:#x}" if inside else ""
         return name if binary == seen_from else f"{name} ({self.symbolizer.dso(binary)})"
 
     @cached_property
@@ -108,7 +119,18 @@ class FunctionProfile:
         for (binary,) in nameless["binary"].summing():
             tables[binary] = self._unnamed(binary)
         unnamed = locate(nameless, tables, [shift_table([])] * len(tables))["symbol"]
-        return Rows.join(symbols, unnamed).map(lambda *at: self._numbers(self._function(*at)))
+        return Rows.join(symbols, unnamed).map(self._number)
+
+    def _number(self, binary: int, symbol: int, unnamed: int) -> int:
+        part = self._function(binary, symbol, unnamed)
+        whole = self._whole(part)
+        if whole != part:
+            self._parts[whole].add(part)
+        return self._numbers(whole)
+
+    def _whole(self, part: Function) -> Function:
+        symbol = part.symbol and self.symbolizer.image(part.binary).symbols.whole(part.symbol)
+        return part if symbol == part.symbol else self._function(part.binary, symbol, 0)
 
     @cached_property
     def _calls(self) -> Rows:

@@ -95,9 +95,15 @@ class Grouping:
         """The groups, most frequent first."""
         return self._tally.rows().sorted("count", descending=True)
 
+    def note_overloads(self, groups: Rows) -> None:
+        for key, columns in self._columns.items():
+            if key.startswith("symbol_"):
+                self._symbolizer.note_overloads(groups[columns].named(*IN_SYMBOL))
+
     def values(self, groups: Rows) -> dict[str, Sequence[Value]]:
         """Each key's value in each of the groups."""
         result: dict[str, Sequence[Value]] = {}
+        self.note_overloads(groups)
         for key, columns in self._columns.items():
             if key.startswith("symbol_"):
                 result[key] = self._symbolizer.function_names(groups[columns].named(*IN_SYMBOL))

@@ -4,7 +4,6 @@ import re
 
 from brstack.model.errors import UsageError
 from brstack.profile.functions import Function, FunctionProfile, FunctionStats
-from brstack.symbols.elf_symbols import symbol_address
 from brstack.symbols.image import ElfImage
 
 _LISTED = 8
@@ -23,10 +22,7 @@ def find_function(functions: FunctionProfile, wanted: str | None, dso: str | Non
     if re.fullmatch(r"0[xX][0-9a-fA-F]+", name):
         found = [stats for stats in candidates if _holds(functions, stats.function, int(name, 16))]
     else:
-        names = [(functions.name(stats.function), stats) for stats in candidates]
-        found = [stats for own, stats in names if own == name]
-        found = found or [stats for own, stats in names if _is_short_for(name, own)]
-        found = found or _by_alias(functions, name, candidates)
+        found = _by_name(functions, name, candidates)
     if len(found) > 1:
         listed = "; ".join(_describe(functions, stats) for stats in found[:_LISTED])
         raise UsageError(
@@ -55,8 +51,10 @@ def _binaries(candidates: list[FunctionStats]) -> list[int]:
 
 
 def _holds(functions: FunctionProfile, function: Function, address: int) -> bool:
-    offset = address - functions.address(function.binary, function.start)
-    return 0 <= offset < function.end - function.start
+    return any(
+        0 <= address - functions.address(binary, start) < end - start
+        for binary, _, start, end in functions.parts(function)
+    )
 
 
 def _is_short_for(short: str, name: str) -> bool:
@@ -67,26 +65,27 @@ def _is_short_for(short: str, name: str) -> bool:
     return not name.endswith("@plt") and bool(re.search(f"(^|::){re.escape(short)}{ending}", name))
 
 
-def _by_alias(
+def _by_name(
     functions: FunctionProfile, name: str, candidates: list[FunctionStats]
 ) -> list[FunctionStats]:
-    """A function is shown under only one of its symbols, and never under a mangled one."""
-    addresses = {}
-    for binary in _binaries(candidates):
-        image = functions.symbolizer.image(binary)
-        if isinstance(image, ElfImage) and image.files.symbols:
-            addresses[binary] = symbol_address(image.files.symbols, name.encode(errors="replace"))
-    return [
-        stats
+    """The name that is shown comes first, then any other of a function's, then a short form."""
+    if found := [stats for stats in candidates if functions.name(stats.function) == name]:
+        return found
+    spellings = functions.symbolizer.spellings
+    known = [
+        (stats, {own for part in functions.parts(stats.function) for own in spellings(*part[:2])})
         for stats in candidates
-        if (address := addresses.get(stats.function.binary))
-        and _holds(functions, stats.function, address)
+    ]
+    return [stats for stats, names in known if name in names] or [
+        stats for stats, names in known if any(_is_short_for(name, own) for own in names)
     ]
 
 
 def _describe(functions: FunctionProfile, stats: FunctionStats) -> str:
-    binary, _, start, _ = stats.function
-    name, dso = functions.name(stats.function), functions.symbolizer.dso(binary)
+    binary, symbol, start, _ = stats.function
+    symbolizer = functions.symbolizer
+    name = symbolizer.signature(binary, symbol) if symbol else functions.name(stats.function)
+    dso = symbolizer.dso(binary)
     return f"{functions.address(binary, start):#x} is {name} in {dso} ({stats.branches:,} branches)"
 
 

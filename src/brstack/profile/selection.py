@@ -39,7 +39,8 @@ class Only(NamedTuple):
             image = symbolizer.image(binary)
             if self.dsos and image.path not in self.dsos and image.short_name not in self.dsos:
                 return False
-            return not self.functions or symbolizer.symbol_name(binary, symbol) in self.functions
+            names = symbolizer.spellings(binary, symbol) if self.functions else set()
+            return not self.functions or not names.isdisjoint(self.functions)
 
         ends = (symbolizer.locate(edges[end])["binary", "symbol"] for end in (SOURCE, TARGET))
         return Rows.join(*(end.map(is_wanted) for end in ends))

@@ -1,5 +1,6 @@
 """Turns a profile's numbers into names, a whole column at a time."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from functools import cache
 from typing import TypeVar, overload
@@ -10,7 +11,9 @@ from brstack.model.branch import TYPE_BITS, BranchType, type_number
 from brstack.profile.counts import SOURCE
 from brstack.symbols.image import NO_SYMBOLS, Image
 from brstack.symbols.images import Images
-from brstack.symbols.table import locate
+from brstack.symbols.spellings import signature, spellings
+from brstack.symbols.table import SymbolTable, locate
+from brstack.symbols.unwind import unnamed_functions
 from brstack.util.rows import Rows, shift_table
 from brstack.util.text import printable
 
@@ -69,7 +72,10 @@ class Symbolizer:
         self._machine = machine
         self._images = images
         self.symbol_name = cache(self._symbol_name)
+        self.unnamed = cache(self._unnamed)
         self._type = cache(self._find_type)
+        # Of the functions that have been named so far.
+        self._namesakes: defaultdict[str, set[tuple[int, ...]]] = defaultdict(set)
 
     def image(self, binary: int) -> Image:
         return self._images[self.binaries[binary]]
@@ -82,22 +88,55 @@ class Symbolizer:
 
     def locate(self, places: Rows) -> Rows:
         """Each place's `binary`, `symbol` (or 0), `symbol_offset` (or address), and `address`."""
+        return locate(places, *self._tables(places))
+
+    def functions(self, places: Rows) -> Rows:
+        """The IN_SYMBOL columns of each place's whole function.
+
+        The offset is 0 where there is a symbol. Elsewhere it is the address at which the function
+        starts, or the place's own if the unwind tables do not say.
+        """
+        return locate(places, *self._tables(places), self.unnamed)[IN_SYMBOL]
+
+    def _tables(self, places: Rows) -> tuple[list[SymbolTable], list[Rows]]:
         tables = [NO_SYMBOLS] * len(self.binaries)
         shifts = [shift_table([])] * len(self.binaries)
         for (binary,) in places.named("binary", "offset")["binary"].summing():
             tables[binary], shifts[binary] = self.image(binary).symbols, self.image(binary).shifts
-        return locate(places, tables, shifts)
+        return tables, shifts
 
-    def functions(self, places: Rows) -> Rows:
-        """The IN_SYMBOL columns, with the offset kept only where there is no symbol."""
-        found = self.locate(places)
-        addresses = found["symbol_offset"].masked(found["symbol"].equals(0))
-        return Rows.join(found["binary", "symbol"], addresses)
+    def _unnamed(self, binary: int) -> SymbolTable:
+        return unnamed_functions(self.image(binary).elf)
+
+    def note_overloads(self, functions: Rows) -> None:
+        """Takes the functions that will be named together, so that overloads get parameters."""
+        for symbol in functions["binary", "symbol"].summing():
+            self._namesakes[self.symbol_name(*symbol)].add(symbol)
 
     def function_names(self, functions: Rows) -> list[str]:
         """The symbol, or the address as perf shows it."""
-        addresses = functions["symbol_offset"].format(b"0x%X ").decode().split()
-        return [name or at for name, at in zip(self._names(functions), addresses, strict=True)]
+
+        @cache
+        def is_overloaded(name: str) -> bool:
+            symbols = self._namesakes[name]
+            return len(symbols) > 1 and len({self.signature(*each) for each in symbols}) > 1
+
+        def name_of(binary: int, symbol: int, address: int) -> str:
+            if not symbol:
+                return f"{address:#018x}"
+            name = self.symbol_name(binary, symbol)
+            return self.signature(binary, symbol) if is_overloaded(name) else name
+
+        return labels(functions, name_of)
+
+    def signature(self, binary: int, symbol: int) -> str:
+        return signature(self.image(binary).symbols, symbol).decode()
+
+    def spellings(self, binary: int, symbol: int) -> set[str]:
+        """Every name by which a user may ask for the symbol."""
+        if not symbol:
+            return set()
+        return {name.decode() for name in spellings(self.image(binary).symbols, symbol)}
 
     def offset_names(self, located: Rows) -> list[str]:
         """`symbol+0x1f`, or the address, for rows with the IN_SYMBOL columns."""
@@ -111,9 +150,8 @@ class Symbolizer:
         return self.image(binary).symbols.name(symbol).decode() if symbol else ""
 
     def source_line(self, binary: int, offset: int) -> str:
-        for _, file, line in self.image(binary).frames(offset):
-            return f"{file.rpartition('/')[2]}:{line}"
-        return "??:0"
+        found = self.image(binary).line(offset)
+        return f"{found.file.rpartition('/')[2]}:{found.line}" if found else "??:0"
 
     def types(self, edges: Rows) -> Rows:
         """Each edge's `type`: the recorded one, or else that of the code at its source."""

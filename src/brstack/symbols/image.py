@@ -109,6 +109,15 @@ class Image:
     def frames(self, offset: int) -> list[Frame]:
         return []
 
+    def line(self, offset: int) -> Frame | None:
+        """The innermost frame without its function, which is quicker to find."""
+        return None
+
+    @property
+    def has_unread_lines(self) -> bool:
+        """Whether it has debug information that could not be read. A warning has said why."""
+        return False
+
 
 @lru_cache(1 << 18)
 def _decode(decode: Callable[[bytes, int], Instruction | None], code: bytes) -> Instruction | None:
@@ -159,11 +168,19 @@ class ElfImage(Image):
         from brstack.symbols.lines import LineTable
 
         debug_info = self.files.debug_info
-        return LineTable(debug_info, self.format_name) if debug_info else None
+        return LineTable(debug_info, self.options, self.format_name) if debug_info else None
 
     def frames(self, offset: int) -> list[Frame]:
         address = self.address_of(offset)
         return self._lines.frames(address) if self._lines and address is not None else []
+
+    def line(self, offset: int) -> Frame | None:
+        address = self.address_of(offset)
+        return self._lines.line(address) if self._lines and address is not None else None
+
+    @property
+    def has_unread_lines(self) -> bool:
+        return self._lines is not None and not self._lines.was_read
 
 
 @lru_cache(maxsize=2048)

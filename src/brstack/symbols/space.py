@@ -190,6 +190,10 @@ class Space:
             return b""
         return region.source().code(address - region.base, min(size, region.end - address))
 
+    def line(self, address: uint64_t) -> Frame | None:
+        region = self.find(address)
+        return None if region is None else region.source().line(address - region.base)
+
     def frames(self, address: uint64_t) -> list[Frame]:
         region = self.find(address)
         return [] if region is None else region.source().frames(address - region.base)

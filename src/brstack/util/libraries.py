@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 from brstack.model.errors import UnsupportedError
 
-# pip leaves these out on processors that they have no wheels for.
-_BUILT_WITH_RUST = "iced-x86", "symbolic"
+# pip leaves this out on processors that it has no wheel for.
+_BUILT_WITH_RUST = "iced-x86"
 
 
 @contextmanager
@@ -16,6 +16,6 @@ def needs_library(package: str, feature: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError:
         message = f"{feature} needs the {package} library: run `pip install {package}`"
-        if package in _BUILT_WITH_RUST:
+        if package == _BUILT_WITH_RUST:
             message += ", which takes a Rust compiler where there is no wheel"
         raise UnsupportedError(message) from None

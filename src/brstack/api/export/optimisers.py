@@ -7,13 +7,9 @@ from brstack.model.errors import UsageError, warn
 from brstack.outputs.optimisers import checks, text, tools
 from brstack.profile.one_binary import counts_in
 from brstack.symbols.elf import Elf
+from brstack.symbols.files import has_code, open_elf
 
-# For each: the check of the binary, the text, and the command that takes that further.
-_OPTIMISERS = {
-    "bolt": (checks.check_for_bolt, text.bolt_text, tools.after_bolt),
-    "llvm": (checks.check_for_llvm, text.llvm_text, tools.after_llvm),
-    "autofdo": (checks.check_for_autofdo, text.autofdo_text, tools.after_autofdo),
-}
+_TEXTS = {"bolt": text.bolt_text, "llvm": text.llvm_text, "autofdo": text.autofdo_text}
 
 
 def export_counts(request: ExportRequest) -> ExportResult:
@@ -22,11 +18,20 @@ def export_counts(request: ExportRequest) -> ExportResult:
     What would give the optimiser an empty profile raises UsageError, and a weak one warns.
     """
     format, paths, output, symbols, tid, _ = request
-    if len(symbols.binaries) != 1:
+    programs = [path for path in symbols.binaries if not _is_debug_file(path)] or symbols.binaries
+    if len(programs) != 1:
         raise UsageError(f"export {format} needs --binary ELF, once: the file to optimise")
-    (check, text_of, next_command), binary = _OPTIMISERS[format], symbols.binaries[0]
+    binary = programs[0]
     with Elf.open(binary) as elf:
-        check(elf)
+        debug_info = elf if format == "bolt" else checks.checked_debug_info(elf, symbols)
+        if format == "bolt":
+            checks.check_for_bolt(elf)
+            command = tools.after_bolt(elf, output)
+        elif format == "llvm":
+            command = tools.after_llvm(elf, debug_info, output)
+        else:
+            checks.check_for_autofdo(debug_info)
+            command = tools.after_autofdo(elf, debug_info, output)
         profile = load_profile(paths, tid=tid)
         if tid is not None and not profile.samples:
             raise UsageError(f"the recording has no samples of thread {tid}")
@@ -34,14 +39,18 @@ def export_counts(request: ExportRequest) -> ExportResult:
         counts = counts_in(profile, binary)
         checks.check_counts(counts, elf)
         if format != "bolt":
-            checks.check_source_lines(counts, elf)
+            checks.check_source_lines(counts, debug_info, symbols)
         elif not checks.has_relocations(elf) and not checks.is_bolted(elf):
             warn(
                 f"{elf.name} has no relocations, so BOLT cannot move its functions: "
                 f"{checks.RELOCATIONS_CURE}"
             )
-        write_whole(output, text_of(counts, elf), sync=False)
-        command = next_command(elf, output)
+        write_whole(output, _TEXTS[format](counts, elf), sync=False)
     needed = checks.branches_needed(counts)
     totals = counts.branches, profile.branches, needed
     return ExportResult(len(counts.edges), "edges", *totals, command)
+
+
+def _is_debug_file(path: str) -> bool:
+    elf = open_elf(path)
+    return elf is not None and not has_code(elf)

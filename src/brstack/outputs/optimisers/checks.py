@@ -1,5 +1,6 @@
 """Finds beforehand what would make an optimiser fail, or write an empty profile and succeed."""
 
+import os
 import re
 
 from brstack.arch.processors import EM_AARCH64, EM_RISCV, EM_X86_64
@@ -7,7 +8,8 @@ from brstack.model.errors import UsageError, warn
 from brstack.profile.counts import Profile
 from brstack.profile.one_binary import BinaryCounts
 from brstack.symbols.elf import ET_DYN, ET_EXEC, Elf
-from brstack.symbols.files import has_code, has_section
+from brstack.symbols.files import BuildFiles, has_code, has_section
+from brstack.symbols.options import SymbolOptions
 
 RELOCATIONS_CURE = "link it with -Wl,--emit-relocs"
 
@@ -55,17 +57,24 @@ def check_for_bolt(elf: Elf) -> None:
         )
 
 
-def check_for_llvm(elf: Elf) -> None:
+def checked_debug_info(elf: Elf, options: SymbolOptions) -> Elf:
+    """The file with a program's DWARF: itself, or its debug file from the usual places."""
     check_program(elf)
-    if not has_section(elf, ".debug_info", ".zdebug_info"):
-        raise UsageError(
-            f"{elf.name} has no debug info, so its profile would be empty: compile with -g or "
-            "-gline-tables-only, and give the unstripped binary"
-        )
+    if has_section(elf, ".debug_info", ".zdebug_info"):
+        return elf
+    path = os.path.realpath(elf.name)
+    # The program's own path is on this machine, even if there is a --symfs.
+    for each in dict.fromkeys((options._replace(symfs=None), options)):
+        if found := BuildFiles(elf.name, [path], elf.build_id, each).debug_info:
+            return found
+    raise UsageError(
+        f"{elf.name} has no debug info, so its profile would be empty: compile with -g or "
+        "-gline-tables-only, and give the unstripped binary, or its debug file too"
+    )
 
 
 def check_for_autofdo(elf: Elf) -> None:
-    check_for_llvm(elf)
+    """Takes the file with the DWARF."""
     if has_section(elf, ".debug_line_str", ".debug_str_offsets"):
         warn(f"{elf.name} has DWARF 5, in which AutoFDO 0.19 finds nothing: compile with -gdwarf-4")
     if wants_gcov_2(elf):
@@ -102,16 +111,16 @@ def check_counts(counts: BinaryCounts, elf: Elf) -> None:
         )
 
 
-def check_source_lines(counts: BinaryCounts, elf: Elf) -> None:
+def check_source_lines(counts: BinaryCounts, elf: Elf, options: SymbolOptions) -> None:
     """A library linked in can bring debug info to a program that has none of its own."""
     from brstack.symbols.lines import LineTable
 
-    # Split DWARF and pseudo-probes describe the code where our reader does not look.
-    if has_section(elf, ".debug_gnu_pubnames", ".pseudo_probe"):
+    # Pseudo-probes describe the code in place of its lines.
+    if has_section(elf, ".pseudo_probe"):
         return
-    lines = LineTable(elf, bytes)
+    lines = LineTable(elf, options, bytes)
     hot = counts.ranges.sorted("count", descending=True).head(_HOT_RANGES)
-    covered = sum(count for start, _, count in hot if lines.frames(start))
+    covered = sum(count for start, _, count in hot if lines.line(start))
     if lines.was_read and covered < hot.total("count") / 2:
         warn(
             f"only {covered:.0%} of the hot code in {elf.name} has source lines, "

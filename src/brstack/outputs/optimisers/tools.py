@@ -38,13 +38,14 @@ def after_bolt(elf: Elf, export: str) -> str:
     return shlex.join([*command, "-o", f"{elf.name}.bolt", *bolt_options(elf)])
 
 
-def after_llvm(elf: Elf, export: str) -> str:
-    options = f"--binary={elf.name}", f"--unsymbolized-profile={export}"
+def after_llvm(elf: Elf, debug_info: Elf, export: str) -> str:
+    separate = [] if debug_info is elf else [f"--debug-binary={debug_info.name}"]
+    options = f"--binary={elf.name}", *separate, f"--unsymbolized-profile={export}"
     tool = find_tool("llvm-profgen") or "llvm-profgen"
     return shlex.join([tool, *options, f"--output={elf.name}.prof"])
 
 
-def after_autofdo(elf: Elf, export: str) -> str:
-    options = f"--binary={elf.name}", "--profiler=text", f"--profile={export}"
+def after_autofdo(elf: Elf, debug_info: Elf, export: str) -> str:
+    options = f"--binary={debug_info.name}", "--profiler=text", f"--profile={export}"
     version = f"--gcov_version={2 if wants_gcov_2(elf) else 1}"
     return shlex.join(["create_gcov", *options, f"--gcov={elf.name}.afdo", version])

@@ -105,15 +105,15 @@ class AddressFormatter:
             if self._has_symbol and self._has_offset:
                 name += space.symoff(address).removeprefix(space.symbol(address))
             lines.append(start + name + self._source(frame.file, frame.line) + b" (inlined)\n")
-        line = self._source(*frames[-1][1:]) if frames else self.line(space, address)
+        line = self._source(*frames[-1][1:3]) if frames else self.line(space, address)
         return b"".join([*lines, start, self.names(space, address), line, b"\n"])
 
     def line(self, space: Space, address: int, lead: bytes = b"\n  ") -> bytes:
         region = space.find(address) if self._has_line else None
         if region is None:
             return b""
-        if frames := space.frames(address):
-            return self._source(frames[0].file, frames[0].line, lead)
+        if found := space.line(address):
+            return self._source(found.file, found.line, lead)
         image, offset = region.image, region.file_offset(address)
         is_module = image.binary.in_kernel and not image.path.startswith("[kernel.")
         inside = None if is_module else image.address_of(offset)

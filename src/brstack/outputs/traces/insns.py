@@ -50,8 +50,8 @@ def print_listing(execution: Execution, write: Write, source_lines: bool = False
     def describe(
         table: ProcessImage, space: Space, at: int, code: bytes
     ) -> tuple[int, bytes, bytes]:
-        frames = space.frames(at) if source_lines else []
-        source = f" at {frames[0].file.rpartition('/')[2]}:{frames[0].line}" if frames else ""
+        found = space.line(at) if source_lines else None
+        source = f" at {found.file.rpartition('/')[2]}:{found.line}" if found else ""
         binary = space.dso(at).rpartition(b"/")[2]
         symoff = space.symoff(at)
         group = groups.setdefault((binary, symoff.rpartition(b"+")[0], source), len(groups) + 1)
