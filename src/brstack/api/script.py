@@ -68,7 +68,7 @@ def script(
             nanoseconds=nanoseconds,
             call_chains=call_chains,
             max_stack=min(max_stack, 1 << 16),
-            inlined_frames=inline,
+            inlined_frames=bool(inline),
             full_source_paths=full_source_path,
         )
         is_serial = branch_filter or file is output

@@ -16,6 +16,7 @@ brstack script -F pid,time,brstack -j any_call
 perf record -b -o - -- ./app | brstack script
 """
 
+_PASSED_ON = "fields branch_filter time max_stack inline full_source_path jobs"
 _MOST_CPUS = 1 << 16
 
 
@@ -68,21 +69,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     script(
         input_path(arguments),
-        fields=arguments.fields,
-        branch_filter=arguments.branch_filter,
         pids=arguments.pid,
         tids=arguments.tid,
         comms=filter(None, arguments.comms.split(",")),
         cpus=arguments.cpu,
-        time=arguments.time,
         show_events=[kind for kind in SHOWN_EVENTS if getattr(arguments, f"show_{kind}_events")],
         nanoseconds=arguments.ns,
         call_chains=not arguments.hide_call_graph,
-        max_stack=arguments.max_stack,
-        inline=bool(arguments.inline),
-        full_source_path=arguments.full_source_path,
-        jobs=arguments.jobs,
         symbols=symbol_options(arguments),
+        **{name: getattr(arguments, name) for name in _PASSED_ON.split()},
     )
     return 0
 
