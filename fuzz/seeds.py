@@ -1,6 +1,8 @@
 """Makes the sound inputs that the fuzzer starts from."""
 
+import lzma
 import shutil
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +16,12 @@ _TEXTS = (
     "-F comm,tid,time,ip,sym,dso,brstacksym",
     "-F pid,brstacksym",
 )
+
+
+def _go_table() -> bytes:
+    """Go 1.20's table of two functions: its header, its names, its index and its records."""
+    header = struct.pack("<I2xBB8Q", 0xFFFFFFF1, 1, 8, 2, 0, 0x1000, 72, 0, 0, 0, 88)
+    return header + b"main.f\0\0main.g\0\0" + struct.pack("<9I", 0, 20, 256, 28, 1024, 0, 0, 256, 8)
 
 
 def make(folder: Path) -> None:
@@ -33,6 +41,11 @@ def make(folder: Path) -> None:
     run("gcc", "-O1", "-g", "-Wl,--emit-relocs,-z,now", source, "-o", "program.elf")
     (folder / "small.c").write_text("int g(void); int f(int n) { return n ? g() + 1 : 0; }")
     run("objcopy", "-S", "--add-gnu-debuglink=small.c", "program.elf", "stripped.elf")
+    run("objcopy", "--only-keep-debug", "-g", "program.elf", "symbols")
+    (folder / "mini").write_bytes(lzma.compress((folder / "symbols").read_bytes()))
+    (folder / "go").write_bytes(_go_table())
+    tables = "--add-section=.gnu_debugdata=mini", "--add-section=.gopclntab=go"
+    run("objcopy", "-S", *tables, "program.elf", "tables.elf")
     run("gcc", "-m32", "-shared", "-fPIC", "-nostdlib", "small.c", "-o", "narrow.elf")
     functions = {"f": range(CODE_ADDRESS, CODE_ADDRESS + 64)}
     (folder / "big.elf").write_bytes(elf_file(PROCESSORS["ppc64"], bytes(64), functions, bytes(8)))

@@ -34,6 +34,7 @@ _MANGLED = (
     b"f",
     b"_ZZN1a1bIJiEEEvDpT_ENKUlvE_clEv.cold",
     b"_ZN1aIiEltIcEEbRKS0_",
+    b"_ZN3app4wideIiQgtstT_Li2EEES1_S1_.resume",
     b"_ZN4core3ptr8$LT$a$GT$5$u20$17h0123456789abcdefE",
     b"_RINvC1a1fTllETB7_B7_EE",
     b"_Z1f" + b"1A" * 30 + b"".join(b"S%d_" % number * 7 for number in range(10)),
@@ -270,12 +271,12 @@ def _stacks(random: Random, mapping: str, start: int, size: int) -> bytes:
 
 
 def elf(random: Random, seeds: Path) -> Case:
-    name = random.choice(("program", "program", "stripped", "narrow", "big"))
+    name = random.choice(("program", "program", "stripped", "tables", "narrow", "big"))
     data = _read(seeds / f"{name}.elf")
     image = Elf(data)
     headers = len(data) - len(image.sections) * (64 if image.is_64_bit else 40)
     parts = [(16, 48), (64, 700), *[(headers, len(data))] * 6]
-    parts += [(each.offset, each.size) for each in image.sections if "debug" not in each.name]
+    parts += [(each.offset, each.size) for each in image.sections]
     for _ in few(random):
         at, size = random.choice(parts)
         order = "little" if image.order == "<" else "big"
@@ -293,8 +294,9 @@ def elf(random: Random, seeds: Path) -> Case:
         return Case(files, commands.for_trace(random))
     text = _stacks(random, f"1/1: [0x100000(0x5000) @ 0]: x {path}", 0x101000, 0x400)
     command = commands.for_samples(random).replace("../seeds/program.elf", "elf")
-    others = "script -i input -F brstacksym", "buildid-list -i elf"
-    return Case({"input": text, "elf": data}, random.choices((command, *others), (9, 9, 1))[0])
+    others = "script -i input -F brstacksym", "report -i input -s srcline_from,symbol_to"
+    others += ("buildid-list -i elf",)
+    return Case({"input": text, "elf": data}, random.choices((command, *others), (9, 6, 4, 1))[0])
 
 
 def symbol_lists(random: Random, seeds: Path) -> Case:
