@@ -27,6 +27,7 @@ from brstack.engines.software.sampling.burst_controller import (
     SLOWDOWN,
     BurstController,
     Times,
+    prime_spacing,
 )
 from brstack.engines.software.sampling.ignored_signals import SignalRisks
 from brstack.engines.software.tracing.memory import Memory
@@ -97,6 +98,10 @@ def test_bursts_cost_a_share_of_the_time_that_follows_the_error(cost_ms, error, 
         controller.end_round(1, int(cost_ms * 1e6))
     seconds = sum(controller.next_interval(error) for _ in range(2000)) / 1e9
     assert 2000 / seconds == pytest.approx(rate, rel=0.05)
+
+
+def test_samples_are_a_prime_number_of_branches_apart():
+    assert list(map(prime_spacing, (0.4, 1.9, 2, 10.5, 121, 51948))) == [1, 1, 2, 7, 113, 51941]
 
 
 def test_each_fault_on_the_cache_s_pages_is_given_back_once():

@@ -5,6 +5,7 @@ branch is as likely as any other to fall in one, and a branch in a burst stands 
 time between bursts is longer than a burst. Samples are spaced so that each stands for one period.
 """
 
+import math
 import random
 from typing import NamedTuple
 
@@ -48,6 +49,14 @@ class Times(NamedTuple):
     def native(self) -> float:
         """About how long it would have taken outside the cache."""
         return self.user / SLOWDOWN + self.kernel
+
+
+def prime_spacing(branches: float) -> int:
+    """At most so many, if that is 1 or more. Samples a prime apart are in step with no loop."""
+    for number in range(int(branches), 1, -1):
+        if all(number % factor for factor in range(2, math.isqrt(number) + 1)):
+            return number
+    return 1
 
 
 class BurstController:

@@ -22,6 +22,7 @@ from brstack.engines.software.sampling.burst_controller import (
     WARM_UP_NS,
     BurstController,
     Times,
+    prime_spacing,
 )
 from brstack.engines.software.sampling.clock import Clock
 from brstack.engines.software.sampling.inspection import inspect
@@ -52,7 +53,7 @@ class Burst:
         self.stamp, self.stamped = 0, time.monotonic_ns()
         self.is_over = self.is_inspected = self.is_filtered = False
         self.log: BurstLog | None = None
-        self.events = self.cpu_time = self.period = 0
+        self.events = self.cpu_time = self.period = self.spacing = 0
         # The budget that it has been given back, and the part of its latest that was sampled.
         self.refunded_ns, self.sampled_share = 0.0, 1.0
 
@@ -128,7 +129,7 @@ class Bursts:
         if task.log:
             return
         burst.period = self._controller.period()
-        spacing = max(round(burst.period / burst.weight), 1)
+        spacing = burst.spacing = prime_spacing(burst.period / burst.weight)
         sampling = self._sampling._replace(period=spacing, phase=random.randrange(spacing))
         source = LogSource(task.ids, view, area, self._clock, self._output)
         task.log = burst.log = BurstLog(source, sampling, burst.period)
@@ -165,8 +166,9 @@ class Bursts:
         # Sleeping until a block is translated takes kernel time too, which is not the program's.
         kernel = min(kernel, task.area[Slot.IN_CALLS] * self._clock.tick_length)
         times = Times(max(burst.left_ns - left, 0), user, kernel)
-        branches = burst.log.samples * burst.period
-        burst.log.keep(self._controller.finish(branches, burst.weight, times))
+        each = burst.spacing * burst.weight
+        share = self._controller.finish(burst.log.samples * each, burst.weight, times)
+        burst.log.keep(share * min(each / burst.period, 1))
         self._times[""] += round(times.native)
         burst.log, burst.left_ns = None, 0
 
