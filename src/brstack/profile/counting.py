@@ -212,6 +212,8 @@ class ProfileBuilder:
             kept = cython.cast(cython.pointer[Entry], places + count)
             count = _copy_taken(entries, count, kept)
             entries = kept
+        if falls_through and _repeats_newest(entries, count):
+            count -= 1
 
         slots: cython.pointer[EdgeSlot] = self.slots
         thread: uint64_t = self.thread
@@ -403,6 +405,26 @@ def _any_untaken(entries: cython.pointer[Entry], count: cython.Py_ssize_t) -> cy
     for index in range(count):
         flags |= entries[index].flags
     return flags & (_NOT_TAKEN | _WRONG_PATH) != 0
+
+
+@cython.cfunc
+@cython.exceptval(check=False)
+def _repeats_newest(entries: cython.pointer[Entry], count: cython.Py_ssize_t) -> cython.bint:
+    """Skylake often stores its newest entry twice, as if the code in between had run.
+
+    Its entries have cycle counts, which exact recordings lack. A true loop of one branch is
+    believed if the stack shows it turning elsewhere too.
+    """
+    if count < 2:
+        return False
+    newest: Entry = entries[count - 1]
+    if newest.source != entries[count - 2].source or newest.target != entries[count - 2].target:
+        return False
+    index: cython.Py_ssize_t
+    for index in range(count - 2):
+        if entries[index].target == newest.target and entries[index + 1].source == newest.source:
+            return False
+    return newest.flags & 0xFFFF0 != 0
 
 
 @cython.cfunc
