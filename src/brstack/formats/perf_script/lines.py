@@ -11,6 +11,8 @@ IP_COLUMN = b" (?:%b)" % b"|".join(b"%b[0-9a-f]{%d}" % (b" " * n, 16 - n) for n 
 # A data address comes just before it, in 16.
 _IP = re.compile(rb"(?:%b(?![^ ])){1,2}" % IP_COLUMN)
 _LONGEST_START = 1024
+# A thread's name is right-aligned in 16 columns, so it may hold spaces and numbers.
+COMM_COLUMN = re.compile(rb"(?= +(?![-\d/.]+[: ]|\[-?\d+\] )\S).{15}[^ ](?: |\Z)(?<![:\]] )")
 _SQUEEZED_IP = re.compile(rb"(?:^| )([0-9a-f]{1,16})\Z")
 _TASK = re.compile(rb"(-?\d{1,10})(?:/(-?\d{1,10}))?")
 _CPU = re.compile(rb"\[(-?\d{1,9})\]")
@@ -49,11 +51,12 @@ def read_start(text: bytes, before_entries: bool = False) -> Start:
     elif before_entries and (match := _SQUEEZED_IP.search(text)):
         # Every other field ends with a space of its own.
         ip, text = int(match[1], 16), text[: match.start()]
-    words = text.split()
-    if not words:
+    column = COMM_COLUMN.match(text)
+    words = text[column.end() if column else 0 :].split()
+    if not words and not column:
         return Start(ip=ip)
     event, pid, tid, cpu, time, period = b"", None, None, None, None, None
-    if words[-1].endswith(b":") and not _TIME.fullmatch(words[-1]):
+    if words and words[-1].endswith(b":") and not _TIME.fullmatch(words[-1]):
         event = words.pop()[:-1]
     if words and words[-1].isdigit() and len(words[-1]) < 20 and _is_period(text, words):
         period = int(words.pop())
@@ -66,7 +69,8 @@ def read_start(text: bytes, before_entries: bool = False) -> Start:
     if words and (match := _TASK.fullmatch(words[-1])):
         pid, tid = (int(match[1]), int(match[2])) if match[2] else (None, int(match[1]))
         words.pop()
-    return Start(b" ".join(words), pid, tid, cpu, time, period, event, ip)
+    name = b" ".join([column[0].strip(), *words] if column else words)
+    return Start(name, pid, tid, cpu, time, period, event, ip)
 
 
 def _is_period(text: bytes, words: list[bytes]) -> bool:

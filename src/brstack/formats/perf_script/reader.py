@@ -8,7 +8,7 @@ from itertools import chain
 from brstack.formats.input_file import InputFile
 from brstack.formats.perf_script.entries import EntryParser
 from brstack.formats.perf_script.lines import Start, read_record, read_start
-from brstack.formats.perf_script.named import NamedEntries, has_named_entries, split_first_name
+from brstack.formats.perf_script.named import NamedEntries, has_named_entries
 from brstack.formats.perf_script.samples import Collector
 from brstack.model.description import Description
 from brstack.model.errors import FormatError, LimitError
@@ -23,6 +23,8 @@ _MOST_REPEATED_BYTES = 1 << 32
 # A line or a sample takes about as much work as this many bytes.
 _LEAST_WORK = 100
 _FIRST_ENTRY = re.compile(rb"0x(?<![^ ]0x)[0-9a-fA-F]{1,16}(?:/0x| ?\()")
+_MOST_FALSE_ENTRIES = 4
+_RECORD = re.compile(rb"PERF_RECORD_(?=[A-Z])")
 _FRAME = re.compile(rb"\t *([0-9a-f]{1,16})(?: |$)")
 # Source lines, the lines of brstackinsn, and what perf says on standard error.
 _REMARK = re.compile(
@@ -144,24 +146,31 @@ class _LineParser:
         """False if the line makes no sense."""
         if line.startswith((b"#", b"//", b";")):
             return True
-        if first := _FIRST_ENTRY.search(line):
-            entries = self._entries.entries(line.rstrip(), first.start())
+        first = found = _FIRST_ENTRY.search(line)
+        for _ in range(_MOST_FALSE_ENTRIES):
+            if not found:
+                break
+            entries = self._entries.entries(line.rstrip(), found.start())
             if entries is not None:
-                self._begin_stack(read_start(line[: max(first.start() - 1, 0)], True))
+                self._begin_stack(read_start(line[: max(found.start() - 1, 0)], True))
                 self._end_sample(entries)
                 return True
-        before, is_record, record = line.partition(b"PERF_RECORD_")
-        if is_record:
+            # A name can look like the start of an entry, but then no target follows it.
+            found = _FIRST_ENTRY.search(line, found.end())
+            if found and b"/0x" in line[: found.start()]:
+                break
+        if has_named_entries(line):
+            return self._read_named(line)
+        if marker := _RECORD.search(line):
+            record = line[marker.end() :]
             self._end_sample()
-            if event := read_record(record, read_start(before)):
+            if event := read_record(record, read_start(line[: marker.start()])):
                 self._collector.add_record(event)
             return bool(event) or not record.startswith((b"MMAP", b"COMM", b"FORK", b"EXIT"))
-        if has_named_entries(line):
-            return not first and self._read_named(line)
         return not first and self._read_plain(line)
 
     def _read_named(self, line: bytes) -> bool:
-        before, text = split_first_name(line)
+        before, text = self._named.split_first_name(line)
         self._begin_stack(read_start(before))
         found = self._named.read(text, self._collector.process_of(self._start))
         if found is None:
