@@ -39,7 +39,7 @@ def as_perf_prints(packed):
 
 
 def perf_attr(tmp_path, *options):
-    command = "record", "-vv", "--buildid-mmap", "-o", tmp_path / "perf.data", *options
+    command = "record", "-vv", "--buildid-mmap", "-k1", "-o", tmp_path / "perf.data", *options
     log = run(reference_perf(), *command, "--", "true", check=False).stderr
     blocks = re.findall(r"perf_event_attr:\n(.*?)\n-----", log, re.DOTALL)
     block = next(block for block in blocks if "BRANCH_STACK" in block)
@@ -47,6 +47,7 @@ def perf_attr(tmp_path, *options):
     # perf also follows BPF programs, and may read its events' ids.
     for name in ("size", "ksymbol", "bpf_event", "read_format"):
         del fields[name]
+    assert fields.pop("clockid") == "1"
     # perf sets this for most events, and we do for all.
     fields["exclude_guest"] = "1"
     return fields | {n: set(fields[n].split("|")) for n in ("sample_type", "branch_sample_type")}
@@ -66,6 +67,7 @@ def perf_attr(tmp_path, *options):
 def test_the_attr_is_the_one_that_perf_opens(tmp_path, event, words, rate):
     options = [f"--{'count' if name == 'period' else 'freq'}={n}" for name, n in rate.items()]
     (ours,) = pmu.plan(words, event=event, **rate).events
+    assert struct.unpack_from("=i", ours.pack(), 92) == (1,)
     assert as_perf_prints(ours.pack()) == perf_attr(tmp_path, "-e", event, "-j", words, *options)
 
 

@@ -229,7 +229,7 @@ def test_overloads_are_told_apart_by_address_or_mangled_name(tmp_path):
 
 def test_a_binary_that_is_missing_or_another_build(trips, tmp_path):
     program = shutil.copy(trips / "trips", tmp_path)
-    record("-c", "101", "--", program, cwd=tmp_path, env={"HOME": str(tmp_path)})
+    record("-N", "-c", "101", "--", program, cwd=tmp_path)
     os.unlink(program)
     for name in (), ("work",):
         assert "trips is missing; give it with --binary" in refusal(*name, cwd=tmp_path)
@@ -241,7 +241,7 @@ def test_a_binary_that_is_missing_or_another_build(trips, tmp_path):
 def test_another_build_is_noticed_without_a_build_id(trips, tmp_path):
     build = tool("gcc"), trips / "trips.c", "-Wl,--build-id=none", "-o", tmp_path / "trips"
     run(*build, "-O1")
-    record("-c", "101", "--", "./trips", cwd=tmp_path)
+    record("-B", "-c", "101", "--", "./trips", cwd=tmp_path)
     run(*build, "-O0")
     assert "is not the code that ran" in refusal(cwd=tmp_path)
 

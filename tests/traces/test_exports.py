@@ -204,7 +204,7 @@ def test_each_version_of_generated_code_is_decoded_as_it_was(tmp_path):
 
 def test_a_binary_that_has_gone_is_named_and_the_rest_is_decoded(tmp_path):
     program = compile_program(tmp_path, "int main(void) { return 0; }")
-    path = brstack.trace([program], tmp_path / "t").path
+    path = brstack.trace([program], tmp_path / "t", build_id_cache=False).path
     whole = pt.raw(path)
     program.rename(tmp_path / "moved")
     done = command("insns", "--raw", "-i", path)

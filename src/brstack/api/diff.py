@@ -49,6 +49,7 @@ def diff(
     loaded = [source if isinstance(source, Profile) else load_profile(source) for source in sources]
     profiles = with_common_binaries(*loaded)
     symbolizer = Symbolizer(profiles[0].binaries, Images(symbols, embedded=profiles[0].embedded))
+    only.warn_of_misses(profiles[0].samples, symbolizer)
     chosen = [p._replace(edges=only.edges(p.with_sources(), symbolizer)) for p in profiles]
     for source, profile in zip(sources, chosen, strict=True):
         if not profile.edges.total("count"):

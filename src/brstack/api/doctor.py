@@ -105,6 +105,7 @@ def _record_trial(
                 period=period,
                 frequency=frequency,
                 engine=engine,
+                build_id_cache=False,
                 stdin=subprocess.DEVNULL,
             )
             with Recording(result.path) as recording:

@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from brstack.formats import saved_names
 from brstack.formats.detect import ThreadReader, reader_for
 from brstack.formats.input_file import InputFile
 from brstack.formats.perf_data.reader import PerfDataReader
 from brstack.model.description import Description
+from brstack.model.embedded import EmbeddedFiles
 from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Event, TraceError
 from brstack.model.filters import BranchFilter
@@ -142,12 +145,23 @@ class Recording:
         from brstack.symbols.spaces import AddressSpaces
 
         about = self.description
-        embedded = self.reader.embedded if isinstance(self.reader, PerfDataReader) else None
-        return AddressSpaces(about.build_ids, self._symbols, about.os_release, embedded)
+        return AddressSpaces(about.build_ids, self._symbols, about.os_release, self._embedded)
+
+    @cached_property
+    def _embedded(self) -> EmbeddedFiles:
+        from brstack.symbols.generated import perf_map_path
+
+        reader = self.reader
+        embedded = reader.embedded if isinstance(reader, PerfDataReader) else EmbeddedFiles()
+        for pid, jitdump in saved_names.read(self._source).items():
+            embedded.generated[perf_map_path(pid)] = jitdump
+        return embedded
 
     def require_branches(self) -> None:
         """Raises FormatError if no event's samples hold branch stacks."""
         if not any("brstack" in event.fields for event in self.description.events):
+            if self.description.undecoded:
+                raise FormatError(f"{self.name} {self.description.undecoded}")
             raise FormatError(
                 f"{self.name} has no branch stacks: record some with `brstack record -- COMMAND` "
                 "or `perf record -b`"

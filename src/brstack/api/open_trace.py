@@ -37,6 +37,8 @@ class Trace(Recording):
         super().__init__(path, symbols._replace(parameters=True))
         if not self.description.is_trace:
             self.close()
+            if self.description.undecoded:
+                raise FormatError(f"{self.name} {self.description.undecoded}")
             raise FormatError(f"{self.name} has only samples, and is not a trace: {_REMEDY}")
 
     def count(self, tid: int | None = None) -> int:

@@ -7,6 +7,7 @@ from brstack.api.record_job import Job, RecordResult, run_job
 from brstack.api.subprocess import Stream, absolute, arguments_of, run_in_subprocess
 from brstack.engines.common.request import Request
 from brstack.model.filters import BranchFilter
+from brstack.symbols.build_id_cache import cache_root
 
 
 def record(
@@ -28,6 +29,7 @@ def record(
     copy: Iterable[Path] = (),
     append: str = "",
     build_ids: bool = True,
+    build_id_cache: bool = True,
     switch_output: str | None = None,
     switch_max_files: int | None = None,
     cwd: Path | None = None,
@@ -49,4 +51,5 @@ def record(
     request = request.emulated(sysroot, kernel, copy, append)
     path = absolute(output)
     job = Job(request, path, engine, build_ids, switch_output, switch_max_files, arguments)
+    job = job._replace(cache=cache_root() if build_id_cache else "")
     return run_in_subprocess(run_job, job, cwd, env, (stdin, stdout, stderr))

@@ -10,6 +10,8 @@ from brstack.engines.common.request import DEFAULT_DEPTH, Notify, Request
 from brstack.formats.background import Background
 from brstack.formats.perf_data.rotation import RotatingWriter, SwitchRule
 from brstack.formats.perf_data.writer import Writer
+from brstack.keeping.keeper import Keeper
+from brstack.keeping.sink import KeepingSink
 from brstack.model.description import Accuracy, Description
 from brstack.model.errors import BrstackError, UsageError, warn
 from brstack.stream.accuracy import AccuracyMeter
@@ -18,7 +20,10 @@ _MOST_WAITING_BYTES = 64 << 20
 
 
 class Job(NamedTuple):
-    """One use of `record`: the engine's request, and where and how to store the result."""
+    """One use of `record`: the engine's request, and where and how to store the result.
+
+    `cache` is the folder of the build-id cache that is to keep the binaries, if any is.
+    """
 
     request: Request
     output: str = "perf.data"
@@ -27,6 +32,7 @@ class Job(NamedTuple):
     switch_output: str | None = None
     switch_max_files: int | None = None
     command_line: tuple[str, ...] = ()
+    cache: str = ""
 
 
 class RecordResult(NamedTuple):
@@ -65,8 +71,11 @@ def run_job(job: Job, notify: Notify) -> RecordResult:
         raise UsageError("--switch-max-files needs --switch-output")
     engine = choose(request, job.engine, notify)
     meter = AccuracyMeter(_coverage(request, engine))
-    writer = _open_writer(job, describe(engine, request, job.command_line), meter, notify)
-    status = fill(writer, job.output, lambda: engine.record(request, writer, notify))
+    keeper = Keeper(request, job.build_ids, job.cache, notify)
+    writer = _open_writer(job, describe(engine, request, job.command_line), meter, keeper, notify)
+    sink = KeepingSink(keeper, writer)
+    status = fill(writer, job.output, lambda: engine.record(request, sink, notify))
+    keeper.finish()
     accuracy = meter.accuracy()
     if not writer.failure and not writer.samples:
         warn(f"the recording has no samples: {_why_empty(request)}")
@@ -80,7 +89,8 @@ def run_job(job: Job, notify: Notify) -> RecordResult:
 
 
 def describe(engine: Engine, request: Request, command_line: tuple[str, ...]) -> Description:
-    description = Description((engine.describe(request),), engine.NAME, command_line)
+    event = engine.describe(request)._replace(is_monotonic=not request.complete)
+    description = Description((event,), engine.NAME, command_line)
     if engine.NAME != "emulator":
         return description
     machine, release = cast(Emulator, engine).system(request)
@@ -122,12 +132,17 @@ def _coverage(request: Request, engine: Engine) -> float:
 
 
 def _open_writer(
-    job: Job, description: Description, meter: AccuracyMeter, notify: Notify
+    job: Job, description: Description, meter: AccuracyMeter, keeper: Keeper, notify: Notify
 ) -> Writer | RotatingWriter:
     background = Background(_MOST_WAITING_BYTES)
     if not job.switch_output:
         return Writer(
-            job.output, description, build_ids=job.build_ids, background=background, meter=meter
+            job.output,
+            description,
+            build_ids=job.build_ids,
+            background=background,
+            meter=meter,
+            ending=keeper.saved_names,
         )
     rule = SwitchRule.parse(job.switch_output)
     writer = RotatingWriter(
@@ -138,6 +153,7 @@ def _open_writer(
         build_ids=job.build_ids,
         background=background,
         meter=meter,
+        ending=keeper.saved_names,
         on_finished=lambda path: notify(f"finished {path}"),
     )
     if rule.signal:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 from brstack.api.open import Recording
@@ -17,6 +18,7 @@ from brstack.profile.grouping import PROFILE_KEYS, Grouping, Value, detail_mask,
 from brstack.profile.merged_file import is_profile_file, read_profile_file
 from brstack.profile.selection import EVERYTHING, Only, sample_contexts
 from brstack.profile.symbolizer import Symbolizer
+from brstack.profile.unnamed import warn_of_unnamed_code
 from brstack.symbols.images import Images
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 from brstack.util.rows import Rows
@@ -98,6 +100,7 @@ def _from_profile(
     symbolizer = Symbolizer(profile.binaries, Images(symbols, embedded=profile.embedded))
     if view != "branches":
         return _draw(view, profile, symbolizer, only)
+    only.warn_of_misses(profile.samples, symbolizer)
     grouping = Grouping(keys, symbolizer)
     grouping.add(only.edges(profile.with_sources(), symbolizer))
     return views.groups(grouping)
@@ -117,15 +120,21 @@ def _from_recording(
     symbolizer = Symbolizer((), spaces.images)
 
     if view == "branches":
-        grouping = Grouping(keys, symbolizer)
+        grouping, by_binary = Grouping(keys, symbolizer), Counter[int]()
 
         def add(part: Profile) -> None:
             symbolizer.binaries = part.binaries
-            grouping.add(only.edges(part.edges, symbolizer), part.contexts)
+            edges = only.edges(part.edges, symbolizer)
+            grouping.add(edges, part.contexts)
+            by_binary.update(edges.totals_by("target_binary", "count"))
 
         contexts = sample_contexts(keys, only, events, spaces)
         counting = Counting(contexts, detail_mask(keys), every_entry=True)
-        return build_profile(recording, spaces, counting, take_part=add), views.groups(grouping)
+        profile = build_profile(recording, spaces, counting, take_part=add)
+        only.warn_of_misses(profile.samples, symbolizer)
+        if any(key.startswith("symbol") for key in keys):
+            warn_of_unnamed_code(by_binary, symbolizer)
+        return profile, views.groups(grouping)
 
     counting = Counting(
         sample_contexts((), only, events, spaces) if only.picks_samples else None,
@@ -144,8 +153,11 @@ def _draw(view: str, profile: Profile, symbolizer: Symbolizer, only: Only) -> Vi
             f"the {view} view needs every taken branch, and this recording was filtered: "
             "record with -b"
         )
+    only.warn_of_misses(profile.samples, symbolizer)
     if view != "paths":
         profile = profile._replace(edges=only.edges(profile.edges, symbolizer))
+        if view != "types":
+            warn_of_unnamed_code(profile.edges.totals_by("target_binary", "count"), symbolizer)
     elif (is_wanted := only.flags(profile.edges, symbolizer)) is not None:
         steps = [is_wanted.take(profile.paths[step]) for step in profile.paths.columns[:-1]]
         profile = profile._replace(paths=profile.paths.where(Rows.join(*steps)))

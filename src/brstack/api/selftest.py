@@ -173,6 +173,7 @@ class _Runner:
             event=self._event,
             engine=self.engine,
             kernel=self._kernel,
+            build_id_cache=False,
             stdin=subprocess.DEVNULL,
         )
         if result.status:

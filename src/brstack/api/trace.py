@@ -7,6 +7,7 @@ from brstack.api.subprocess import Stream, absolute, arguments_of, run_in_subpro
 from brstack.api.trace_job import TraceJob, TraceResult, run_trace
 from brstack.engines.common.request import Request
 from brstack.formats.detect import DEFAULT_TRACE
+from brstack.symbols.build_id_cache import cache_root
 
 
 def trace(
@@ -22,6 +23,7 @@ def trace(
     kernel: Path | None = None,
     copy: Iterable[Path] = (),
     append: str = "",
+    build_id_cache: bool = True,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
     stdin: Stream = None,
@@ -35,5 +37,6 @@ def trace(
     arguments = arguments_of(command)
     request = Request(arguments, pids=tuple(pids), duration=duration)
     request = request.emulated(sysroot, kernel, copy, append)
-    job = TraceJob(request, absolute(output), engine, function, last, arguments)
+    cache = cache_root() if build_id_cache else ""
+    job = TraceJob(request, absolute(output), engine, function, last, arguments, cache)
     return run_in_subprocess(run_trace, job, cwd, env, (stdin, stdout, stderr))

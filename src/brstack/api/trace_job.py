@@ -8,6 +8,8 @@ from brstack.engines.choose import Tracer, choose
 from brstack.engines.common.request import Notify, Request, Sink
 from brstack.formats.detect import DEFAULT_TRACE
 from brstack.formats.trace.writer import TraceWriter
+from brstack.keeping.keeper import Keeper
+from brstack.keeping.sink import KeepingSink
 from brstack.model.description import Description
 from brstack.model.errors import UsageError, warn
 from brstack.model.events import Event
@@ -25,6 +27,7 @@ class TraceJob(NamedTuple):
     function: str | None = None
     last: int | str | None = None
     command_line: tuple[str, ...] = ()
+    cache: str = ""
 
 
 class TraceResult(NamedTuple):
@@ -70,9 +73,12 @@ def run_trace(job: TraceJob, notify: Notify) -> TraceResult:
     last = None if job.last is None else _size(str(job.last))
     engine = cast(Tracer, choose(request, job.engine, notify))
     description = describe(engine, request, job.command_line)
-    writer = TraceWriter(job.output, description, last)
+    keeper = Keeper(request, True, job.cache, notify)
+    writer = TraceWriter(job.output, description, last, keeper.saved_names)
     inside = _Inside(job.function, description, writer) if job.function else None
-    status = fill(writer, job.output, lambda: engine.trace(request, inside or writer, notify))
+    sink = KeepingSink(keeper, inside or writer)
+    status = fill(writer, job.output, lambda: engine.trace(request, sink, notify))
+    keeper.finish()
     if inside and not inside.filter.was_reached:
         warn(f"no function named {job.function!r} ran: check the name, and that it is not inlined")
     elif not writer.failure and not writer.branches and not inside:

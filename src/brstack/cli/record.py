@@ -10,6 +10,7 @@ from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.common.request import Request
 from brstack.model.filters import BranchFilter
+from brstack.symbols.build_id_cache import cache_root
 
 EXAMPLES = """
 brstack record -- ./app input             # bursts, at little cost
@@ -36,6 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--duration", type=float, metavar="SECONDS", help="stop recording after this long")
     add("--engine", choices=ENGINE_NAMES, default="auto")
     add("-B", "--no-buildid", action="store_true", help="leave build ids out")
+    add_cache_option(parser)
     add(
         "--switch-output",
         nargs="?",
@@ -70,6 +72,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.switch_output,
         arguments.switch_max_files,
         tuple(sys.argv),
+        cache_of(arguments),
     )
     notify = (lambda text: None) if arguments.quiet else note
     result = run_job(job, notify)
@@ -81,6 +84,16 @@ def run(arguments: argparse.Namespace) -> int:
         f"({result.size / 1e6:.2f} MB) to {where}" + (f"; {accuracy}" if accuracy else "")
     )
     return result.status
+
+
+def add_cache_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-N", "--no-buildid-cache", action="store_true", help="copy no binaries to ~/.debug"
+    )
+
+
+def cache_of(arguments: argparse.Namespace) -> str:
+    return "" if arguments.no_buildid_cache else cache_root()
 
 
 def command_of(arguments: argparse.Namespace) -> tuple[str, ...]:

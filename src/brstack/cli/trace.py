@@ -6,7 +6,7 @@ import sys
 from brstack.api.trace_job import TraceJob, run_trace
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
 from brstack.cli.lists import numbers
-from brstack.cli.record import command_of
+from brstack.cli.record import add_cache_option, cache_of, command_of
 from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.common.request import Request
@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--function", metavar="NAME", help="keep only the calls of this function, with callees")
     add("--last", metavar="SIZE", help="keep only the end of the trace, such as 64M")
     add("--engine", choices=ENGINE_NAMES, default="auto", help="hardware is Intel PT, through perf")
+    add_cache_option(parser)
     add("-q", "--quiet", action="store_true", help="print only warnings and errors")
     add_emulator_options(parser)
     add("command", nargs=argparse.REMAINDER, help="with -p, it only sets the duration")
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     request = with_emulator_options(request, arguments)
     choices = arguments.output, arguments.engine, arguments.function, arguments.last
     notify = (lambda text: None) if arguments.quiet else note
-    result = run_trace(TraceJob(request, *choices, tuple(sys.argv)), notify)
+    result = run_trace(TraceJob(request, *choices, tuple(sys.argv), cache_of(arguments)), notify)
     where = "standard output" if result.path == "-" else result.path
     notify(
         f"the {result.engine} engine wrote {result.branches:,} branches "

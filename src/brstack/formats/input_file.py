@@ -80,6 +80,14 @@ class InputFile:
             self._whole = self.map_part(self._descriptor) if self.is_regular else self._map_copy()
         return self._whole
 
+    def tail(self, size: int) -> bytes:
+        """The last bytes. A stream has none, unless it has been mapped."""
+        if self._whole is not None and not self.is_regular:
+            return self._whole[-size:]
+        if not self.is_regular or self._size is None:
+            return b""
+        return os.pread(self._descriptor, min(size, self._size), max(self._size - size, 0))
+
     def map_part(self, descriptor: int) -> MappedFile:
         """Maps one of the files that make up the recording."""
         self._maps.append(MappedFile(descriptor))

@@ -18,7 +18,8 @@ class SampledEvent(NamedTuple):
     """An event that triggers samples. A run's `event` is an index into a list of these.
 
     `type` and `config` are perf_event_attr's; the defaults mean `branches`. `fields` names what
-    its samples hold: any of BASIC_FIELDS, `cpu`, `addr` and `callchain`.
+    its samples hold: any of BASIC_FIELDS, `cpu`, `addr` and `callchain`. `is_monotonic` says that
+    their times are known to be CLOCK_MONOTONIC's.
     """
 
     name: str = "branches:u"
@@ -28,6 +29,7 @@ class SampledEvent(NamedTuple):
     type: int = 0
     config: int = 4
     fields: frozenset[str] = BASIC_FIELDS
+    is_monotonic: bool = False
 
 
 class Accuracy(NamedTuple):
@@ -56,6 +58,7 @@ class Description(NamedTuple):
     `engine` is set only by brstack's own recorder. `arch` is spelled as by `uname -m`.
     `build_ids` is keyed by path. `is_trace` says that the runs are a complete trace, not samples.
     `accuracy` comes at a recording's end, so it is known once the events have been read.
+    `aux_trace` names the kind of hardware trace that lies undecoded beside any samples.
     """
 
     events: tuple[SampledEvent, ...] = (SampledEvent(),)
@@ -70,3 +73,14 @@ class Description(NamedTuple):
     build_ids: Mapping[str, bytes] = MappingProxyType({})
     is_trace: bool = False
     accuracy: Accuracy = Accuracy()
+    aux_trace: str = ""
+
+    @property
+    def undecoded(self) -> str:
+        """Completes the sentence `The file ...`, or is empty. Intel PT has a reader of its own."""
+        if self.aux_trace in ("", "Intel PT"):
+            return ""
+        return (
+            f"holds {self.aux_trace} trace data, which brstack does not decode: "
+            "`perf inject --itrace=i1000il` turns a trace into branch stacks"
+        )

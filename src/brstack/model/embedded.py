@@ -1,4 +1,4 @@
-"""What a recording holds of a guest's files, which no reader has: kallsyms, code and the vDSO."""
+"""What a recording holds that no reader has: a guest's kallsyms, code and vDSO, and JITs' names."""
 
 from collections.abc import Iterable
 
@@ -7,6 +7,9 @@ class EmbeddedFiles:
     """The files and code found in recordings so far, by build id."""
 
     def __init__(self) -> None:
+        # By the path of a process's perf map: its saved jitdump, and where it wrote one itself.
+        self.generated: dict[str, bytes] = {}
+        self.jitdump_paths: dict[str, str] = {}
         self._contents: dict[bytes, bytes] = {}
         # Stretches of code by address, and their addresses in order.
         self._code: dict[bytes, tuple[dict[int, bytes], list[int]]] = {}
@@ -41,6 +44,8 @@ class EmbeddedFiles:
     def update(self, other: "EmbeddedFiles | None") -> None:
         if other is not None and other is not self:
             self._contents |= other._contents
+            self.generated |= other.generated
+            self.jitdump_paths |= other.jitdump_paths
             for build_id, (known, _) in other._code.items():
                 self.add_code(build_id, known.items())
 

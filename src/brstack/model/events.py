@@ -9,6 +9,7 @@ from brstack.model.runs import RunBatch
 
 # The `pid` of the kernel's own mappings, which every process shares.
 KERNEL_PID = -1
+_ANONYMOUS = ("//anon", "/dev/zero", "/anon_hugepage", "/SYSV", "[stack", "[heap]", "[anon:")
 
 
 class Origin(NamedTuple):
@@ -26,6 +27,7 @@ class Mapping(NamedTuple):
     A brief one was stored in perf's older form, which does not identify the file. One with a
     `symbol` is a made-up place for that one function of the file, whose address is not known.
     `contents` is for what a reader could find nowhere else: a guest kernel's symbols, or its vDSO.
+    A `checksum` identifies a binary that has no build id.
     """
 
     time: int
@@ -46,6 +48,13 @@ class Mapping(NamedTuple):
     symbol: str = ""
     contents: bytes = b""
     origin: Origin | None = None
+    checksum: bytes = b""
+
+    @property
+    def is_anonymous(self) -> bool:
+        """Whether it has no binary behind it. Runtimes use a memfd to map code in two places."""
+        is_memfd = self.path.startswith("/memfd:") and not self.build_id and not self.checksum
+        return is_memfd or not self.path or self.path.startswith(_ANONYMOUS)
 
 
 class Comm(NamedTuple):

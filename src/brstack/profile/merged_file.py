@@ -51,7 +51,7 @@ def encode(merged: MergedProfile) -> bytes:
         "branches": profile.branches,
         "contiguous": profile.contiguous,
         "traces": len(profile.edges),
-        "binaries": [b._asdict() | {"build_id": b.build_id.hex()} for b in profile.binaries],
+        "binaries": list(map(_fields, profile.binaries)),
         "recordings": merged.recordings,
     }
     text = json.dumps(header).encode()
@@ -97,6 +97,12 @@ def read_profile_file(path: str) -> MergedProfile:
         raise FormatError(f"{path} is a damaged profile: {error}") from None
 
 
+def _fields(binary: Binary) -> dict[str, object]:
+    fields = binary._asdict() | {"build_id": binary.build_id.hex()}
+    del fields["checksum"]
+    return fields | {"checksum": binary.checksum.hex()} if binary.checksum else fields
+
+
 def _binary(fields: dict[str, object]) -> Binary:
     from brstack.formats.json_text import as_name
 
@@ -107,6 +113,7 @@ def _binary(fields: dict[str, object]) -> Binary:
         bool(fields["deleted"]),
         _number(fields["base"]),
         as_name(fields["symbol"], _LONGEST_NAME),
+        bytes.fromhex(str(fields.get("checksum", ""))),
     )
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from brstack.model.binary import Binary
 from brstack.model.errors import UsageError, warn
 from brstack.profile.counts import Profile, were_recorded
+from brstack.symbols.checksum import checksum
 from brstack.symbols.elf import ET_EXEC, Elf
 from brstack.symbols.files import canonical_id
 from brstack.symbols.image import ElfImage
@@ -57,26 +58,31 @@ def counts_in(profile: Profile, path: str | os.PathLike[str]) -> BinaryCounts:
             number = 0
             shifts = shift_table((s.address, s.file_size, 0) for s in elf.segments)
         else:
-            number, shifts = _find(profile, image.binary), image.shifts
+            number, shifts = _find(profile, image.binary, checksum(elf)), image.shifts
     return BinaryCounts(profile, number, shifts, image)
 
 
-def _find(profile: Profile, wanted: Binary) -> int:
+def _find(profile: Profile, wanted: Binary, wanted_checksum: bytes) -> int:
     binaries = {n: binary for n, binary in enumerate(profile.binaries) if not binary.symbol}
     for number, binary in binaries.items():
         if wanted.build_id and binary.build_id == wanted.build_id and not binary.in_kernel:
             if any(not other.build_id and other.path == binary.path for other in profile.binaries):
                 warn(f"left out the recordings that hold no build id for {binary.path}")
             return number
+    for number, binary in binaries.items():
+        if binary.checksum == wanted_checksum:
+            return number
     paths = {wanted.path, os.path.realpath(wanted.path)}
     names = set(map(os.path.basename, paths))
     namesakes = {n: b for n, b in binaries.items() if b.path in paths} or {
         n: b for n, b in binaries.items() if os.path.basename(b.path) in names
     }
-    unidentified = [n for n, b in namesakes.items() if not b.build_id and not b.deleted]
+    unidentified = [n for n, b in namesakes.items() if not (b.build_id or b.checksum or b.deleted)]
     if len(unidentified) == 1:
         return unidentified[0]
     for binary in namesakes.values():
+        if binary.checksum:
+            raise UsageError(f"{wanted.path} is another build: its code is not what was recorded")
         if binary.build_id and not binary.in_kernel:
             raise UsageError(
                 f"{wanted.path} is another build: the recording wants build id "

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from brstack.model.description import SampledEvent
+from brstack.model.errors import warn
 from brstack.model.runs import ABSENT
 from brstack.profile.counts import SOURCE, TARGET
 from brstack.profile.grouping import Value
@@ -11,6 +12,8 @@ from brstack.profile.symbolizer import Symbolizer
 from brstack.symbols.spaces import AddressSpaces
 from brstack.util.rows import Rows
 from brstack.util.text import printable
+
+_LISTED = 12
 
 
 class Only(NamedTuple):
@@ -48,6 +51,20 @@ class Only(NamedTuple):
     def edges(self, edges: Rows, symbolizer: Symbolizer) -> Rows:
         flags = self.flags(edges, symbolizer)
         return edges if flags is None else edges.where(flags)
+
+    def warn_of_misses(self, samples: int, symbolizer: Symbolizer) -> None:
+        """A mistyped name would otherwise look like code that never ran."""
+        if self.picks_samples and not samples:
+            choices = zip(("event", "command", "pid", "tid"), self, strict=False)
+            wanted = (f"{kind} {' or '.join(map(str, each))}" for kind, each in choices if each)
+            warn(f"no sample has the {' and the '.join(wanted)}")
+        elif self.dsos:
+            images = [symbolizer.image(number) for number in range(len(symbolizer.binaries))]
+            names = dict.fromkeys(image.short_name for image in images[1:])
+            known = {name for image in images for name in (image.path, image.short_name)}
+            listed = ", ".join(list(names)[:_LISTED]) + (", ..." if len(names) > _LISTED else "")
+            for name in (name for name in self.dsos if name not in known):
+                warn(f"no branch is in a binary named {name!r}; there are {listed or 'none'}")
 
 
 EVERYTHING = Only()

@@ -6,6 +6,7 @@ from functools import cache, cached_property
 
 from brstack.model.errors import FormatError, warn
 from brstack.symbols import build_id_cache
+from brstack.symbols.checksum import checksum
 from brstack.symbols.elf import SHF_EXECINSTR, SHT_NOBITS, Elf, Segment, string_at
 from brstack.symbols.options import SymbolOptions
 
@@ -54,7 +55,8 @@ class BuildFiles:
     """The files that belong to one recorded image. A file of another build is never offered.
 
     `paths` are where the recorded machine may have kept the binary. Without a recorded build id,
-    the first of them that exists sets it. `vdso` is the recording's own copy of that, if any.
+    the first of them with the recorded `checksum` sets it, or with no checksum the first that
+    exists. `vdso` is the recording's own copy of that, if any.
     """
 
     def __init__(
@@ -64,7 +66,9 @@ class BuildFiles:
         build_id: bytes,
         options: SymbolOptions,
         vdso: bytes = b"",
+        checksum: bytes = b"",
     ) -> None:
+        self._checksum = checksum
         self._vdso = vdso
         self._name = name
         self._root = (options.symfs or "").rstrip("/")
@@ -114,9 +118,7 @@ class BuildFiles:
     def _candidates(self) -> Iterator[Elf]:
         build_id = self._build_id
         if not build_id:
-            name = os.path.basename(self._name)
-            named = [self._open(path) for path in self._given if os.path.basename(path) == name]
-            binary = next(filter(None, named + self._at_path), None)
+            binary = self._without_build_id
             if binary is None:
                 return
             yield binary
@@ -127,6 +129,21 @@ class BuildFiles:
         for elf in self._by_build_id(build_id):
             if elf and canonical_id(elf.build_id) == canonical_id(build_id):
                 yield elf
+
+    @cached_property
+    def _without_build_id(self) -> Elf | None:
+        name = os.path.basename(self._name)
+        named = [self._open(path) for path in self._given if os.path.basename(path) == name]
+        if not self._checksum:
+            return next(filter(None, named + self._at_path), None)
+        others = [f"{cache_folder(self._checksum)}/elf"]
+        others += [f"{self._root}/{name}"] if self._root else []
+        found = *map(self._open, self._given), *self._at_path, *map(self._open, others)
+        # A debug file has no code to check, so there the user's word has to do.
+        debug_files = [elf for elf in named if elf and not has_code(elf)]
+        return next(
+            iter(debug_files + [e for e in found if e and checksum(e) == self._checksum]), None
+        )
 
     def _by_build_id(self, build_id: bytes) -> Iterator[Elf | None]:
         yield from map(self._open, self._given)
@@ -176,6 +193,12 @@ class BuildFiles:
 
     def _warn_of_other_build(self) -> Elf | None:
         for other in self._at_path[:1]:
+            if self._checksum:
+                warn(
+                    f"not using {other.name!r}, whose code is not what was recorded: "
+                    "give that build with --binary or --symfs"
+                )
+                break
             found = f"build id {other.build_id.hex()}" if other.build_id else "no build id"
             warn(
                 f"not using {other.name!r}, which has {found}: the recording wants "

@@ -8,7 +8,6 @@ and the address in other memory.
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
@@ -17,7 +16,7 @@ from brstack.arch.processors import decoder_for
 from brstack.model.binary import UNKNOWN, Binary
 from brstack.model.embedded import EmbeddedFiles
 from brstack.symbols.demangle import format_name
-from brstack.symbols.elf import Elf, read_regular
+from brstack.symbols.elf import Elf
 from brstack.symbols.elf_symbols import offset_shift, read_symbols
 from brstack.symbols.files import BuildFiles
 from brstack.symbols.options import SymbolOptions
@@ -131,10 +130,12 @@ class ElfImage(Image):
     @cached_property
     def files(self) -> BuildFiles:
         # Whatever now stands at a deleted file's path is another build, unless its id says not.
-        unknowable = self.binary.deleted and not self.build_id
+        unknowable = self.binary.deleted and not (self.build_id or self.binary.checksum)
         paths = [self.path] if self.path.startswith("/") and not unknowable else []
         contents = self.embedded.file(self.build_id)
-        return BuildFiles(self.path, paths, self.build_id, self.options, contents)
+        return BuildFiles(
+            self.path, paths, self.build_id, self.options, contents, self.binary.checksum
+        )
 
     @property
     def elf(self) -> Elf | None:
@@ -198,28 +199,4 @@ class FunctionImage(Image):
         name = os.fsencode(self.binary.symbol)
         return SymbolTable(
             Rows.of((0, ALL_BITS, 0, GLOBAL), SYMBOL_COLUMNS), lambda _: self.format_name(name)
-        )
-
-
-class JitImage(Image):
-    """A process's generated code, named by the `/tmp/perf-PID.map` that its runtime wrote."""
-
-    @cached_property
-    def symbols(self) -> SymbolTable:
-        text = read_regular((self.options.symfs or "") + self.path) or read_regular(self.path)
-        line = rb"(?m)^[ \t]*(?:0x)?([0-9a-fA-F]{1,16}) +(?:0x)?([0-9a-fA-F]{1,16}) ([^\r\n]+)"
-        # Runtimes reuse memory, and the map has no times: the last name for an address stands.
-        latest = {
-            int(start, 16): (int(size, 16), name)
-            for start, size, name in re.findall(line, text.removeprefix(b"\xef\xbb\xbf"))
-            if size.strip(b"0")
-        }
-        names = [name for _, name in latest.values()]
-        words = [
-            word
-            for number, (start, (size, _)) in enumerate(latest.items())
-            for word in (start, size, number, GLOBAL)
-        ]
-        return SymbolTable(
-            Rows.of(words, SYMBOL_COLUMNS), lambda number: self.format_name(names[number])
         )

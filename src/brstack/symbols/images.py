@@ -8,7 +8,8 @@ from brstack.model.embedded import EmbeddedFiles
 from brstack.model.errors import UsageError
 from brstack.symbols.elf import Elf
 from brstack.symbols.files import VDSO
-from brstack.symbols.image import ElfImage, FunctionImage, Image, JitImage
+from brstack.symbols.generated_image import JitImage
+from brstack.symbols.image import ElfImage, FunctionImage, Image
 from brstack.symbols.kernel import KERNEL, KernelImage, ModuleImage
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 
@@ -47,7 +48,7 @@ class Images:
         if binary.in_kernel:
             return ModuleImage(binary, self._options, lambda: self._kernel)
         if re.fullmatch(r"/tmp/perf-\d+\.map", path):
-            return JitImage(binary, self._options)
+            return JitImage(binary, self._options, self.embedded)
         # With no build id, only the kernel's release says that the vDSO here is the recorded one.
         if path == VDSO and (binary.build_id or self._release == os.uname().release):
             return ElfImage(binary, self._options, self.embedded)

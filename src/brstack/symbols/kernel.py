@@ -7,6 +7,7 @@ from functools import cached_property
 
 from brstack.model.binary import Binary
 from brstack.model.embedded import EmbeddedFiles
+from brstack.model.errors import warn
 from brstack.symbols.elf import Elf, Section, find_build_id, read_regular
 from brstack.symbols.elf_symbols import read_symbols, symbol_address
 from brstack.symbols.files import BuildFiles, cache_folder, canonical_id
@@ -73,13 +74,22 @@ class KernelImage(ElfImage):
             shift = -self._elf_base
             return read_symbols(self.files.symbols, None, lambda _: shift, self.format_name)
         rows = scan_kallsyms(self.kallsyms, b"")
-        if not self._reference:
+        if rows and not self._reference:
             return _table(self, self.kallsyms, rows, 0)
         line = re.search(rb" \w %b\s" % re.escape(self._reference), self.kallsyms)
         at = line.start() + 3 if line else 0
         for base, *_ in rows.where(rows["name"].equals(at)):
             return _table(self, self.kallsyms, rows, base)
+        if self.options.kallsyms:
+            warn(f"--kallsyms {self.options.kallsyms!r} gives no names: {self._why_useless(rows)}")
         return NO_SYMBOLS
+
+    def _why_useless(self, rows: Rows) -> str:
+        if rows:
+            return f"it lacks {os.fsdecode(self._reference)}, from which the recording counts"
+        if re.search(rb"(?m)^0+ \w ", self.kallsyms):
+            return "its addresses are all 0; copy /proc/kallsyms as root"
+        return "it has no lines of the form `ADDRESS TYPE NAME`"
 
     @cached_property
     def kallsyms(self) -> bytes:

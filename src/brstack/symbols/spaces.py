@@ -10,6 +10,7 @@ from brstack.model.embedded import EmbeddedFiles
 from brstack.model.events import KERNEL_PID, Comm, Event, Exit, Fork, Mapping
 from brstack.model.runs import MODE_KERNEL, MODE_MASK, MODE_USER
 from brstack.symbols.files import VDSO, canonical_id
+from brstack.symbols.generated import JITDUMP_PATH, perf_map_path
 from brstack.symbols.image import Image
 from brstack.symbols.images import Images
 from brstack.symbols.kernel import KERNEL
@@ -19,7 +20,6 @@ from brstack.util.rows import ALL_BITS
 
 _KERNEL_PIDS = (KERNEL_PID, 2**32 - 1)
 _DELETED = " (deleted)"
-_ANONYMOUS = ("//anon", "/dev/zero", "/anon_hugepage", "/SYSV", "[stack", "[heap]", "[anon:")
 _PROT_EXEC = 4
 _HUGE_PAGE = 2 << 20
 # Samples can follow a process's exit, so its mappings are kept until this many more have ended.
@@ -118,16 +118,20 @@ class AddressSpaces:
             region = Region(
                 start, end, start, self._source(Binary(b"", path, symbol=mapping.symbol))
             )
-        elif not path or path.startswith(_ANONYMOUS):
+        elif mapping.is_anonymous and mapping.path not in self._build_ids:
             is_code = mapping.protection & _PROT_EXEC
-            name = f"/tmp/perf-{mapping.pid}.map" if is_code else mapping.path
+            name = perf_map_path(mapping.pid) if is_code else mapping.path
             region = Region(start, end, 0, self._source(Binary(b"", name)))
             if is_code:
                 region = _text_under(region, space.peek(start), space.peek(max(start - 1, 0)))
         else:
             base = start if path == VDSO else (start - mapping.offset) & ALL_BITS
             binary = Binary(canonical_id(mapping.build_id), path, deleted=path != mapping.path)
-            region = Region(start, end, base, self._source(binary))
+            region = Region(
+                start, end, base, self._source(binary._replace(checksum=mapping.checksum))
+            )
+            if path.endswith(".dump") and JITDUMP_PATH.fullmatch(path):
+                self.images.embedded.jitdump_paths[perf_map_path(mapping.pid)] = path
             before = space.peek(max(start - 1, 0))
             if before and before.base == 0 and before.image.path.startswith("/tmp/perf-"):
                 space = space.with_region(_text_under(before, None, region))
@@ -164,8 +168,9 @@ class AddressSpaces:
         path = KERNEL if binary.path.startswith(KERNEL) else binary.path
         if binary.deleted and path + _DELETED in self._build_ids:
             path += _DELETED
-        build_id = binary.build_id or canonical_id(self._build_ids.get(path, b""))
-        return self.images[binary._replace(build_id=build_id)]
+        if binary.build_id or binary.checksum:
+            return self.images[binary]
+        return self.images[binary._replace(build_id=canonical_id(self._build_ids.get(path, b"")))]
 
 
 def _text_under(anonymous: Region, replaced: Region | None, beside: Region | None) -> Region:

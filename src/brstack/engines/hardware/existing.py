@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 from brstack.engines.common import procfs
+from brstack.engines.common.process_files import mapped_file
 from brstack.model.errors import BrstackError, FormatError, warn
 from brstack.model.events import KERNEL_PID, Comm, Event, Fork, Mapping
 from brstack.symbols.elf import Elf, find_build_id
@@ -88,12 +89,10 @@ class BuildIds:
 
 
 def _read_build_id(mapping: Mapping) -> bytes:
-    process = f"/proc/{mapping.pid}"
-    area = f"{mapping.start:x}-{mapping.start + mapping.size:x}"
-    # The first reaches a deleted file but takes privilege; the second, into a container.
-    for path in (f"{process}/map_files/{area}", f"{process}/root{mapping.path}", mapping.path):
-        with contextlib.suppress(OSError, FormatError):
-            if os.stat(path).st_ino == mapping.inode:
-                with Elf.open(path) as elf:
-                    return elf.build_id
+    with (
+        contextlib.suppress(OSError, FormatError),
+        mapped_file(mapping) as path,
+        Elf.open(path) as elf,
+    ):
+        return elf.build_id
     return b""

@@ -179,6 +179,7 @@ def _event(
     levels = trigger.levels or (_NOTHING if _F.K in branch_filter else branch_filter & LEVELS)
     attr = Attr.of(_sampled_event(request, trigger, encoding, levels))
     flags = attr.flags | AttrFlag.EXCLUDE_GUEST | precision << AttrFlag.PRECISE_SHIFT
+    flags |= AttrFlag.USE_CLOCK_ID
     if request.all_cpus:
         flags &= ~AttrFlag.INHERIT
     elif not request.pids:

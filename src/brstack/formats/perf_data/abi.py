@@ -117,6 +117,7 @@ class AttrFlag:
     EXCLUDE_GUEST = 1 << 20
     MMAP2 = 1 << 23
     COMM_EXEC = 1 << 24
+    USE_CLOCK_ID = 1 << 25
 
 
 class Feature:

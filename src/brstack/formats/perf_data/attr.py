@@ -16,6 +16,7 @@ _S = Sample
 _LEADING = _S.IDENTIFIER, _S.IP, _S.TID, _S.TIME, _S.ADDR, _S.ID, _S.STREAM_ID, _S.CPU, _S.PERIOD
 _TRAILING = _S.TID, _S.TIME, _S.ID, _S.STREAM_ID, _S.CPU, _S.IDENTIFIER
 _BRANCHES_EVENT = 0, 4
+_CLOCK_ID_OFFSET, _CLOCK_MONOTONIC = 92, 1
 _EXCLUSIONS = {
     BranchFilter.U: AttrFlag.EXCLUDE_USER,
     BranchFilter.K: AttrFlag.EXCLUDE_KERNEL,
@@ -46,6 +47,7 @@ class Attr(NamedTuple):
         levels = event.branch_filter & LEVELS or LEVELS
         flags |= sum(flag for level, flag in _EXCLUSIONS.items() if not levels & level)
         flags |= AttrFlag.FREQ if event.frequency else 0
+        flags |= AttrFlag.USE_CLOCK_ID if event.is_monotonic else 0
         rate = event.frequency or event.period or 1
         if rate == 1 and (event.type, event.config) == _BRANCHES_EVENT:
             # perf would take this for Intel BTS, and print no stacks. Samples hold their period.
@@ -66,7 +68,11 @@ class Attr(NamedTuple):
         return attr
 
     def pack(self) -> bytes:
-        return struct.pack(f"<{_LAYOUT}", *self).ljust(self.size, b"\0")
+        """The only clock that brstack asks for is the monotonic one."""
+        packed = struct.pack(f"<{_LAYOUT}", *self)
+        if self.flags & AttrFlag.USE_CLOCK_ID:
+            packed = packed.ljust(_CLOCK_ID_OFFSET, b"\0") + struct.pack("<i", _CLOCK_MONOTONIC)
+        return packed.ljust(self.size, b"\0")
 
     @property
     def sample_id_type(self) -> int:

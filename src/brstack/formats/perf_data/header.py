@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from brstack.formats.perf_data import abi, accuracy_record, contents
+from brstack.formats.perf_data import abi, accuracy_record, checksum_record, contents
 from brstack.formats.perf_data.abi import Feature, Misc, Record
 from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.event_names import default_name
@@ -17,9 +17,20 @@ from brstack.model.errors import FormatError, LimitError
 
 _BYTE_ORDERS = {abi.MAGIC: "<", abi.MAGIC[::-1]: ">", b"PERFFILE": "<"}
 _SMALLEST_ATTR = 64
+_BUILD_ID_PATH = 36
+# By PERF_AUXTRACE_*.
+_TRACE_KINDS = {
+    1: "Intel PT",
+    2: "Intel BTS",
+    3: "Arm CoreSight ETM",
+    4: "Arm SPE",
+    5: "s390 CPU-measurement",
+    6: "HiSilicon PTT",
+}
 _MOST_EVENTS = 1 << 14
 _MOST_IDS = 1 << 21
 _MOST_WORDS = 1 << 20
+_MOST_BEFORE_TRACE = 256
 _LONGEST_STRING = 1 << 20
 _STRINGS = {
     Feature.HOSTNAME: "hostname",
@@ -67,6 +78,10 @@ class FileHeader:
         self.event_of_id: dict[int, int] = {}
         self.build_ids = build_ids
         self.is_directory = False
+        # Each completes the sentence `The file ...`.
+        self.flaws: list[str] = []
+        self._aux_trace = ""
+        self.checksums = checksum_record.Checksums()
         self._form = form
         self._contents = contents.ContentsReader(embedded or EmbeddedFiles())
         self._id_count = 0
@@ -105,19 +120,39 @@ class FileHeader:
         flaw = f"has every sample, but its trailer is cut short at offset {len(file)}"
         return DataSection(start, end, "" if whole else flaw)
 
+    def look_for_trace(self, records: memoryview) -> None:
+        """A trace is described near the start, and a command may refuse before it reads that."""
+        at = 0
+        for _ in range(_MOST_BEFORE_TRACE):
+            if at + 16 > len(records):
+                return
+            kind, size = self._unpack("I2xH", records, at)
+            if kind == Record.AUXTRACE_INFO:
+                self.obey(kind, records[at : at + 16])
+            if kind in (Record.AUXTRACE_INFO, Record.SAMPLE) or not size:
+                return
+            at += size
+
     def obey(self, kind: int, record: memoryview) -> int:
         """Acts on one of the tool's records, and gives the size of the payload that follows it."""
         body = record[8:]
-        if kind in (Record.AUXTRACE, Record.TRACING_DATA):
-            return self._unpack("Q" if kind == Record.AUXTRACE else "I", body)[0]
-        if kind == Record.ATTR:
+        if kind == Record.AUXTRACE:
+            return self._unpack("Q", body)[0]
+        if kind == Record.TRACING_DATA:
+            # perf's data follows the record, and simpleperf's is inside it.
+            (size,) = self._unpack("I", body)
+            return 0 if size <= len(body) - 4 else size
+        if kind == Record.AUXTRACE_INFO:
+            self._aux_trace = _TRACE_KINDS.get(self._unpack("I", body)[0], "an unknown kind of")
+            self._description = None
+        elif kind == Record.ATTR:
             self.add_attr_record(body)
         elif kind == Record.FEATURE:
             self.add_feature(self._unpack("Q", body)[0], body[8:])
         elif kind == Record.EVENT_UPDATE:
             self.add_update(body)
         elif kind == Record.BUILD_ID:
-            self.add_build_id(record)
+            self._read_build_ids(record)
         return 0
 
     def add_event(self, attr: memoryview, ids: memoryview) -> None:
@@ -138,6 +173,8 @@ class FileHeader:
         kind, event_id = self._unpack("QQ", body)
         if kind in contents.KINDS:
             self._contents.add(body)
+        elif kind == checksum_record.KIND:
+            self.checksums.add(body)
         elif kind == accuracy_record.KIND:
             self._accuracy, self._description = accuracy_record.unpack(body), None
         elif kind == abi.UPDATE_NAME and (event_id in self.event_of_id or len(self.ids) == 1):
@@ -148,7 +185,7 @@ class FileHeader:
         misc, _, _, stored, size = struct.unpack_from(f"{self.order}4xHHi20sB", record)
         if misc & Misc.MODE_MASK not in Misc.GUEST_MODES:
             build_id = stored[:size] if misc & Misc.BUILD_ID_SIZE else stored
-            path = c_string(bytes(record[36:]))
+            path = c_string(bytes(record[_BUILD_ID_PATH:]))
             # The kernel may be listed under the path of its image.
             is_kernel = misc & Misc.MODE_MASK == Misc.KERNEL and "vmlinu" in path.rpartition("/")[2]
             self.build_ids["[kernel.kallsyms]" if is_kernel else path] = build_id
@@ -164,9 +201,18 @@ class FileHeader:
             elif number == Feature.EVENT_DESCRIPTION:
                 self._read_event_names(body)
             elif number == Feature.BUILD_ID:
-                while (size := self._unpack("H", body, 6)[0]) > 36:
-                    self.add_build_id(body[:size])
-                    body = body[size:]
+                self._read_build_ids(body)
+
+    def _read_build_ids(self, table: memoryview) -> None:
+        while len(table) > _BUILD_ID_PATH:
+            (size,) = self._unpack("H", table, 6)
+            if not _BUILD_ID_PATH < size <= len(table):
+                break
+            self.add_build_id(table[:size])
+            table = table[size:]
+        flaw = "has a damaged table of build ids, so some binaries are known only by their paths"
+        if table and flaw not in self.flaws:
+            self.flaws.append(flaw)
 
     def _read_features(self, file: memoryview, table: int) -> bool:
         """False if some lie beyond the end of the file."""
@@ -228,4 +274,5 @@ class FileHeader:
             cpu=self._strings.get("cpu", ""),
             build_ids=self.build_ids,
             accuracy=self._accuracy,
+            aux_trace=self._aux_trace,
         )

@@ -43,16 +43,21 @@ class PerfDataReader:
         walk, steps = self._first_pass or self._begin()
         self._first_pass = None
         walk.decoder.wants = wants
-        yield from walk.ready()
+        complete = self._header.checksums.complete
+        yield from map(complete, walk.ready())
         for _ in steps:
             if self._map:
                 self._source.progress = walk.walked, self.mapped_size
-            yield from walk.ready()
-        yield from walk.decoder.finish()
+            yield from map(complete, walk.ready())
+        yield from map(complete, walk.decoder.finish())
         name = self._source.name
         if skipped := walk.decoder.skipped:
             self._source.report_damage(f"{name} has {skipped} damaged records, which were skipped")
-        if walk.has_trace and self._map is None and not walk.decoder.store.samples_seen:
+        for flaw in self._header.flaws:
+            warn(f"{name} {flaw}")
+        if self.description.undecoded:
+            warn(f"{name} {self.description.undecoded}")
+        elif walk.has_trace and self._map is None and not walk.decoder.store.samples_seen:
             warn(
                 f"{name} holds an instruction trace, which is read only from a plain file: save it"
             )
@@ -68,6 +73,7 @@ class PerfDataReader:
             data = self._header.read_file(memoryview(self._map))
         except FormatError as error:
             raise FormatError(f"{self._source.name} {error}") from None
+        self._header.look_for_trace(memoryview(self._map)[data.start : data.end])
         walk = Walk(self._header)
         steps = self._mapped(walk, self._source.name, self._map, data)
         lanes = self._lanes(walk) if self._header.is_directory or data.flaw else []

@@ -57,12 +57,18 @@ class RotatingWriter:
         build_ids: bool = True,
         background: Background | None = None,
         meter: AccuracyMeter | None = None,
+        ending: Callable[[], bytes] = bytes,
         on_finished: Callable[[str], None] = lambda path: None,
     ) -> None:
         if max_files is not None and max_files < 1:
             raise UsageError("the number of files to keep must be at least 1")
         self._open = partial(
-            Writer, description=description, build_ids=build_ids, background=background, meter=meter
+            Writer,
+            description=description,
+            build_ids=build_ids,
+            background=background,
+            meter=meter,
+            ending=ending,
         )
         self._writer = self._open(path)
         if self._writer.output.is_stream:

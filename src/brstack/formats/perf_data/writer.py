@@ -3,11 +3,12 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 
 from brstack.formats.background import Background
 from brstack.formats.output_file import OutputFile, send
-from brstack.formats.perf_data import accuracy_record, encode
+from brstack.formats.perf_data import accuracy_record, checksum_record, encode
 from brstack.formats.perf_data.abi import Feature, Record
 from brstack.formats.perf_data.attr import Attr
 from brstack.formats.perf_data.contents import ContentsWriter
@@ -29,7 +30,8 @@ class Writer:
     The header counts the data after every flush, so the file opens even if this process is killed.
     Once a write has failed, later ones raise the same error, and `close` does not. With a
     `background`, that does the writing, and a failure shows a little later. With a `meter`, the
-    file ends with that's estimate of its accuracy.
+    file ends with that's estimate of its accuracy. `ending` gives any bytes to follow a finished
+    file's trailer.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Writer:
         build_ids: bool = True,
         background: Background | None = None,
         meter: AccuracyMeter | None = None,
+        ending: Callable[[], bytes] = bytes,
     ) -> None:
         if sys.byteorder != "little":
             raise UnsupportedError("recordings can be written only on little-endian machines")
@@ -55,6 +58,7 @@ class Writer:
         self._contents = ContentsWriter()
         self._pending = bytearray()
         self.background, self.meter = background, meter
+        self._ending = ending
         self._taken = self._written = 0
         self._round_is_empty = True
         self._closed = False
@@ -126,6 +130,7 @@ class Writer:
     def _list_build_id(self, mapping: Mapping) -> bool:
         """Adds to the table. False if that gives the path another id, as after a rebuild."""
         self._pending += self._contents.add_mapping(mapping)
+        self._pending += checksum_record.pack(mapping) if mapping.checksum else b""
         if not (self._wants_build_ids or mapping.contents) or not mapping.build_id:
             return True
         if mapping.path not in self._build_ids:
@@ -193,6 +198,8 @@ class Writer:
             _write_at(descriptor, trailer, end)
             self._write_header(descriptor, self._sections)
             end += len(trailer)
+            _write_at(descriptor, ending := self._ending(), end)
+            end += len(ending)
         finally:
             os.ftruncate(descriptor, end)
 

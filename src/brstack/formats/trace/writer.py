@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 import zstandard
@@ -32,11 +33,16 @@ class TraceWriter:
     A sink that keeps events in the order given, and is done with a batch when `write` returns.
 
     With `last`, it holds that many bytes of the newest branches in memory until `close`. Once a
-    write has failed, later ones raise the same error, and `close` does not.
+    write has failed, later ones raise the same error, and `close` does not. `ending` gives any
+    bytes to follow the end.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], description: Description, last: int | None = None
+        self,
+        path: str | os.PathLike[str],
+        description: Description,
+        last: int | None = None,
+        ending: Callable[[], bytes] = bytes,
     ) -> None:
         layout.require_little_endian()
         self.output = OutputFile(path)
@@ -44,7 +50,7 @@ class TraceWriter:
         # Of what is kept.
         self.branches = self.size = 0
         self._unwritten = layout.pack_description(_completed(description))
-        self._last = last
+        self._last, self._ending = last, ending
         capacity = min(LARGEST_CHUNK, last // _CHUNKS_IN_LAST + 1) if last else LARGEST_CHUNK
         self._encoder = ChunkEncoder(capacity)
         self._compact, self._quick = _compressor(1), _compressor(-40)
@@ -97,7 +103,7 @@ class TraceWriter:
                     self._put(ChunkHeader(events_size=len(events)), events)
                 for chunk in self._held:
                     self._put(*chunk)
-                self._put(ChunkHeader(layout.END))
+                self._put(ChunkHeader(layout.END), self._ending())
         self.abandon()
 
     def abandon(self) -> None:

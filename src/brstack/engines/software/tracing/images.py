@@ -8,6 +8,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from brstack.engines.common import libc, procfs
+from brstack.engines.common.process_files import mapped_file
 from brstack.engines.common.procfs import Area
 from brstack.engines.software.tracing.memory import check_descriptor
 from brstack.model.errors import FormatError
@@ -84,16 +85,12 @@ def file_of(tid: int, area: Area) -> MappedFile | None:
     """None if the area maps no file that we can find."""
     if area.path == VDSO:
         return own_vdso()
-    # Only root can follow the first, and only root could be misled by the others into reading
-    # what the process cannot.
-    mapped = f"/proc/{tid}/map_files/{area.start:x}-{area.end:x}"
-    others = area.path, f"/proc/{tid}/root{area.path}", f"/proc/{tid}/exe"
-    for path in (mapped, *others) if area.inode else ():
-        with suppress(OSError):
-            if (version := _File.at(path)).inode == area.inode:
-                if (file := _open_files.get(version[1:])) is None:
-                    file = _open_files[version[1:]] = CodeFile(version)
-                return file
+    if area.inode:
+        with suppress(OSError), mapped_file(area.mapping(0, tid)) as path:
+            version = _File.at(path)
+            if (file := _open_files.get(version[1:])) is None:
+                file = _open_files[version[1:]] = CodeFile(version)
+            return file
     return None
 
 
