@@ -29,7 +29,7 @@ def _invented(random: Random, addresses: list[int]) -> bytes:
         near = random.choice(addresses) + random.choice((0, 0, random.randrange(16)))
         address = random.choice(NUMBERS) if random.random() < 0.1 else near
         form, size = random.choice(((0, 0), (1, 2), (2, 4), (3, 6), (4, 6), (6, 8), (6, 8)))
-        return bytes([opcode | form << 5]) + address.to_bytes(8, "little")[:size]
+        return bytes([opcode | form << 5]) + (address % 2**64).to_bytes(8, "little")[:size]
 
     def extended(opcode: int, size: int) -> bytes:
         return bytes([2, opcode]) + random.randbytes(size)
