@@ -20,7 +20,7 @@ from support.tools import complaints, missing, record, run
 import brstack
 from brstack.engines.common import procfs
 from brstack.engines.software.cache.arena import Arena
-from brstack.engines.software.cache.segment import Segment
+from brstack.engines.software.cache.segment import SharedSegment
 from brstack.engines.software.sampling import page_faults
 from brstack.engines.software.sampling.burst_controller import (
     SAMPLED_NS,
@@ -105,7 +105,7 @@ def test_samples_are_a_prime_number_of_branches_apart():
 
 
 def test_each_fault_on_the_cache_s_pages_is_given_back_once():
-    segment = Segment(100 * mmap.PAGESIZE)
+    segment = SharedSegment(100 * mmap.PAGESIZE)
     arena = Arena(segment.address, is_inherited=False)
     arena.end = segment.size
     space = SimpleNamespace(arena=arena, code=SimpleNamespace(memory=Memory(os.getpid())))
@@ -238,7 +238,7 @@ def test_a_wait_keeps_its_deadline_as_exact_mode_comes_and_goes():
     ids=["exposed", "one thread", "handled"],
 )
 def test_threads_are_left_alone_while_children_come_and_go(threads, caught, refusals):
-    risks, space = SignalRisks(), type("Space", (), {})()
+    risks, space = SignalRisks(), type("TracedSpace", (), {})()
     looks = (1000, 5), (1030, 5), (1060, 9), (1090, 9), (2000, 9)
     assert refusals == [
         risks.keeps_forking(

@@ -171,11 +171,11 @@ def test_threads_run_on_while_their_cache_is_replaced(most_code):
         "import sys; from brstack.cli.main import main\n"
         "from brstack.engines.software.cache import layout, segment\n"
         f"layout.FIRST_CODE, layout.MOST_CODE = 1 << 20, {most_code}\n"
-        "make = segment.Segment.__init__\n"
+        "make = segment.SharedSegment.__init__\n"
         "def noting(self, size, **options):\n"
         "    print('code' * (size % (1 << 20) == 0), file=sys.stderr)\n"
         "    make(self, size, **options)\n"
-        "segment.Segment.__init__ = noting\n"
+        "segment.SharedSegment.__init__ = noting\n"
         "sys.exit(main())"
     )
     command = REAL["python3"]

@@ -11,7 +11,10 @@ _CLEAN_START = _EMPTY_LOG + bytes(layout.LANDINGS)
 
 
 class ThreadArea:
-    """The thread can write to all of it, so nothing that is read from it is trusted."""
+    """One thread's part of the shared memory.
+
+    The thread can write to all of it, so nothing that is read from it is trusted.
+    """
 
     def __init__(self, address: int, number: int, base: int, misses: tuple[int, int]) -> None:
         """`address` is ours, and `base` is where the process has the code.

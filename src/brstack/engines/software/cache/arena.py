@@ -8,7 +8,7 @@ from typing import NamedTuple
 from brstack.engines.common.procfs import Area
 from brstack.engines.software.backend import syscalls
 from brstack.engines.software.cache import layout, segment
-from brstack.engines.software.cache.segment import Segment
+from brstack.engines.software.cache.segment import SharedSegment
 
 _LARGEST_THREAD_STEP = 32
 # Where the kernel puts position-independent programs, and what sanitisers leave to programs.
@@ -17,32 +17,34 @@ _PROGRAM_ADDRESSES = range(0x5555_0000_0000, 0x6600_0000_0000)
 _DISTANCE = 1 << 30
 
 
-class Call(NamedTuple):
+class ArenaCall(NamedTuple):
     """A system call for the process to make. `done` takes its result."""
 
     number: int
     arguments: tuple[int, int, int]
     done: Callable[[int], None] = lambda result: None
     # What the process must be allowed to map.
-    segment: Segment | None = None
+    segment: SharedSegment | None = None
 
 
 class Arena:
-    """`calls` lists what the process must still do to map, or unmap, its side.
+    """The range of one process's addresses that the cache takes.
+
+    `calls` lists what the process must still do to map, or unmap, its side.
 
     If it `is_inherited`, a forked child has the code too, and only replaces the data.
     """
 
     def __init__(self, base: int, is_inherited: bool) -> None:
         self.base, self._is_inherited = base, is_inherited
-        self.calls: list[Call] = []
+        self.calls: list[ArenaCall] = []
         self.failure: OSError | None = None
         self.has_control = self.is_unmapping = False
         self.code_id = -1
         # Under bursts: the pages of code whose faults have been allowed for.
         self.counted_pages = 0
         # The first holds the tables, and each holds one or more thread areas.
-        self.data: list[Segment] = []
+        self.data: list[SharedSegment] = []
         self.thread_count = 0
         # The offsets that are ours. They grow outwards from the control page.
         self.start = self.end = 0
@@ -61,7 +63,9 @@ class Arena:
             child.has_control, child.code_id = self.has_control, self.code_id
         return child
 
-    def map(self, control: Segment, code: Segment, tables: Callable[[], Segment]) -> None:
+    def map(
+        self, control: SharedSegment, code: SharedSegment, tables: Callable[[], SharedSegment]
+    ) -> None:
         """Plans whatever the process lacks of these."""
         self._planned = self.start, self.end
         if not self.has_control:
@@ -69,7 +73,7 @@ class Arena:
         if self.code_id != code.id:
             if self.end > code.size:
                 tail = self.base + code.size, self.end - code.size, 0
-                self.calls.append(Call(syscalls.MUNMAP, tail, lambda _: self._trim(code.size)))
+                self.calls.append(ArenaCall(syscalls.MUNMAP, tail, lambda _: self._trim(code.size)))
             self._attach(code, 0, segment.READ_ONLY | segment.EXECUTABLE, self._code_attached)
         if not self.data:
             self._attach(tables(), layout.thread_area(0), 0, self._data_attached)
@@ -82,12 +86,12 @@ class Arena:
             return False
         self._planned = self.start, self.end
         offset = layout.thread_area(self.thread_count + count - 1)
-        self._attach(Segment(count * layout.THREAD_SIZE), offset, 0, self._data_attached)
+        self._attach(SharedSegment(count * layout.THREAD_SIZE), offset, 0, self._data_attached)
         self._keep_from_children(offset, self.start)
         return True
 
     def unmap(self) -> None:
-        self.calls = [Call(syscalls.MUNMAP, (self.span.start, len(self.span), 0))]
+        self.calls = [ArenaCall(syscalls.MUNMAP, (self.span.start, len(self.span), 0))]
         self._planned, self.is_unmapping = (self.start, self.end), True
         self.start = self.end = 0
 
@@ -101,7 +105,11 @@ class Arena:
         raise IndexError(number)
 
     def _attach(
-        self, what: Segment, offset: int, flags: int, attached: Callable[[Segment], None]
+        self,
+        what: SharedSegment,
+        offset: int,
+        flags: int,
+        attached: Callable[[SharedSegment], None],
     ) -> None:
         address, end = self.base + offset, offset + what.size
 
@@ -116,7 +124,7 @@ class Arena:
 
         flags |= segment.REMAP * (offset < self.end and self.start < end)
         self._planned = min(self._planned[0], offset), max(self._planned[1], end)
-        self.calls.append(Call(syscalls.SHMAT, (what.id, address, flags), done, what))
+        self.calls.append(ArenaCall(syscalls.SHMAT, (what.id, address, flags), done, what))
 
     def _keep_from_children(self, start: int, end: int) -> None:
         arguments = self.base + start, end - start, mmap.MADV_DONTFORK
@@ -126,18 +134,18 @@ class Arena:
             if any(each.attachments > 2 for each in self.data[self._is_inherited :]):
                 self.failure = OSError(0, "a child was forked just as it did so")
 
-        self.calls.append(Call(syscalls.MADVISE, arguments, done))
+        self.calls.append(ArenaCall(syscalls.MADVISE, arguments, done))
 
     def _trim(self, end: int) -> None:
         self.end = end
 
-    def _control_attached(self, control: Segment) -> None:
+    def _control_attached(self, control: SharedSegment) -> None:
         self.has_control = True
 
-    def _code_attached(self, code: Segment) -> None:
+    def _code_attached(self, code: SharedSegment) -> None:
         self.code_id = code.id
 
-    def _data_attached(self, data: Segment) -> None:
+    def _data_attached(self, data: SharedSegment) -> None:
         self.data.append(data)
         self.thread_count += data.size // layout.THREAD_SIZE
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from brstack.engines.common import libc
 from brstack.engines.software.backend import Translator
 from brstack.engines.software.cache import layout
-from brstack.engines.software.cache.segment import Segment
+from brstack.engines.software.cache.segment import SharedSegment
 
 _GROWTH = 4
 _MOST_MODULES = layout.MOST_MODULES - layout.MOST_RANGES
@@ -16,19 +16,21 @@ _PROCESS_SIZE = layout.CONTROL - layout.thread_area(0)
 
 
 class CodeCache:
-    """It grows by moving to a larger copy of its segment.
+    """The translated code that one user's processes share.
+
+    It grows by moving to a larger copy of its segment.
 
     A process can go on running from the old one, which no longer changes, until it needs more code.
     """
 
     def __init__(self) -> None:
-        self.segment = Segment(layout.FIRST_CODE)
+        self.segment = SharedSegment(layout.FIRST_CODE)
         self.translator = Translator()
         self.translator.writer.use(self.segment.address, layout.BLOCKS, self.segment.size)
         self.translator.write_routines()
         self._modules: dict[Hashable, dict[Hashable, int]] = {}
         self._module_count = self._exit_count = 0
-        self._spares: deque[Segment] = deque(maxlen=_MOST_SPARES)
+        self._spares: deque[SharedSegment] = deque(maxlen=_MOST_SPARES)
 
     @property
     def has_room(self) -> bool:
@@ -39,7 +41,7 @@ class CodeCache:
         """Returns False if it is full for good."""
         old = self.segment
         if not self.translator.has_room and old.size < layout.MOST_CODE:
-            self.segment = Segment(min(old.size * _GROWTH, layout.MOST_CODE))
+            self.segment = SharedSegment(min(old.size * _GROWTH, layout.MOST_CODE))
             ctypes.memmove(self.segment.address, old.address, old.size)
             self.translator.writer.use(self.segment.address, old.size, self.segment.size)
         return self.has_room
@@ -68,13 +70,13 @@ class CodeCache:
             self.translator.write_exit(number)
         self._exit_count = max(self._exit_count, count)
 
-    def process_segment(self) -> Segment:
+    def process_segment(self) -> SharedSegment:
         """For a process's tables and first thread. A used one saves most of its page faults."""
         for segment in self._spares:
             if segment.attachments == 1:
                 self._spares.remove(segment)
                 return segment
-        return Segment(_PROCESS_SIZE)
+        return SharedSegment(_PROCESS_SIZE)
 
-    def keep_spare(self, segment: Segment) -> None:
+    def keep_spare(self, segment: SharedSegment) -> None:
         self._spares.append(segment)

@@ -8,7 +8,10 @@ _SPAN = 1 << 20
 
 
 class PrivateModule:
-    """Unlike a shared module's, its blocks can be forgotten one by one."""
+    """The translations of code that only one process has.
+
+    Unlike a shared module's, its blocks can be forgotten one by one.
+    """
 
     def __init__(self, view: CacheView) -> None:
         self._view = view

@@ -21,8 +21,11 @@ class NoSharedMemory(OSError):
     """The kernel would not make a segment."""
 
 
-class Segment:
-    """It is gone once nobody has it mapped. Only the recorder's user can map it, unless lent."""
+class SharedSegment:
+    """A piece of System V shared memory.
+
+    It is gone once nobody has it mapped. Only the recorder's user can map it, unless lent.
+    """
 
     def __init__(self, size: int, is_public: bool = False) -> None:
         """Anyone may read a public one. It outlasts the interpreter, for the kernel to mark."""

@@ -64,7 +64,7 @@ class Source(NamedTuple):
     is_unfiled: bool = False
 
 
-class Program(Protocol):
+class ProgramCode(Protocol):
     # Its threads stay in the cache, as opposed to visiting it in bursts.
     is_watched: bool
 

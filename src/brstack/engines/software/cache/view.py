@@ -24,7 +24,10 @@ _EMPTY = bytes(_FIRST_SHARED * layout.RANGE_SIZE)
 
 
 class CacheView:
-    """Make it once the arena has its first data segment. The process's tables are never read."""
+    """A cache as one process sees it.
+
+    Make it once the arena has its first data segment. The process's tables are never read.
+    """
 
     def __init__(self, arena: Arena, cache: CodeCache) -> None:
         self.arena, self.base = arena, arena.base

@@ -60,6 +60,8 @@ def prime_spacing(branches: float) -> int:
 
 
 class BurstController:
+    """Sets the time between bursts, and the weight of their branches."""
+
     def __init__(self, frequency: int, depth: int, is_launched: bool, may_thin: bool) -> None:
         self._may_thin = may_thin
         self._per_ns = frequency / 1e9

@@ -29,7 +29,7 @@ from brstack.engines.software.sampling.inspection import inspect
 from brstack.engines.software.sampling.thread_log import NEVER, BurstLog, LogSource, Sampling
 from brstack.engines.software.tracing import images
 from brstack.engines.software.tracing.syscall_restart import Harm
-from brstack.engines.software.tracing.task import Space, Task
+from brstack.engines.software.tracing.task import Task, TracedSpace
 
 # A step between two services that takes longer than this was preempted.
 _LONGEST_STEP_NS = 100_000
@@ -64,6 +64,8 @@ class Burst:
 
 
 class Bursts:
+    """The default mode: keeps the budget and the samples of each thread that is in a burst."""
+
     is_continuous = False
 
     def __init__(
@@ -112,7 +114,7 @@ class Bursts:
         times, self._times = self._times, Counter()
         return times
 
-    def wants(self, task: Task, space: Space) -> bool:
+    def wants(self, task: Task, space: TracedSpace) -> bool:
         burst = self._bursts.get(task)
         if burst is None or burst.is_over or self._left(task, burst) <= 0:
             return False
@@ -143,7 +145,7 @@ class Bursts:
         area[Slot.MAY_CALL] = not burst.is_filtered
         burst.cpu_time = procfs.schedule(task.tid)[0]
 
-    def extend(self, task: Task, space: Space) -> bool:
+    def extend(self, task: Task, space: TracedSpace) -> bool:
         burst = self._bursts.get(task)
         if burst and burst.log and task.area and not burst.is_over:
             with suppress(OSError):

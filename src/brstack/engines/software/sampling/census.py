@@ -33,7 +33,10 @@ class _Process:
 
 
 class Census:
-    """With `inherit`, it also covers its roots' descendants, and what `orphans` lists."""
+    """Finds the running threads of some processes.
+
+    With `inherit`, it also covers its roots' descendants, and what `orphans` lists.
+    """
 
     def __init__(self, roots: list[int], inherit: bool, orphans: Callable[[], list[int]]) -> None:
         self._inherit, self._orphans = inherit, orphans

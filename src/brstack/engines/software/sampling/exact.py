@@ -13,13 +13,15 @@ from brstack.engines.software.sampling.thread_log import (
     SampledLog,
     Sampling,
 )
-from brstack.engines.software.tracing.task import Space, Task
+from brstack.engines.software.tracing.task import Task, TracedSpace
 
 # A thread sees that it must leave the cache only when it has taken about so many branches.
 _MOST_LAPPED = 1 << 14
 
 
 class Exact:
+    """The mode of `-c N` and of `trace`."""
+
     is_continuous = True
 
     def __init__(self, sampling: Sampling | None, clock: Clock, output: Output) -> None:
@@ -38,7 +40,7 @@ class Exact:
     def remove(self, task: Task) -> None:
         pass
 
-    def wants(self, task: Task, space: Space) -> bool:
+    def wants(self, task: Task, space: TracedSpace) -> bool:
         return True
 
     def begin(self, task: Task, view: CacheView, area: ThreadArea, registers: Registers) -> None:
@@ -50,7 +52,7 @@ class Exact:
         area[Slot.LONGEST] = area[Slot.STAMP] = 0
         area[Slot.MAY_CALL], area[Slot.MOST_LAPPED] = True, _MOST_LAPPED
 
-    def extend(self, task: Task, space: Space) -> bool:
+    def extend(self, task: Task, space: TracedSpace) -> bool:
         return False
 
     def end(self, task: Task) -> None:

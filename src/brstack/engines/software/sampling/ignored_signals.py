@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from brstack.engines.common import procfs
 from brstack.engines.software.tracing import syscall_restart
-from brstack.engines.software.tracing.task import Space
+from brstack.engines.software.tracing.task import TracedSpace
 
 CHILDREN = "a child's exit could interrupt another thread's system call; use -c N"
 _TIMERS = "a signal that it ignores could interrupt another thread's system call; use -c N"
@@ -30,16 +30,16 @@ def has_risky_child(pid: int, tid: int, stat: procfs.Stat) -> bool:
 class SignalRisks:
     def __init__(self) -> None:
         # Each process's count of its children's faults, and until when it counts as forking.
-        self._forking: WeakKeyDictionary[Space, tuple[int, int]] = WeakKeyDictionary()
+        self._forking: WeakKeyDictionary[TracedSpace, tuple[int, int]] = WeakKeyDictionary()
 
-    def refusal(self, space: Space, tid: int, stat: procfs.Stat, now: int) -> str:
+    def refusal(self, space: TracedSpace, tid: int, stat: procfs.Stat, now: int) -> str:
         """Why the thread should have no burst now, if so."""
         if self.keeps_forking(space, stat, now) or has_risky_child(space.pid, tid, stat):
             return CHILDREN
         is_addressed = tid == space.pid and stat.threads > 1 and stat.ignored_signals & _FREQUENT
         return _TIMERS if is_addressed and _has_fragile_thread(space) else ""
 
-    def keeps_forking(self, space: Space, stat: procfs.Stat, now: int) -> bool:
+    def keeps_forking(self, space: TracedSpace, stat: procfs.Stat, now: int) -> bool:
         """A fork that is under way shows nowhere, so it goes by the children that have ended."""
         # Those that ended before the first look may be long gone.
         faults, until = self._forking.get(space, (stat.child_faults, now * bool(stat.child_faults)))
@@ -53,7 +53,7 @@ def _ignores_children(stat: procfs.Stat) -> bool:
     return stat.threads > 1 and not stat.catches(signal.SIGCHLD)
 
 
-def _has_fragile_thread(space: Space) -> bool:
+def _has_fragile_thread(space: TracedSpace) -> bool:
     """Whether one besides the first is running, or sleeps in a call that would not just restart."""
     for tid in set(procfs.threads(space.pid)) - {space.pid}:
         with suppress(OSError):

@@ -23,7 +23,10 @@ _chunk = cython.declare(bytearray, bytearray(layout.LARGEST_CHUNK))
 @cython.final
 @cython.cclass
 class LogReader:
-    """A run's period counts its branches, and those that the thread left out just before them."""
+    """Turns one thread's log into runs.
+
+    A run's period counts its branches, and those that the thread left out just before them.
+    """
 
     _model: Header
     _runs: uint64_t

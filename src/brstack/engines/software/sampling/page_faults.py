@@ -9,13 +9,13 @@ from functools import cache
 
 from brstack.engines.common import libc
 from brstack.engines.software.cache import layout
-from brstack.engines.software.cache.segment import READ_ONLY, Segment
-from brstack.engines.software.tracing.task import Space
+from brstack.engines.software.cache.segment import READ_ONLY, SharedSegment
+from brstack.engines.software.tracing.task import TracedSpace
 
 _TRIALS, _TRIAL_SIZE = 3, 32 * layout.PAGE
 
 
-def take_time(tid: int, space: Space) -> float:
+def take_time(tid: int, space: TracedSpace) -> float:
     """The nanoseconds since this was last asked."""
     arena = space.arena
     assert arena
@@ -27,7 +27,7 @@ def take_time(tid: int, space: Space) -> float:
 @cache
 def _fault_ns() -> float:
     """We take the same faults ourselves, in a second mapping of a segment."""
-    segment = Segment(_TRIAL_SIZE)
+    segment = SharedSegment(_TRIAL_SIZE)
     libc.view(segment.address, _TRIAL_SIZE)[:] = bytes(_TRIAL_SIZE)
     times = []
     for _ in range(_TRIALS):

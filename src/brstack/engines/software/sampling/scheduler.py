@@ -15,7 +15,7 @@ from brstack.engines.software.sampling.census import Census, Running
 from brstack.engines.software.sampling.ignored_signals import SignalRisks
 from brstack.engines.software.sampling.inspection import is_all_ours
 from brstack.engines.software.tracing import attach, images, permission, privileges, unsupported
-from brstack.engines.software.tracing.task import Space
+from brstack.engines.software.tracing.task import TracedSpace
 from brstack.engines.software.tracing.tracees import Tracees
 from brstack.engines.software.tracing.unsupported import Unrecordable
 from brstack.model.description import POOR_SHARE
@@ -30,6 +30,8 @@ _SLOW_OUTPUT = "the output was not keeping up"
 
 
 class Scheduler:
+    """Starts rounds of bursts, and accounts for the time that they could not sample."""
+
     def __init__(
         self, tracees: Tracees, bursts: Bursts, controller: BurstController, census: Census
     ) -> None:
@@ -137,7 +139,7 @@ class Scheduler:
         task.interrupt()
         return ""
 
-    def _space_of(self, pid: int, tid: int, now: int) -> Space:
+    def _space_of(self, pid: int, tid: int, now: int) -> TracedSpace:
         space = self._tracees.spaces.get(pid)
         if space and space.is_alive:
             return space
@@ -146,7 +148,7 @@ class Scheduler:
         self._output.write(Comm(now, pid, pid, procfs.name(pid), is_exec=True))
         return self._tracees.meet(tid, pid)
 
-    def _passing_refusal(self, space: Space, tid: int, now: int) -> str:
+    def _passing_refusal(self, space: TracedSpace, tid: int, now: int) -> str:
         stat = procfs.stat(space.pid, tid)
         if stat.parent in self._census.processes and images.links_of(stat.parent).ptrace:
             return "its parent may trace it, at a moment that bursts would miss; use -c N"

@@ -41,6 +41,8 @@ class LogSource(NamedTuple):
 
 
 class ThreadLog(ABC):
+    """The supervisor's end of one thread's log."""
+
     def __init__(self, source: LogSource, flags: int, first: int) -> None:
         ids, self._view, self._area, self._clock, self._output = source
         self._model = Run(time.monotonic_ns(), *ids, flags=flags)

@@ -17,7 +17,7 @@ from brstack.engines.software.tracing import (
 )
 from brstack.engines.software.tracing.group_witness import GroupWitness
 from brstack.engines.software.tracing.identity import has_own_filter
-from brstack.engines.software.tracing.task import Space, Task
+from brstack.engines.software.tracing.task import Task, TracedSpace
 from brstack.engines.software.tracing.tracees import Tracees
 from brstack.model.errors import BrstackError, UnsupportedError
 
@@ -94,7 +94,7 @@ def take_descendants(tracees: Tracees, pid: int) -> None:
                 take_descendants(tracees, child)
 
 
-def seize_threads(tracees: Tracees, pid: int, space: Space) -> list[Task]:
+def seize_threads(tracees: Tracees, pid: int, space: TracedSpace) -> list[Task]:
     """Seizing stops no thread."""
     tasks, seen = [], set(tracees.tasks)
     # A thread that is not seized yet may start another.

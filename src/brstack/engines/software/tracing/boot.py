@@ -2,16 +2,19 @@
 
 from brstack.engines.software.backend import Registers, machine_code
 from brstack.engines.software.cache import segment
-from brstack.engines.software.cache.arena import Call
+from brstack.engines.software.cache.arena import ArenaCall
 from brstack.engines.software.tracing.memory import Memory
 
 _ERASED = bytes(machine_code.LARGEST_STUB)
 
 
 class Boot:
-    """The supervisor carries on as if the calls had been made, and checks at the next stop."""
+    """Has a new process map the cache by itself, with no stop for each call.
 
-    def __init__(self, calls: list[Call], memory: Memory, padding: range) -> None:
+    The supervisor carries on as if the calls had been made, and checks at the next stop.
+    """
+
+    def __init__(self, calls: list[ArenaCall], memory: Memory, padding: range) -> None:
         self._calls, self._memory, self._padding = calls, memory, padding
         self._entering: Registers | None = None
         for call in calls:
@@ -22,7 +25,7 @@ class Boot:
         return self._entering is not None
 
     @property
-    def calls_again(self) -> list[Call]:
+    def calls_again(self) -> list[ArenaCall]:
         """For a process that may have made any number of them."""
         return [
             call._replace(arguments=(*call.arguments[:2], call.arguments[2] | segment.REMAP))

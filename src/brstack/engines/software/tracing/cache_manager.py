@@ -18,17 +18,19 @@ from brstack.engines.software.tracing.file_writers import FileId
 from brstack.engines.software.tracing.identity import Identity, identity_of, shares_ipc_namespace
 from brstack.engines.software.tracing.inject import Injection
 from brstack.engines.software.tracing.syscall_restart import Harm
-from brstack.engines.software.tracing.task import Mode, Release, Space, Task
+from brstack.engines.software.tracing.task import Mode, Release, Task, TracedSpace
 from brstack.engines.software.tracing.unsupported import Unrecordable
 
 
 class CacheManager:
+    """Maps and unmaps the caches, and hands out thread areas."""
+
     def __init__(self, control: Control, mode: Mode) -> None:
         self._control, self._mode = control, mode
         self._caches: dict[Hashable, CodeCache] = {}
 
     def prepare(
-        self, task: Task, space: Space, registers: Registers
+        self, task: Task, space: TracedSpace, registers: Registers
     ) -> tuple[CacheView, ThreadArea] | None:
         """None means not yet: the thread has been parked or set to work, and will stop again."""
         arena = self._arena_of(task, space)
@@ -48,7 +50,7 @@ class CacheManager:
         self._inject(task, space, arena, registers)
         return None
 
-    def boot(self, task: Task, space: Space) -> tuple[CacheView, ThreadArea] | None:
+    def boot(self, task: Task, space: TracedSpace) -> tuple[CacheView, ThreadArea] | None:
         """As `prepare`, if a newborn process is so plain that its calls can hardly fail."""
         if not space.is_newborn:
             return None
@@ -67,7 +69,9 @@ class CacheManager:
         space.is_newborn = False
         return space.view, area
 
-    def end_boot(self, task: Task, space: Space, registers: Registers) -> tuple[Registers, bool]:
+    def end_boot(
+        self, task: Task, space: TracedSpace, registers: Registers
+    ) -> tuple[Registers, bool]:
         """Returns the registers to go on with, and whether the thread has run outside the cache."""
         assert task.boot and task.area and space.arena and space.view
         boot, task.boot = task.boot, None
@@ -88,7 +92,7 @@ class CacheManager:
         for cache in self._caches.values():
             cache.retire(file)
 
-    def end_injection(self, task: Task, space: Space, result: int | None) -> Registers:
+    def end_injection(self, task: Task, space: TracedSpace, result: int | None) -> Registers:
         """`result` is None if something else stopped the thread before it made the call."""
         assert task.injection and space.arena
         injection, task.injection, space.injector = task.injection, None, None
@@ -101,7 +105,7 @@ class CacheManager:
         return registers
 
     def take_out(
-        self, task: Task, space: Space, registers: Registers | None
+        self, task: Task, space: TracedSpace, registers: Registers | None
     ) -> state_translation.Departure | None:
         """Collects a thread's log. If it was stopped in the cache, translates its registers."""
         view, area = space.view, task.area
@@ -125,7 +129,7 @@ class CacheManager:
             self._wake_parked(space)
         return departure
 
-    def remove(self, task: Task, space: Space) -> None:
+    def remove(self, task: Task, space: TracedSpace) -> None:
         """The thread has ended, run exec or been let go."""
         self.take_out(task, space, None)
         self._drop_log(task, space)
@@ -136,13 +140,13 @@ class CacheManager:
             space.injector = task.injection = None
         self._wake_parked(space)
 
-    def close(self, space: Space) -> None:
+    def close(self, space: TracedSpace) -> None:
         """The process is gone, or has been let go."""
         if space.arena and space.view:
             space.view.cache.keep_spare(space.arena.data[0])
         space.arena = space.view = None
 
-    def unmap(self, task: Task, space: Space, registers: Registers) -> bool:
+    def unmap(self, task: Task, space: TracedSpace, registers: Registers) -> bool:
         """Has the last thread out unmap the cache. Returns whether this one is doing so."""
         if not space.arena or not space.is_mapped or space.is_occupied:
             return False
@@ -161,12 +165,12 @@ class CacheManager:
         self._inject(task, space, space.arena, registers)
         return True
 
-    def abandon(self, space: Space) -> None:
+    def abandon(self, space: TracedSpace) -> None:
         """Gives up on unmapping the process's side."""
         self._drop_view(space)
         space.arena = None
 
-    def request_exit(self, space: Space) -> bool:
+    def request_exit(self, space: TracedSpace) -> bool:
         """Stops the threads that a release still needs. Returns False if that would harm them."""
         for task in space.tasks.values():
             if task.inside and task.area and space.view:
@@ -193,19 +197,19 @@ class CacheManager:
                 task.interrupt()
         return is_under_way
 
-    def _arena_of(self, task: Task, space: Space) -> Arena:
+    def _arena_of(self, task: Task, space: TracedSpace) -> Arena:
         if space.arena is None:
             areas = procfs.areas(task.tid)
             space.padding = inject.find_padding(areas, space.code.memory)
             space.arena = Arena(arenas.choose_base(areas), self._mode.is_continuous)
         return space.arena
 
-    def _identity(self, task: Task, space: Space) -> Identity:
+    def _identity(self, task: Task, space: TracedSpace) -> Identity:
         if space.identity is None:
             space.identity = identity_of(task.tid)
         return space.identity
 
-    def _cache_for(self, task: Task, space: Space) -> CodeCache:
+    def _cache_for(self, task: Task, space: TracedSpace) -> CodeCache:
         """A full one is left to the processes that have it, until they next need more."""
         if not self._mode.is_continuous and space.view and not space.view.is_ready:
             space.identity = None  # it may have taken a limit unseen
@@ -215,7 +219,7 @@ class CacheManager:
             cache = self._caches[key] = CodeCache()
         return cache
 
-    def _move(self, space: Space, cache: CodeCache) -> bool:
+    def _move(self, space: TracedSpace, cache: CodeCache) -> bool:
         """Threads that sleep in a system call can stay, since all caches have the same routines."""
         assert space.view
         space.is_moving = True
@@ -238,7 +242,7 @@ class CacheManager:
         arena.map(self._control.segment, cache.segment, cache.process_segment)
 
     def _area_of(
-        self, task: Task, space: Space, arena: Arena, cache: CodeCache
+        self, task: Task, space: TracedSpace, arena: Arena, cache: CodeCache
     ) -> ThreadArea | None:
         """Without one, it plans to map more."""
         if space.view is None:
@@ -249,7 +253,7 @@ class CacheManager:
             raise Unrecordable(f"it has more than {MOST_THREADS} threads")
         return task.area
 
-    def _inject(self, task: Task, space: Space, arena: Arena, registers: Registers) -> None:
+    def _inject(self, task: Task, space: TracedSpace, arena: Arena, registers: Registers) -> None:
         if space.injector:
             space.parked.append(task)
             return
@@ -266,11 +270,11 @@ class CacheManager:
         space.injector = task
         task.resume()
 
-    def _wake_parked(self, space: Space) -> None:
+    def _wake_parked(self, space: TracedSpace) -> None:
         while space.parked:
             space.parked.pop().stop_again()
 
-    def _drop_log(self, task: Task, space: Space) -> None:
+    def _drop_log(self, task: Task, space: TracedSpace) -> None:
         if task.log:
             task.log.mark_gap()
             self._mode.end(task)
@@ -281,7 +285,7 @@ class CacheManager:
             space.view.return_area(task.area)
         task.log = task.area = None
 
-    def _drop_view(self, space: Space) -> None:
+    def _drop_view(self, space: TracedSpace) -> None:
         for task in space.tasks.values():
             self.take_out(task, space, None)
             self._drop_log(task, space)

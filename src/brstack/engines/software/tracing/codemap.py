@@ -26,7 +26,7 @@ _VOLATILE_BYTES = 1 << 10
 _Files = dict[Area, MappedFile | None]
 
 
-class Region(NamedTuple):
+class CodeRegion(NamedTuple):
     """Executable areas that adjoin, so that an instruction may lie across them."""
 
     areas: tuple[Area, ...]
@@ -53,7 +53,9 @@ class Listener(Protocol):
 
 
 class CodeMap:
-    """`watched` says that every change of mappings is passed to `forget` as it happens.
+    """Where one process's code lies, and which module each part belongs to.
+
+    `watched` says that every change of mappings is passed to `forget` as it happens.
 
     Otherwise `check` looks for changes, and code is trusted only where that can see them.
     """
@@ -69,7 +71,7 @@ class CodeMap:
         self._tid, self._listener = tid, listener
         self._view: CacheView | None = None
         self._announced: set[Area] = set()
-        self._regions: list[Region] = []
+        self._regions: list[CodeRegion] = []
         # The cache whose module numbers the regions have.
         self._cache: object = None
         self._private: PrivateModule | None = None
@@ -166,7 +168,7 @@ class CodeMap:
             self.forget(section.start, section.stop)
             self.sections.known.add(section)
 
-    def _has_changed(self, region: Region, has_faulted: bool) -> bool:
+    def _has_changed(self, region: CodeRegion, has_faulted: bool) -> bool:
         file = region.file
         if file and file.has_changed:
             self.trust.written_inodes.add(region.areas[0].inode)
@@ -175,7 +177,7 @@ class CodeMap:
             file and has_faulted and self.trust.is_patched(self._tid, region.areas[0], file)
         )
 
-    def _region(self, address: int) -> Region | None:
+    def _region(self, address: int) -> CodeRegion | None:
         regions = self._regions
         for index, region in enumerate(regions):
             if region.start <= address < region.end:
@@ -184,7 +186,7 @@ class CodeMap:
                 return region
         return None
 
-    def _learn(self, address: int) -> Region | None:
+    def _learn(self, address: int) -> CodeRegion | None:
         """Finds the region for an address, and while at it all that can be shared."""
         view = self.view
         # Nothing may be remapped unseen between the reading of the mappings and their binding.
@@ -227,13 +229,13 @@ class CodeMap:
                 self._forget_private(start, end)
                 self.view.forget_targets()
             module = self.view.bind_file(file.id, file.modified, area)
-            self._regions.append(Region(areas, start, end, module, file, False, witness))
+            self._regions.append(CodeRegion(areas, start, end, module, file, False, witness))
             return
         volatile = Trust.VOLATILE in trusts or not self.is_watched
         private = self._private = self._private or PrivateModule(self.view)
         private.cover(start, end)
         private.inodes.update(area.inode for area in areas if not volatile)
-        self._regions.append(Region(areas, start, end, private.module, None, volatile))
+        self._regions.append(CodeRegion(areas, start, end, private.module, None, volatile))
 
     def _can_share(self, area: Area) -> bool:
         # A trace must carry the code of a file that is gone, and a copy hides critical sections.
@@ -241,7 +243,7 @@ class CodeMap:
         has_sections = self.sections.any_starts_in(area.start, area.end)
         return self.view.can_bind and not (is_gone or has_sections)
 
-    def _drop(self, is_gone: Callable[[Region], bool]) -> bool:
+    def _drop(self, is_gone: Callable[[CodeRegion], bool]) -> bool:
         dropped = list(filter(is_gone, self._regions))
         for region in dropped:
             self._regions.remove(region)
@@ -279,7 +281,7 @@ class CodeMap:
         self._announced = set(files)
         return files | new
 
-    def _source(self, region: Region, address: int) -> Source:
+    def _source(self, region: CodeRegion, address: int) -> Source:
         before, after = (0, _VOLATILE_BYTES) if region.volatile else (BYTES_BEFORE, BYTES_AFTER)
         start, end = max(address - before, region.start), min(address + after, region.end)
         bounds = region.module, region.start, region.end

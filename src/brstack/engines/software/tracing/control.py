@@ -12,7 +12,7 @@ from contextlib import suppress
 from brstack.engines.common import libc
 from brstack.engines.software.backend import syscalls
 from brstack.engines.software.cache import layout
-from brstack.engines.software.cache.segment import Segment
+from brstack.engines.software.cache.segment import SharedSegment
 from brstack.engines.software.tracing import permission
 from brstack.engines.software.tracing.doorbell import Doorbell
 from brstack.engines.software.tracing.memory import ProcFile
@@ -26,7 +26,7 @@ _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 class Control:
     def __init__(self) -> None:
-        self.segment = Segment(layout.PAGE, is_public=True)
+        self.segment = SharedSegment(layout.PAGE, is_public=True)
         self._words = libc.view(self.segment.address, layout.PAGE).cast("I")
         self._doorbell = Doorbell(self.segment.address)
         self._askers: dict[int, Task] = {}

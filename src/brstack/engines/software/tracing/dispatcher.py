@@ -18,8 +18,8 @@ from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.cache.view import CacheView
 from brstack.engines.software.sampling.clock import Clock
 from brstack.engines.software.tracing import ptrace, rseq, syscall_restart, transfers, unsupported
-from brstack.engines.software.tracing.ptrace import Report
-from brstack.engines.software.tracing.task import NativeRun, Release, Space, Task, Wait
+from brstack.engines.software.tracing.ptrace import WaitReport
+from brstack.engines.software.tracing.task import NativeRun, Release, Task, TracedSpace, Wait
 from brstack.engines.software.tracing.tracees import Tracees
 from brstack.engines.software.tracing.unsupported import Unrecordable
 from brstack.model.branch import Branch, BranchType
@@ -46,7 +46,7 @@ class Dispatcher:
         # The threads that may have to be stopped at a set time.
         self._timed: set[Task] = set()
 
-    def on_stop(self, task: Task, space: Space, report: Report) -> None:
+    def on_stop(self, task: Task, space: TracedSpace, report: WaitReport) -> None:
         registers = Registers.of(task.tid)
         if task.birth_pc:
             state_translation.leave_at_birth(registers, task.birth_pc)
@@ -113,10 +113,10 @@ class Dispatcher:
                     task.interrupt()
         return soonest
 
-    def _is_in_cache(self, task: Task, space: Space, registers: Registers) -> bool:
+    def _is_in_cache(self, task: Task, space: TracedSpace, registers: Registers) -> bool:
         return task.inside and space.view is not None and space.view.holds(registers.pc)
 
-    def _on_call_entry(self, task: Task, space: Space, registers: Registers) -> None:
+    def _on_call_entry(self, task: Task, space: TracedSpace, registers: Registers) -> None:
         if task.wait and task.wait.number != registers.call and not task.injection:
             task.wait = None
         if task.injection or self._is_in_cache(task, space, registers):
@@ -149,7 +149,7 @@ class Dispatcher:
         else:
             task.resume()
 
-    def _on_call_exit(self, task: Task, space: Space, registers: Registers) -> None:
+    def _on_call_exit(self, task: Task, space: TracedSpace, registers: Registers) -> None:
         # Once more, for another thread may have translated the old code meanwhile.
         for changed in task.changing or ():
             space.code.forget(changed.start, changed.stop)
@@ -171,7 +171,7 @@ class Dispatcher:
     def _on_signal(
         self,
         task: Task,
-        space: Space,
+        space: TracedSpace,
         registers: Registers,
         number: int,
         departure: Departure | None,
@@ -196,7 +196,7 @@ class Dispatcher:
     def _is_programs_fault(
         self,
         task: Task,
-        space: Space,
+        space: TracedSpace,
         registers: Registers,
         departure: Departure,
         info: ptrace.SignalInfo,
@@ -214,7 +214,9 @@ class Dispatcher:
             ptrace.set_signal_info(task.tid, info)
         return True
 
-    def _restart_interrupted_call(self, task: Task, space: Space, registers: Registers) -> None:
+    def _restart_interrupted_call(
+        self, task: Task, space: TracedSpace, registers: Registers
+    ) -> None:
         """If a handler runs after all, the kernel turns this back into EINTR."""
         if not syscall_restart.was_interrupted(registers) or not registers.is_64_bit:
             return
@@ -238,13 +240,13 @@ class Dispatcher:
         return self._clock.time_of(stamp) if stamp else task.asleep_since or time.monotonic_ns()
 
     def _remainder(
-        self, task: Task, space: Space, registers: Registers
+        self, task: Task, space: TracedSpace, registers: Registers
     ) -> transfers.Remainder | None:
         scratch = task.area.thread_base + layout.VECTORS if task.area else 0
         return transfers.remainder_of(task.tid, registers, space.code.memory, scratch)
 
     def _settle(
-        self, task: Task, space: Space, registers: Registers, departure: Departure | None
+        self, task: Task, space: TracedSpace, registers: Registers, departure: Departure | None
     ) -> None:
         task.stop_wanted = False
         self._end_native_run(task, registers)
@@ -265,7 +267,7 @@ class Dispatcher:
             self._tracees.give_up(task, space, error)
             task.stop_again()
 
-    def _go_on(self, task: Task, space: Space, registers: Registers) -> None:
+    def _go_on(self, task: Task, space: TracedSpace, registers: Registers) -> None:
         remainder = self._remainder(task, space, registers)
         if task.passing:
             task.resume()
@@ -283,7 +285,7 @@ class Dispatcher:
         elif home := self._caches.prepare(task, space, registers):
             self._enter(task, space, *home, registers, remainder is not None)
 
-    def _let_go(self, task: Task, space: Space, registers: Registers) -> None:
+    def _let_go(self, task: Task, space: TracedSpace, registers: Registers) -> None:
         if task.wait and registers.restarting:
             left = max(task.wait.deadline - time.monotonic_ns(), 0)
             syscall_restart.shorten_timeout(task.tid, registers, left)
@@ -301,7 +303,7 @@ class Dispatcher:
     def _enter(
         self,
         task: Task,
-        space: Space,
+        space: TracedSpace,
         view: CacheView,
         area: ThreadArea,
         registers: Registers,
@@ -333,14 +335,14 @@ class Dispatcher:
         task.inside = True
         task.resume()
 
-    def _is_in_critical_section(self, task: Task, space: Space, registers: Registers) -> bool:
+    def _is_in_critical_section(self, task: Task, space: TracedSpace, registers: Registers) -> bool:
         """The kernel is about to abort it, and would not if the thread were moved."""
         section = rseq.armed_section(task.tid, space.code.memory)
         if section:
             space.code.add_section(section)
         return section is not None and registers.pc in section
 
-    def _run_untranslated(self, task: Task, space: Space, registers: Registers) -> None:
+    def _run_untranslated(self, task: Task, space: TracedSpace, registers: Registers) -> None:
         """The rare far branch can be stepped over. Anything else leaves a gap."""
         code = space.code.memory.read(registers.pc, machine_code.LONGEST_INSTRUCTION)
         found, instruction = machine_code.identify(code, registers.pc)
@@ -380,7 +382,7 @@ class Dispatcher:
             self._output.warn(f"parts of {task.name} ran unrecorded, because {native_run.reason}")
 
 
-def _reopen_failed_call(task: Task, space: Space, registers: Registers) -> None:
+def _reopen_failed_call(task: Task, space: TracedSpace, registers: Registers) -> None:
     """A thread may be woken for a signal that another takes. Then its call was interrupted."""
     number = state_translation.failed_call(task.area, registers) if task.area else None
     if number is not None and syscall_restart.fails_when_woken(
@@ -389,7 +391,7 @@ def _reopen_failed_call(task: Task, space: Space, registers: Registers) -> None:
         registers.call = number
 
 
-def _forks_among_threads(task: Task, space: Space, registers: Registers) -> bool:
+def _forks_among_threads(task: Task, space: TracedSpace, registers: Registers) -> bool:
     """The child's SIGCHLD would be queued for a traced parent, and could wake another thread."""
     if registers.call not in syscalls.FORKING:
         return False

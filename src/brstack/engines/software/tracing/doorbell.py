@@ -30,7 +30,10 @@ def _on_child_signal(number: cython.int) -> cython.void:
 @cython.final
 @cython.cclass
 class Doorbell:
-    """Threads cannot write to the control page, so it polls their slots, or sleeps until woken."""
+    """How threads in the cache get the supervisor's attention.
+
+    Threads cannot write to the control page, so it polls their slots, or sleeps until woken.
+    """
 
     _mailboxes: bytearray
 

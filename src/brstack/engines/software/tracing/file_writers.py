@@ -18,7 +18,10 @@ _MEMORY_FILE = re.compile(r"/(\d+)/mem$")
 
 
 class FileWriters:
-    """Opens are reported and closes are not, so a file that was once opened is looked for."""
+    """The files that recorded processes have open for writing.
+
+    Opens are reported and closes are not, so a file that was once opened is looked for.
+    """
 
     def __init__(self, processes: Callable[[], Iterable[int]]) -> None:
         """`processes` gives a thread of each."""

@@ -20,7 +20,7 @@ _MOST_DESCRIPTORS = 1 << 14
 _LEAK_CHECKER_NAMES = (b"\0libasan.", b"\0liblsan.", b"\0__lsan_", b"\0__asan_init\0")
 
 
-class Image(NamedTuple):
+class ElfFacts(NamedTuple):
     build_id: bytes = b""
     build_id_address: int | None = None
     segments: tuple[Segment, ...] = ()
@@ -44,7 +44,7 @@ class CodeFile:
         try:
             self.image = _image(version._replace(path=f"/proc/self/fd/{self.descriptor}"))
         except FormatError:
-            self.image = Image()
+            self.image = ElfFacts()
 
     def __del__(self) -> None:
         if self.descriptor >= 0:
@@ -69,7 +69,7 @@ class OwnVdso:
     def __init__(self) -> None:
         areas = [area for area in procfs.areas(os.getpid()) if area.path == VDSO]
         self._code = b"".join(libc.view(area.start, area.end - area.start) for area in areas)
-        self.image = _describe(Elf(self._code)) if areas else Image()
+        self.image = _describe(Elf(self._code)) if areas else ElfFacts()
 
     def read(self, offset: int, size: int) -> bytes:
         return self._code[offset : offset + size]
@@ -135,7 +135,7 @@ class _File(NamedTuple):
 
 
 @lru_cache(1024)
-def _image(file: _File) -> Image:
+def _image(file: _File) -> ElfFacts:
     with Elf.open(file.path) as elf:
         return _describe(elf)
 
@@ -149,9 +149,11 @@ def _links(file: _File) -> Links:
     return Links(b"\0ptrace\0" in names, any(name in names for name in _LEAK_CHECKER_NAMES))
 
 
-def _describe(elf: Elf) -> Image:
+def _describe(elf: Elf) -> ElfFacts:
     section = elf.section("__rseq_cs")
     descriptors = (
         range(section.address, section.address + section.size, 32) if section else range(0)
     )
-    return Image(elf.build_id, elf.build_id_address, elf.segments, descriptors[:_MOST_DESCRIPTORS])
+    return ElfFacts(
+        elf.build_id, elf.build_id_address, elf.segments, descriptors[:_MOST_DESCRIPTORS]
+    )

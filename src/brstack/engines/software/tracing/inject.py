@@ -5,7 +5,7 @@ import errno
 from brstack.engines.common.procfs import Area
 from brstack.engines.software.backend import Registers, machine_code
 from brstack.engines.software.cache import segment
-from brstack.engines.software.cache.arena import Call
+from brstack.engines.software.cache.arena import ArenaCall
 from brstack.engines.software.tracing import ptrace
 from brstack.engines.software.tracing.identity import Identity, shares_ipc_namespace
 from brstack.engines.software.tracing.images import VDSO, own_vdso
@@ -32,7 +32,9 @@ def find_padding(areas: list[Area], memory: Memory) -> range:
 
 
 class Injection:
-    """Begins the call; resume the thread until the call's exit, then `end` it.
+    """A system call of ours that a stopped thread is making.
+
+    Begins the call; resume the thread until the call's exit, then `end` it.
 
     The call is made from a stub that goes on to put every register back, so the thread comes to
     no harm if the supervisor dies meanwhile.
@@ -42,7 +44,7 @@ class Injection:
         self,
         tid: int,
         registers: Registers,
-        call: Call,
+        call: ArenaCall,
         memory: Memory,
         padding: int,
         identity: Identity,

@@ -33,7 +33,7 @@ class SignalInfo(ctypes.Structure):
     )
 
 
-class Report(NamedTuple):
+class WaitReport(NamedTuple):
     """A thread has stopped, or has ended with `wait_status`."""
 
     tid: int
@@ -42,7 +42,7 @@ class Report(NamedTuple):
     wait_status: int | None = None
 
 
-def next_report() -> Report | None:
+def next_report() -> WaitReport | None:
     """A signal's stop is only peeked at: were we to die now, the thread would still get it."""
     try:
         seen = os.waitid(os.P_ALL, 0, _PEEK_AT_STOP)
@@ -51,13 +51,13 @@ def next_report() -> Report | None:
     if seen is None:
         return None
     if seen.si_code == os.CLD_TRAPPED and seen.si_status < SYSCALL_TRAP:
-        return Report(seen.si_pid, seen.si_status)
+        return WaitReport(seen.si_pid, seen.si_status)
     tid, status = os.waitpid(seen.si_pid, os.WNOHANG | _ALL_THREADS)
     if not tid:
         return next_report()
     if os.WIFSTOPPED(status):
-        return Report(tid, os.WSTOPSIG(status), status >> 16)
-    return Report(tid, wait_status=status)
+        return WaitReport(tid, os.WSTOPSIG(status), status >> 16)
+    return WaitReport(tid, wait_status=status)
 
 
 def seize(tid: int) -> None:

@@ -7,7 +7,7 @@ from brstack.engines.software.cache.layout import Reason, Slot
 from brstack.engines.software.cache.view import CacheView
 from brstack.engines.software.tracing import privileges, unsupported
 from brstack.engines.software.tracing.doorbell import answer
-from brstack.engines.software.tracing.task import Release, Space, Task
+from brstack.engines.software.tracing.task import Release, Task, TracedSpace
 from brstack.engines.software.tracing.tracees import Tracees
 
 _HALF_RING = layout.RING_SIZE // 2
@@ -33,7 +33,7 @@ def serve(task: Task, tracees: Tracees) -> None:
 
 
 def _answer(
-    task: Task, space: Space, view: CacheView, area: ThreadArea, reason: int, tracees: Tracees
+    task: Task, space: TracedSpace, view: CacheView, area: ThreadArea, reason: int, tracees: Tracees
 ) -> None:
     can_go_on = reason != Reason.INTERRUPTED
     if reason == Reason.EXPIRED:
@@ -57,7 +57,9 @@ def _answer(
         answer(area.mailbox)
 
 
-def _translate(task: Task, space: Space, view: CacheView, area: ThreadArea, reason: int) -> bool:
+def _translate(
+    task: Task, space: TracedSpace, view: CacheView, area: ThreadArea, reason: int
+) -> bool:
     if not view.is_ready or space.is_moving:
         return False
     pc = area[Slot.PC]
@@ -72,7 +74,7 @@ def _translate(task: Task, space: Space, view: CacheView, area: ThreadArea, reas
     return bool(entry)
 
 
-def _is_harmless_call(task: Task, space: Space, area: ThreadArea) -> bool:
+def _is_harmless_call(task: Task, space: TracedSpace, area: ThreadArea) -> bool:
     """Most changes of mappings touch no code, and the thread need not be stopped for them."""
     number, arguments = state_translation.waiting_call(area)
     if number in syscalls.EXECUTING:

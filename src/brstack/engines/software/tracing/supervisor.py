@@ -12,7 +12,7 @@ from brstack.engines.software.tracing import ptrace, requests
 from brstack.engines.software.tracing.control import Control
 from brstack.engines.software.tracing.dispatcher import STOP_SIGNALS, Dispatcher
 from brstack.engines.software.tracing.group_witness import GroupWitness
-from brstack.engines.software.tracing.ptrace import Report
+from brstack.engines.software.tracing.ptrace import WaitReport
 from brstack.engines.software.tracing.task import Release
 from brstack.engines.software.tracing.tracees import Tracees
 
@@ -174,7 +174,7 @@ class Supervisor:
                 self._handle(report)
         self._has_more_reports = True
 
-    def _handle(self, report: Report) -> None:
+    def _handle(self, report: WaitReport) -> None:
         tracees = self._tracees
         task = tracees.tasks.get(report.tid)
         is_command = self._command is not None and report.tid == self._command.pid

@@ -34,7 +34,7 @@ class Release(Enum):
     DETACH = auto()
 
 
-class Space:
+class TracedSpace:
     """An address space. The threads of a process, and any vfork child, share one."""
 
     def __init__(
@@ -79,7 +79,7 @@ class Space:
         """False once its process has exited or run exec."""
         return self.code.memory.is_alive
 
-    def inherit(self, parent: "Space") -> None:
+    def inherit(self, parent: "TracedSpace") -> None:
         self.code.inherit(parent.code)
         if self.code.is_watched and parent.arena:
             self.arena, self.padding = parent.arena.fork(), parent.padding
@@ -170,7 +170,7 @@ class Task:
     """A thread."""
 
     # None until a command that we started has run exec.
-    space: Space | None = None
+    space: TracedSpace | None = None
     # Why it has no space, if it should have.
     failure: OSError | None = None
     area: ThreadArea | None = None
@@ -251,13 +251,13 @@ class Mode(Protocol):
 
     def remove(self, task: Task) -> None: ...
 
-    def wants(self, task: Task, space: Space) -> bool:
+    def wants(self, task: Task, space: TracedSpace) -> bool:
         """Whether a stopped thread should go on in the cache."""
 
     def begin(self, task: Task, view: CacheView, area: ThreadArea, registers: Registers) -> None:
         """Gives the task a log, if it has none, just before it enters the cache."""
 
-    def extend(self, task: Task, space: Space) -> bool:
+    def extend(self, task: Task, space: TracedSpace) -> bool:
         """The task has spent its budget. Returns whether it has been given more."""
 
     def end(self, task: Task) -> None:

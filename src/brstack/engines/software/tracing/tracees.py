@@ -13,8 +13,8 @@ from brstack.engines.software.tracing.cache_manager import CacheManager
 from brstack.engines.software.tracing.file_writers import FileId, FileWriters, writable_descriptors
 from brstack.engines.software.tracing.identity import identity_of
 from brstack.engines.software.tracing.memory import check_descriptor
-from brstack.engines.software.tracing.ptrace import Report
-from brstack.engines.software.tracing.task import Mode, Release, Space, Task
+from brstack.engines.software.tracing.ptrace import WaitReport
+from brstack.engines.software.tracing.task import Mode, Release, Task, TracedSpace
 from brstack.model.events import Comm, Exit, Fork, Lost
 
 # At the end, how long to wait for threads that cannot be woken without harm.
@@ -26,8 +26,8 @@ class Tracees:
         self.mode, self.caches, self.output = mode, caches, output
         self.tasks: dict[int, Task] = {}
         # By process. Under bursts, one stays while none of its threads is traced.
-        self.spaces: dict[int, Space] = {}
-        self.releasing: set[Space] = set()
+        self.spaces: dict[int, TracedSpace] = {}
+        self.releasing: set[TracedSpace] = set()
         # Until then, the output must stay untouched: the command may yet fail to start.
         self.has_begun = self.is_attached = self._has_command = False
         # If there are any, only these processes are recorded.
@@ -37,9 +37,9 @@ class Tracees:
             lambda: [next(iter(space.tasks), pid) for pid, space in self.spaces.items()]
         )
         # New threads that stopped before their parents did, and when.
-        self._unclaimed: dict[int, tuple[Report, float]] = {}
+        self._unclaimed: dict[int, tuple[WaitReport, float]] = {}
 
-    def adopt(self, tid: int, pid: int, space: Space | None) -> Task:
+    def adopt(self, tid: int, pid: int, space: TracedSpace | None) -> Task:
         """Takes on a thread that has been seized."""
         task = Task(tid, pid, procfs.stat(pid, tid).parent, procfs.name(tid))
         self.tasks[tid] = task
@@ -48,9 +48,9 @@ class Tracees:
             self._join(task, space)
         return task
 
-    def new_space(self, tid: int, pid: int) -> Space:
+    def new_space(self, tid: int, pid: int) -> TracedSpace:
         self.has_begun = True
-        space = Space(tid, pid, self.mode.is_continuous, self.output, self._writers)
+        space = TracedSpace(tid, pid, self.mode.is_continuous, self.output, self._writers)
         self.forget(pid)
         self.spaces[pid] = space
         if self._ending is not Release.NO:
@@ -59,7 +59,7 @@ class Tracees:
             self.release(space, Release.DETACH)
         return space
 
-    def meet(self, tid: int, pid: int) -> Space:
+    def meet(self, tid: int, pid: int) -> TracedSpace:
         """Makes the space of a process that was running before we came to it."""
         space = self.new_space(tid, pid)
         try:
@@ -77,11 +77,11 @@ class Tracees:
         if space and not space.tasks:
             self._close(space)
 
-    def _close(self, space: Space) -> None:
+    def _close(self, space: TracedSpace) -> None:
         self.caches.close(space)
         space.close()
 
-    def on_stranger(self, report: Report) -> None:
+    def on_stranger(self, report: WaitReport) -> None:
         if report.event == ptrace.STOP:
             self._unclaimed[report.tid] = report, time.monotonic()
         elif report.event == ptrace.EXEC:
@@ -90,7 +90,7 @@ class Tracees:
         else:
             ptrace.resume(report.tid, 0 if report.event else report.signal)
 
-    def on_clone(self, parent: Task, space: Space) -> Report | None:
+    def on_clone(self, parent: Task, space: TracedSpace) -> WaitReport | None:
         """Returns the child's first stop, if that has come already."""
         tid, registers = ptrace.message(parent.tid), Registers.of(parent.tid)
         registers = self.end_boot(parent, space, registers)
@@ -157,7 +157,7 @@ class Tracees:
             self.let_go_of_failed(task)
         return None
 
-    def end_boot(self, task: Task, space: Space, registers: Registers) -> Registers:
+    def end_boot(self, task: Task, space: TracedSpace, registers: Registers) -> Registers:
         if task.boot:
             registers, has_strayed = self.caches.end_boot(task, space, registers)
             if has_strayed:
@@ -169,7 +169,7 @@ class Tracees:
         self._report_unrecorded(task, unsupported.explain(task.failure))
         self.detach(task)
 
-    def on_reported_call(self, task: Task, space: Space, result: int) -> bool:
+    def on_reported_call(self, task: Task, space: TracedSpace, result: int) -> bool:
         """Takes a system call that has returned. Says whether the thread can stay in its cache."""
         assert task.area
         number, task.area[Slot.REPORTED_CALL] = task.area[Slot.REPORTED_CALL] - 1, 0
@@ -181,7 +181,7 @@ class Tracees:
                 space.is_moving |= before.cache_key != space.identity.cache_key
         return not space.is_moving
 
-    def _look_for_writers(self, tid: int, space: Space) -> None:
+    def _look_for_writers(self, tid: int, space: TracedSpace) -> None:
         """For a process whose opens have not all been seen."""
         self._writers.note_mappings(tid)
         for descriptor in writable_descriptors(tid):
@@ -192,7 +192,7 @@ class Tracees:
         for file in images.changed_files():
             self._distrust(file.id)
 
-    def _on_writable(self, tid: int, space: Space, descriptor: int) -> None:
+    def _on_writable(self, tid: int, space: TracedSpace, descriptor: int) -> None:
         target = self._writers.note(tid, descriptor)
         if isinstance(target, int):
             # The id may be one of another namespace's, which most likely means the process itself.
@@ -243,7 +243,7 @@ class Tracees:
             ptrace.detach(task.tid)
         self.remove(task)
 
-    def release(self, space: Space, how: Release) -> None:
+    def release(self, space: TracedSpace, how: Release) -> None:
         if space.release is not Release.DETACH:
             space.release = how
         self.releasing.add(space)
@@ -254,7 +254,7 @@ class Tracees:
             if task.space:
                 self.release(task.space, how)
 
-    def give_up(self, task: Task, space: Space, error: Exception) -> None:
+    def give_up(self, task: Task, space: TracedSpace, error: Exception) -> None:
         reason = unsupported.explain(error)
         if space.release is Release.NO:
             self._report_unrecorded(task, reason)
@@ -300,11 +300,11 @@ class Tracees:
                 with suppress(ProcessLookupError):
                     ptrace.detach(tid)
 
-    def _join(self, task: Task, space: Space) -> None:
+    def _join(self, task: Task, space: TracedSpace) -> None:
         task.space = space
         space.tasks[task.tid] = task
 
-    def _join_newborn(self, task: Task, space: Space, is_plain: bool) -> None:
+    def _join_newborn(self, task: Task, space: TracedSpace, is_plain: bool) -> None:
         """`is_plain` says that it can have no seccomp filter that its identity does not show."""
         space.is_newborn = is_plain and self.mode.is_continuous
         self._join(task, space)
@@ -313,7 +313,7 @@ class Tracees:
         except OSError as error:
             self.give_up(task, space, error)
 
-    def _wake_waiting(self, space: Space, regardless: bool = False) -> None:
+    def _wake_waiting(self, space: TracedSpace, regardless: bool = False) -> None:
         while space.waiting and (regardless or not space.tasks):
             caller = space.waiting.pop()
             if self.tasks.get(caller.tid) is caller:
@@ -322,7 +322,7 @@ class Tracees:
                 with suppress(ProcessLookupError):
                     ptrace.detach(caller.tid)
 
-    def _exec_untraced(self, task: Task, space: Space) -> None:
+    def _exec_untraced(self, task: Task, space: TracedSpace) -> None:
         """The kernel has just withheld the program's privileges. A second exec grants them."""
         self._report_unrecorded(task, unsupported.PRIVILEGED)
         # On to the end of this exec, which sets its result.

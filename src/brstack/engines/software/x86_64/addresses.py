@@ -8,7 +8,7 @@ cache. Otherwise the code reads the module's load address from the process's tab
 from typing import TYPE_CHECKING
 
 import cython
-from cython.cimports.brstack.engines.software.x86_64.steps import Step
+from cython.cimports.brstack.engines.software.x86_64.steps import FlowStep
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
 from cython.cimports.brstack.util.bits import bytes_start, new_bytes
 from cython.cimports.libc.stdint import int32_t, int64_t, uint8_t, uint32_t, uint64_t
@@ -79,7 +79,7 @@ class AddressWriter:
 
     def copy_relative(
         self,
-        step: cython.pointer[Step],
+        step: cython.pointer[FlowStep],
         code: cython.p_const_uchar,
         address: uint64_t,
         swapped: cython.bint,
@@ -107,7 +107,7 @@ class AddressWriter:
             self.writer.emit(_GIVE_BACK[register][swapped], place + step[0].size)
 
     def must_borrow(
-        self, step: cython.pointer[Step], code: cython.p_const_uchar, address: uint64_t
+        self, step: cython.pointer[FlowStep], code: cython.p_const_uchar, address: uint64_t
     ) -> cython.bint:
         """Whether the operand needs a register, and r10 will not do."""
         operand: uint64_t = address + step[0].size + step[0].distance
@@ -122,7 +122,7 @@ class AddressWriter:
         return first == 0xC5 or may_be_byte or step[0].size == 15
 
     def load_target(
-        self, step: cython.pointer[Step], code: cython.p_const_uchar, address: uint64_t
+        self, step: cython.pointer[FlowStep], code: cython.p_const_uchar, address: uint64_t
     ) -> None:
         """Puts an indirect branch's target in r10, which must have the program's value."""
         if step[0].uses_r11:
@@ -176,7 +176,7 @@ class AddressWriter:
 
     def put_changed(
         self,
-        step: cython.pointer[Step],
+        step: cython.pointer[FlowStep],
         code: cython.p_const_uchar,
         extension: uint32_t,
         form: uint32_t,

@@ -10,9 +10,9 @@ cdef enum:
     CALLED
 
 # What the cache holds for one place in a module. An offset of 0 means nothing yet.
-cdef struct Block:
+cdef struct TranslatedBlock:
     uint64_t place
-    Block *next_in_bucket
+    TranslatedBlock *next_in_bucket
     uint32_t[3] ways_in
     uint32_t stub
     uint32_t call_stub
@@ -33,18 +33,18 @@ cdef struct Waiting:
 cdef class BlockTable:
     cdef CodeWriter writer
     cdef object storage
-    cdef Block **buckets
+    cdef TranslatedBlock **buckets
     cdef list slabs
-    cdef Block *unused
+    cdef TranslatedBlock *unused
     cdef uint32_t unused_count
     cdef bytearray waiting
 
-    cdef Block *find(self, uint64_t place) noexcept
-    cdef Block *get(self, uint64_t place) except NULL
-    cdef uint32_t stub_of(self, Block *block) noexcept
-    cdef void link(self, uint32_t end, Block *block, uint32_t way)
-    cdef void link_waiting(self, Block *block)
-    cdef bint forget_block(self, Block *block)
-    cdef void wait(self, uint32_t end, Block *block, uint32_t way)
-    cdef uint32_t way_in(self, Block *block, uint32_t way)
-    cdef uint32_t write_way_in(self, Block *block, uint32_t way)
+    cdef TranslatedBlock *find(self, uint64_t place) noexcept
+    cdef TranslatedBlock *get(self, uint64_t place) except NULL
+    cdef uint32_t stub_of(self, TranslatedBlock *block) noexcept
+    cdef void link(self, uint32_t end, TranslatedBlock *block, uint32_t way)
+    cdef void link_waiting(self, TranslatedBlock *block)
+    cdef bint forget_block(self, TranslatedBlock *block)
+    cdef void wait(self, uint32_t end, TranslatedBlock *block, uint32_t way)
+    cdef uint32_t way_in(self, TranslatedBlock *block, uint32_t way)
+    cdef uint32_t write_way_in(self, TranslatedBlock *block, uint32_t way)

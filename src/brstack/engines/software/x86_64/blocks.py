@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # the compiler has these from blocks.pxd
         CALLED,
         CHECKED,
         UNCHECKED,
-        Block,
+        TranslatedBlock,
         Waiting,
     )
 
@@ -53,9 +53,11 @@ class BlockTable:
         self.writer = writer
         self.storage = mmap.mmap(-1, 8 * _BUCKETS, mmap.MAP_PRIVATE)
         view: WritableBytes = memoryview(self.storage)
-        self.buckets = cython.cast(cython.pointer[cython.pointer[Block]], cython.address(view[0]))
+        self.buckets = cython.cast(
+            cython.pointer[cython.pointer[TranslatedBlock]], cython.address(view[0])
+        )
         self.slabs: list[bytearray] = []
-        self.unused: cython.pointer[Block] = cython.NULL
+        self.unused: cython.pointer[TranslatedBlock] = cython.NULL
         self.unused_count = 0
         self.waiting = bytearray(cython.sizeof(Waiting))
 
@@ -68,7 +70,9 @@ class BlockTable:
         found: cython.bint = False
         index: uint64_t
         for index in range(min((end - first >> _SPAN_BITS) + 2, _BUCKETS)):
-            block: cython.pointer[Block] = self.buckets[(_bucket(first) + index) % _BUCKETS]
+            block: cython.pointer[TranslatedBlock] = self.buckets[
+                (_bucket(first) + index) % _BUCKETS
+            ]
             while block:
                 if first <= block[0].place < end:
                     found |= self.forget_block(block)
@@ -76,24 +80,24 @@ class BlockTable:
         return found
 
     def forget_at(self, place: uint64_t) -> None:
-        block: cython.pointer[Block] = self.find(place)
+        block: cython.pointer[TranslatedBlock] = self.find(place)
         if block:
             self.forget_block(block)
 
-    def find(self, place: uint64_t) -> cython.pointer[Block]:
-        block: cython.pointer[Block] = self.buckets[_bucket(place)]
+    def find(self, place: uint64_t) -> cython.pointer[TranslatedBlock]:
+        block: cython.pointer[TranslatedBlock] = self.buckets[_bucket(place)]
         while block and block[0].place != place:
             block = block[0].next_in_bucket
         return block
 
-    def get(self, place: uint64_t) -> cython.pointer[Block]:
-        block: cython.pointer[Block] = self.find(place)
+    def get(self, place: uint64_t) -> cython.pointer[TranslatedBlock]:
+        block: cython.pointer[TranslatedBlock] = self.find(place)
         if block:
             return block
         if not self.unused_count:
-            slab = bytearray(_SLAB * cython.sizeof(Block))
+            slab = bytearray(_SLAB * cython.sizeof(TranslatedBlock))
             self.slabs.append(slab)
-            self.unused = cython.cast(cython.pointer[Block], bytearray_start(slab))
+            self.unused = cython.cast(cython.pointer[TranslatedBlock], bytearray_start(slab))
             self.unused_count = _SLAB
         self.unused_count -= 1
         block = self.unused + self.unused_count
@@ -102,13 +106,13 @@ class BlockTable:
         self.buckets[_bucket(place)] = block
         return block
 
-    def stub_of(self, block: cython.pointer[Block]) -> uint32_t:
+    def stub_of(self, block: cython.pointer[TranslatedBlock]) -> uint32_t:
         """The code that asks the supervisor for the block."""
         if not block[0].stub:
             block[0].stub = self.writer.emit_stub(block[0].place, 0, _MISS)
         return block[0].stub
 
-    def link(self, end: uint32_t, block: cython.pointer[Block], way: uint32_t) -> None:
+    def link(self, end: uint32_t, block: cython.pointer[TranslatedBlock], way: uint32_t) -> None:
         """Aims a new jump or call at the block, or at its stub until there is a block."""
         if block[0].ways_in[CHECKED]:
             self.writer.point(end, self.way_in(block, way))
@@ -120,14 +124,14 @@ class BlockTable:
         self.writer.point(end, block[0].call_stub if way == CALLED else self.stub_of(block))
         self.wait(end, block, way)
 
-    def link_waiting(self, block: cython.pointer[Block]) -> None:
+    def link_waiting(self, block: cython.pointer[TranslatedBlock]) -> None:
         links = cython.cast(cython.pointer[Waiting], bytearray_start(self.waiting))
         while block[0].waiting:
             link: Waiting = links[block[0].waiting]
             self.writer.point(link.end, self.way_in(block, link.way))
             block[0].waiting = link.next
 
-    def forget_block(self, block: cython.pointer[Block]) -> cython.bint:
+    def forget_block(self, block: cython.pointer[TranslatedBlock]) -> cython.bint:
         """Its other ways in all lead to its entry, which now leads to the stub."""
         entry: uint32_t = block[0].ways_in[CHECKED]
         if not entry:
@@ -141,13 +145,13 @@ class BlockTable:
         self.wait(block[0].forwarder + _JUMP_SIZE, block, UNCHECKED)
         return True
 
-    def wait(self, end: uint32_t, block: cython.pointer[Block], way: uint32_t) -> None:
+    def wait(self, end: uint32_t, block: cython.pointer[TranslatedBlock], way: uint32_t) -> None:
         link = cython.declare(Waiting)
         link.end, link.way, link.next = end, way, block[0].waiting
         block[0].waiting = len(self.waiting) // cython.sizeof(Waiting)
         append(self.waiting, cython.address(link), cython.sizeof(Waiting))
 
-    def way_in(self, block: cython.pointer[Block], way: uint32_t) -> uint32_t:
+    def way_in(self, block: cython.pointer[TranslatedBlock], way: uint32_t) -> uint32_t:
         if way == UNCHECKED and block[0].checks_early:
             way = CHECKED
         if not block[0].ways_in[way]:
@@ -155,7 +159,7 @@ class BlockTable:
             self.writer.emit(_JUMP, block[0].place, block[0].ways_in[CHECKED])
         return block[0].ways_in[way]
 
-    def write_way_in(self, block: cython.pointer[Block], way: uint32_t) -> uint32_t:
+    def write_way_in(self, block: cython.pointer[TranslatedBlock], way: uint32_t) -> uint32_t:
         """Returns where it starts. The block's entry, or a jump to that, must follow."""
         start: uint32_t = self.writer.top
         if way == CALLED and block[0].checks_early:

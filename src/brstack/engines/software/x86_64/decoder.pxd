@@ -1,5 +1,5 @@
 from libc.stdint cimport uint8_t
 
-from brstack.engines.software.x86_64.steps cimport Step
+from brstack.engines.software.x86_64.steps cimport FlowStep
 
-cdef int decode(Step *step, const uint8_t *code) except -1
+cdef int decode(FlowStep *step, const uint8_t *code) except -1

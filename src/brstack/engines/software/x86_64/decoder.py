@@ -7,7 +7,7 @@ a block's whole translation, so each answer is kept for all instructions of the 
 
 import cython
 from cython.cimports.brstack.engines.software.x86_64 import steps
-from cython.cimports.brstack.engines.software.x86_64.steps import Step
+from cython.cimports.brstack.engines.software.x86_64.steps import FlowStep
 from cython.cimports.brstack.util import memo
 from cython.cimports.brstack.util.bits import bytes_start, new_bytes
 from cython.cimports.libc.stdint import int8_t, int32_t, uint16_t, uint32_t, uint64_t
@@ -90,9 +90,9 @@ _forms = cython.declare(memo.Memo)
 memo.clear(cython.address(_forms))
 
 
-def decode(step: cython.pointer[Step], code: cython.p_const_uchar) -> cython.int:
+def decode(step: cython.pointer[FlowStep], code: cython.p_const_uchar) -> cython.int:
     """Fills in the step, and returns its kind."""
-    memset(step, 0, cython.sizeof(Step))
+    memset(step, 0, cython.sizeof(FlowStep))
     prefix_table = cython.cast(cython.p_uchar, bytes_start(_PREFIXES))
     at: uint32_t = 0
     prefixes: uint32_t = 0
@@ -201,7 +201,7 @@ def _stolen(register: uint32_t) -> uint64_t:
 @cython.inline
 @cython.exceptval(check=False)
 def _finish_branch(
-    step: cython.pointer[Step],
+    step: cython.pointer[FlowStep],
     immediate: cython.p_const_uchar,
     opcode: uint32_t,
     prefixes: uint32_t,
@@ -223,7 +223,7 @@ def _finish_branch(
 
 
 @cython.cfunc
-def _consider_gs(step: cython.pointer[Step], code: cython.p_const_uchar) -> cython.void:
+def _consider_gs(step: cython.pointer[FlowStep], code: cython.p_const_uchar) -> cython.void:
     instruction = operands.decode(new_bytes(cython.cast(cython.p_char, code), 15))
     if step[0].kind == steps.USES_GS or operands.reads_gs(instruction):
         is_possible = step[0].kind < steps.JCC and operands.can_emulate_gs(instruction)
@@ -274,7 +274,7 @@ def _kind(instruction: Instruction) -> int:
 
 def describe(code: bytes) -> tuple[int, int, bool, bool, bool, bool] | None:
     """For tests: the size, the distance, whether it is RIP-relative, and uses of r11 and r10."""
-    step = cython.declare(Step)
+    step = cython.declare(FlowStep)
     padded: bytes = code[:15].ljust(READS_AHEAD, b"\0")
     if decode(cython.address(step), cython.cast(cython.p_uchar, padded)) == steps.UNTRANSLATABLE:
         return None

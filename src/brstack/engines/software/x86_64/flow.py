@@ -7,9 +7,13 @@ original does, and the thread that waits for it need not ask again for each bloc
 
 import cython
 from cython.cimports.brstack.engines.software.x86_64 import steps
-from cython.cimports.brstack.engines.software.x86_64.blocks import CHECKED, Block, BlockTable
+from cython.cimports.brstack.engines.software.x86_64.blocks import (
+    CHECKED,
+    BlockTable,
+    TranslatedBlock,
+)
 from cython.cimports.brstack.engines.software.x86_64.decoder import decode
-from cython.cimports.brstack.engines.software.x86_64.steps import Step
+from cython.cimports.brstack.engines.software.x86_64.steps import FlowStep
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start
 from cython.cimports.libc.stdint import int16_t, int64_t, uint16_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
@@ -18,7 +22,7 @@ from brstack.engines.software.cache.source import (
     BYTES_AFTER,
     BYTES_BEFORE,
     LONGEST_BLOCK,
-    Program,
+    ProgramCode,
     Source,
 )
 from brstack.engines.software.x86_64.decoder import READS_AHEAD
@@ -32,13 +36,16 @@ _FURTHEST = cython.declare(int64_t, 2**31 - 16)
 
 
 class FlowGraph:
-    """After `find`, `steps` holds `count` instructions in the order to write them."""
+    """Finds the instructions that can be reached from an address, to translate them together.
+
+    After `find`, `steps` holds `count` instructions in the order to write them.
+    """
 
     def __init__(self, blocks: BlockTable) -> None:
         self.blocks = blocks
-        sizes = steps.MOST_STEPS * cython.sizeof(Step), _WINDOW + _PADDING, 2 * _WINDOW + 2
+        sizes = steps.MOST_STEPS * cython.sizeof(FlowStep), _WINDOW + _PADDING, 2 * _WINDOW + 2
         self.storage = [bytearray(size) for size in (*sizes, 4 * steps.MOST_STEPS + 2)]
-        self.steps = cython.cast(cython.pointer[Step], bytearray_start(self.storage[0]))
+        self.steps = cython.cast(cython.pointer[FlowStep], bytearray_start(self.storage[0]))
         self.code = cython.cast(cython.p_uchar, bytearray_start(self.storage[1]))
         # For each offset in the code, one more than the number of the step there.
         self.step_at = cython.cast(cython.pointer[int16_t], bytearray_start(self.storage[2]))
@@ -46,7 +53,7 @@ class FlowGraph:
         self.count = self.pending_count = 0
 
     def find(
-        self, program: Program, source: Source, first_place: uint64_t, address: uint64_t
+        self, program: ProgramCode, source: Source, first_place: uint64_t, address: uint64_t
     ) -> cython.int:
         """Returns the count, which is 0 if the first instruction cannot be translated."""
         index: cython.int
@@ -65,7 +72,7 @@ class FlowGraph:
         while self.pending_count and self.count < steps.MOST_STEPS:
             self.follow(program, self.take_pending())
         for index in range(self.count):
-            step: cython.pointer[Step] = self.steps + index
+            step: cython.pointer[FlowStep] = self.steps + index
             step[0].next = self.index_at(step[0].offset + step[0].size)
             if steps.JCC <= step[0].kind <= steps.JUMP:
                 offset: int64_t = step[0].offset + step[0].size + step[0].distance
@@ -77,7 +84,7 @@ class FlowGraph:
     def index_at(self, offset: int64_t) -> cython.int:
         return self.step_at[offset] - 1 if 0 <= offset < self.size else steps.OUTSIDE
 
-    def follow(self, program: Program, offset: uint32_t) -> None:
+    def follow(self, program: ProgramCode, offset: uint32_t) -> None:
         """Decodes straight on, until the flow ends or joins code that is known."""
         label_offset: uint32_t = offset
         is_label: cython.bint = True
@@ -85,7 +92,7 @@ class FlowGraph:
         # The last instruction that sets every flag, and so leaves room for a quick check.
         setter: cython.int = steps.OUTSIDE
         while self.count < steps.MOST_STEPS and not self.step_at[offset]:
-            step: cython.pointer[Step] = self.steps + self.count
+            step: cython.pointer[FlowStep] = self.steps + self.count
             decode(step, self.code + offset)
             if not self.is_usable(program, step, offset):
                 return
@@ -114,7 +121,7 @@ class FlowGraph:
             self.steps[self.step_at[offset] - 1].is_label = True
 
     def is_usable(
-        self, program: Program, step: cython.pointer[Step], offset: uint32_t
+        self, program: ProgramCode, step: cython.pointer[FlowStep], offset: uint32_t
     ) -> cython.bint:
         end: uint64_t = self.start + offset + step[0].size
         if step[0].kind == steps.UNTRANSLATABLE or offset + step[0].size > self.size:
@@ -127,7 +134,7 @@ class FlowGraph:
                 return not program.arms_critical_section(self.start + offset, operand)
         return True
 
-    def leads_on(self, step: cython.pointer[Step], setter: cython.int) -> cython.bint:
+    def leads_on(self, step: cython.pointer[FlowStep], setter: cython.int) -> cython.bint:
         """Notes where a branch leads. Returns whether the next instruction is worth having."""
         kind: cython.int = step[0].kind
         after: uint32_t = step[0].offset + step[0].size
@@ -155,7 +162,7 @@ class FlowGraph:
         return True
 
     def is_translated(self, offset: uint32_t) -> cython.bint:
-        block: cython.pointer[Block] = self.blocks.find(self.first_place + offset)
+        block: cython.pointer[TranslatedBlock] = self.blocks.find(self.first_place + offset)
         return block != cython.NULL and block[0].ways_in[CHECKED] != 0
 
     def may_start_function(self, offset: uint32_t) -> cython.bint:

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
 from brstack.engines.software.x86_64.addresses cimport AddressWriter
-from brstack.engines.software.x86_64.blocks cimport Block, BlockTable
+from brstack.engines.software.x86_64.blocks cimport TranslatedBlock, BlockTable
 from brstack.engines.software.x86_64.flow cimport FlowGraph
 from brstack.engines.software.x86_64.writer cimport CodeWriter
 
@@ -34,6 +34,6 @@ cdef class Linker:
     cdef void begin(self, object source)
     cdef void add(self, uint32_t end, uint64_t address, uint32_t way) noexcept
     cdef void jump(self, uint64_t target, uint32_t way)
-    cdef void write_pad(self, Block *block)
+    cdef void write_pad(self, TranslatedBlock *block)
     cdef void link(self)
     cdef void publish(self, FlowGraph flow, int count)

@@ -13,8 +13,8 @@ from cython.cimports.brstack.engines.software.x86_64.addresses import R10, RCX, 
 from cython.cimports.brstack.engines.software.x86_64.blocks import (
     CALLED,
     CHECKED,
-    Block,
     BlockTable,
+    TranslatedBlock,
 )
 from cython.cimports.brstack.engines.software.x86_64.flow import FlowGraph
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
@@ -70,7 +70,7 @@ class Linker:
     def jump(self, target: uint64_t, way: uint32_t) -> None:
         self.add(self.writer.emit_patchable(_JUMP, target - self.addresses.origin), target, way)
 
-    def write_pad(self, block: cython.pointer[Block]) -> None:
+    def write_pad(self, block: cython.pointer[TranslatedBlock]) -> None:
         """Writes what a lookup leads to. The block's entry, or a jump to it, must follow."""
         place: uint64_t = block[0].place
         address: uint64_t = place + self.addresses.origin

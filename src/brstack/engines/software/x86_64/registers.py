@@ -20,7 +20,10 @@ _SIGNED = ("result", "call")
 
 
 class Registers(ctypes.Structure):
-    """`call` is the number of the system call that the thread is in, or negative outside one."""
+    """A stopped thread's general registers.
+
+    `call` is the number of the system call that the thread is in, or negative outside one.
+    """
 
     _fields_ = tuple(
         (name, ctypes.c_int64 if name in _SIGNED else ctypes.c_uint64) for name in _NAMES

@@ -22,7 +22,7 @@ cdef enum:
     SYSCALL
     UNTRANSLATABLE
 
-cdef struct Step:
+cdef struct FlowStep:
     # From the instruction's end to its direct target or its RIP-relative operand; or what it pops.
     int32_t distance
     # perf's flag word for a branch.

@@ -12,8 +12,8 @@ from cython.cimports.brstack.engines.software.x86_64.blocks import (
     CALLED,
     CHECKED,
     UNCHECKED,
-    Block,
     BlockTable,
+    TranslatedBlock,
 )
 from cython.cimports.brstack.engines.software.x86_64.flow import FlowGraph
 from cython.cimports.brstack.engines.software.x86_64.linker import (
@@ -23,7 +23,7 @@ from cython.cimports.brstack.engines.software.x86_64.linker import (
     Link,
     Linker,
 )
-from cython.cimports.brstack.engines.software.x86_64.steps import Step
+from cython.cimports.brstack.engines.software.x86_64.steps import FlowStep
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
 from cython.cimports.brstack.stream.log_cursor import Site
 from cython.cimports.brstack.util.arrays import append
@@ -33,7 +33,7 @@ from cython.cimports.libc.string import memcpy
 
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Reason
-from brstack.engines.software.cache.source import Program, Source
+from brstack.engines.software.cache.source import ProgramCode, Source
 from brstack.engines.software.x86_64 import operands, service, templates
 from brstack.engines.software.x86_64.state import saved_slot
 from brstack.engines.software.x86_64.writer import standard_stamp
@@ -92,7 +92,10 @@ ROOM_NEEDED = 768 * steps.MOST_STEPS
 @cython.final
 @cython.cclass
 class Translator:
-    """Give its writer a window with `use`, and then call `write_routines`."""
+    """Copies a program's code into the cache, with a log entry for each taken branch.
+
+    Give its writer a window with `use`, and then call `write_routines`.
+    """
 
     writer = cython.declare(CodeWriter, visibility="readonly")
     blocks = cython.declare(BlockTable, visibility="readonly")
@@ -108,7 +111,7 @@ class Translator:
     is_private: cython.bint
     is_watched: cython.bint
     # The block being written.
-    block: cython.pointer[Block]
+    block: cython.pointer[TranslatedBlock]
     swapped: cython.bint
     has_r10: cython.bint
     unchecked: uint32_t
@@ -135,13 +138,18 @@ class Translator:
 
     def entry_of(self, place: uint64_t, indirect: cython.bint) -> int:
         """What `translate` would return if it has nothing to do, and otherwise 0."""
-        block: cython.pointer[Block] = self.blocks.find(place)
+        block: cython.pointer[TranslatedBlock] = self.blocks.find(place)
         if not block or (indirect and not block[0].has_pad):
             return 0
         return block[0].ways_in[CHECKED]
 
     def translate(
-        self, program: Program, source: Source, base: int, address: uint64_t, indirect: cython.bint
+        self,
+        program: ProgramCode,
+        source: Source,
+        base: int,
+        address: uint64_t,
+        indirect: cython.bint,
     ) -> int:
         """Returns the offset of the block's entry, or 0 if its first instruction is not for us.
 
@@ -153,7 +161,7 @@ class Translator:
         self.addresses.use(module, base)
         self.origin = self.addresses.origin
         start: uint64_t = source.start
-        block: cython.pointer[Block] = self.blocks.get(address - self.origin)
+        block: cython.pointer[TranslatedBlock] = self.blocks.get(address - self.origin)
         count: cython.int = 0
         if not block[0].ways_in[CHECKED]:
             count = self.flow.find(program, source, start - self.origin, address)
@@ -193,7 +201,7 @@ class Translator:
         self.swapped, self.unchecked = False, (_BEFORE_RETURN + 1) * self.flow.checks_early
         index: cython.int
         for index in range(count):
-            step: cython.pointer[Step] = self.flow.steps + index
+            step: cython.pointer[FlowStep] = self.flow.steps + index
             address: uint64_t = self.flow.start + step[0].offset
             is_followed: cython.bint = step[0].next == index + 1
             if step[0].is_label:
@@ -251,25 +259,25 @@ class Translator:
     @cython.exceptval(check=False)
     def _can_defer_note(self, index: cython.int) -> cython.bint:
         """Whether a conditional jump is the first to a later label that nothing falls into."""
-        step: cython.pointer[Step] = self.flow.steps
+        step: cython.pointer[FlowStep] = self.flow.steps
         offset: int64_t = step[index].offset + step[index].size + step[index].distance
         target: cython.int = self.flow.index_at(offset)
         if target <= index or step[target].deferred or self.unchecked >= _MOST_UNCHECKED:
             return False
-        before: cython.pointer[Step] = step + (target - 1)
+        before: cython.pointer[FlowStep] = step + (target - 1)
         is_call: cython.bint = before[0].kind in (steps.CALL, steps.INDIRECT_CALL)
         return before[0].next != target or not (before[0].kind <= steps.JCC or is_call)
 
     @cython.cfunc
     def _write_deferred_note(self, link: cython.pointer[Link]) -> cython.void:
         """A thread that stops at it takes the jump again."""
-        jump: cython.pointer[Step] = self.flow.steps + link[0].address
+        jump: cython.pointer[FlowStep] = self.flow.steps + link[0].address
         self.writer.point(link[0].end, self.writer.top)
         self._note(jump, self.flow.start + jump[0].offset)
 
     @cython.cfunc
     def _write_comparison(self, index: cython.int, address: uint64_t) -> cython.void:
-        step: cython.pointer[Step] = self.flow.steps
+        step: cython.pointer[FlowStep] = self.flow.steps
         code: cython.p_uchar = self.flow.code + step[index].offset
         size: uint32_t = step[index].size
         while step[index].next == index + 1 and not step[index + 1].is_label:
@@ -292,7 +300,7 @@ class Translator:
         self.writer.emit(_END_COMPARE, place)
 
     @cython.cfunc
-    def _write_instruction(self, step: cython.pointer[Step], address: uint64_t) -> cython.void:
+    def _write_instruction(self, step: cython.pointer[FlowStep], address: uint64_t) -> cython.void:
         code: cython.p_uchar = self.flow.code + step[0].offset
         place: uint64_t = address - self.origin
         if step[0].kind == steps.USES_GS:
@@ -325,7 +333,7 @@ class Translator:
 
     @cython.cfunc
     def _write_jcc(self, index: cython.int, address: uint64_t) -> cython.void:
-        step: cython.pointer[Step] = self.flow.steps + index
+        step: cython.pointer[FlowStep] = self.flow.steps + index
         target: uint64_t = address + step[0].size + step[0].distance
         self.writer.copy(_COPY, address - self.origin, self.flow.code, 0)
         self.writer.align(6)
@@ -342,7 +350,7 @@ class Translator:
 
     @cython.cfunc
     def _write_ending(self, index: cython.int, address: uint64_t) -> cython.void:
-        step: cython.pointer[Step] = self.flow.steps + index
+        step: cython.pointer[FlowStep] = self.flow.steps + index
         code: cython.p_uchar = self.flow.code + step[0].offset
         place: uint64_t = address - self.origin
         after: uint64_t = address + step[0].size
@@ -440,7 +448,7 @@ class Translator:
         """A jump to a label that is yet to be written can pass on its count instead of a check."""
         target: cython.int = self.flow.index_at(address - self.flow.start)
         if target > index and self.unchecked < _MOST_UNCHECKED:
-            label: cython.pointer[Step] = self.flow.steps + target
+            label: cython.pointer[FlowStep] = self.flow.steps + target
             label[0].unchecked = max(label[0].unchecked, self.unchecked + 1)
             return CHECKED
         return UNCHECKED if self.unchecked else CHECKED
@@ -452,7 +460,7 @@ class Translator:
             self.swapped = swapped
 
     @cython.cfunc
-    def _note(self, branch: cython.pointer[Step], address: uint64_t) -> cython.void:
+    def _note(self, branch: cython.pointer[FlowStep], address: uint64_t) -> cython.void:
         self._swap(False, address)
         place: uint64_t = self.flow.start + branch[0].offset - self.origin
         site: uint32_t = self._site(place, branch[0].size + branch[0].distance, branch[0].flags)
@@ -480,8 +488,8 @@ class Translator:
         return self.writer.emit_stub(place, resume, reason) + _STUB_COMMITTED
 
     @cython.cfunc
-    def _keep_code(self, program: Program, count: cython.int) -> cython.void:
-        step: cython.pointer[Step] = self.flow.steps
+    def _keep_code(self, program: ProgramCode, count: cython.int) -> cython.void:
+        step: cython.pointer[FlowStep] = self.flow.steps
         first: cython.int = 0
         index: cython.int
         for index in range(count):

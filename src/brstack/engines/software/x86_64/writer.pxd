@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport int16_t, uint8_t, uint32_t, uint64_t
 
 # Where a template lies, and the program's place there.
-cdef struct Piece:
+cdef struct CodePiece:
     uint64_t place
     uint32_t offset
     uint32_t stamp
@@ -14,7 +14,7 @@ cdef struct PieceStep:
     uint8_t offset
     uint8_t stamp
 
-cdef struct Hole:
+cdef struct PackedHole:
     uint32_t position
     uint32_t size
     uint32_t argument
@@ -37,7 +37,7 @@ cdef class CodeWriter:
     cdef list stub_areas
     cdef bytearray pieces
     cdef bytearray steps
-    cdef Piece last
+    cdef CodePiece last
     cdef uint32_t last_whole
 
     cpdef Stamp register(self, object template)

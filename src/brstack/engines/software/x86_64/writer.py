@@ -13,7 +13,11 @@ from brstack.engines.software.x86_64.assembler import Template
 from brstack.engines.software.x86_64.state import Pc, State
 
 if TYPE_CHECKING:  # the compiler has it from writer.pxd
-    from cython.cimports.brstack.engines.software.x86_64.writer import Hole, Piece, PieceStep
+    from cython.cimports.brstack.engines.software.x86_64.writer import (
+        CodePiece,
+        PackedHole,
+        PieceStep,
+    )
 
 _STANDARD = templates.standard()
 _SERVICE = cython.declare(uint32_t, _STANDARD["routines"].labels["service"])
@@ -44,7 +48,10 @@ _STUB = cython.declare(Stamp, standard_stamp("stub"))
 
 
 class CodeWriter:
-    """Blocks grow up to `top`, and stubs down to `bottom`. The caller keeps the two apart."""
+    """Writes machine code into the cache.
+
+    Blocks grow up to `top`, and stubs down to `bottom`. The caller keeps the two apart.
+    """
 
     def __init__(self) -> None:
         self.window = cython.NULL
@@ -52,7 +59,7 @@ class CodeWriter:
         self.templates = list(_STANDARD.values())
         self.stub_areas: list[range] = []
         self.pieces, self.steps = bytearray(), bytearray()
-        first = cython.declare(Piece)
+        first = cython.declare(CodePiece)
         first.place = first.offset = first.stamp = first.steps_before = 0
         self.last = first
 
@@ -83,9 +90,9 @@ class CodeWriter:
                 within: uint32_t = (offset - area.start) % _STUB_SIZE
                 memcpy(cython.address(place), self.window + (offset - within + _STUB_DATA), 8)
                 return _STANDARD["stub"].state_at(within), place
-        pieces = cython.cast(cython.pointer[Piece], cython.cast(cython.p_char, self.pieces))
+        pieces = cython.cast(cython.pointer[CodePiece], cython.cast(cython.p_char, self.pieces))
         steps = cython.cast(cython.pointer[PieceStep], cython.cast(cython.p_char, self.steps))
-        count: uint32_t = len(self.pieces) // cython.sizeof(Piece)
+        count: uint32_t = len(self.pieces) // cython.sizeof(CodePiece)
         low: uint32_t = 0
         high: uint32_t = count
         while high - low > 1:
@@ -94,7 +101,7 @@ class CodeWriter:
                 low = middle
             else:
                 high = middle
-        piece: Piece = pieces[low]
+        piece: CodePiece = pieces[low]
         end: uint32_t = pieces[high].steps_before if high < count else self.last.steps_before
         index: uint32_t
         for index in range(piece.steps_before, end):
@@ -110,10 +117,10 @@ class CodeWriter:
         self, stamp: Stamp, offset: uint32_t, a: uint64_t, b: uint64_t, c: uint64_t, d: uint64_t
     ) -> None:
         memcpy(self.window + offset, cython.cast(cython.p_char, stamp.code), stamp.size)
-        holes = cython.cast(cython.pointer[Hole], cython.cast(cython.p_char, stamp.holes))
+        holes = cython.cast(cython.pointer[PackedHole], cython.cast(cython.p_char, stamp.holes))
         index: uint32_t
         for index in range(stamp.hole_count):
-            hole: Hole = holes[index]
+            hole: PackedHole = holes[index]
             value: uint64_t = a if hole.argument == 0 else b if hole.argument == 1 else c
             if hole.argument == 3:
                 value = d
@@ -141,7 +148,7 @@ class CodeWriter:
             self.last.steps_before += 1
         else:
             self.last_whole = self.last.steps_before
-            append(self.pieces, cython.address(self.last), cython.sizeof(Piece))
+            append(self.pieces, cython.address(self.last), cython.sizeof(CodePiece))
 
     def emit(
         self,

@@ -6,9 +6,9 @@ CHECKED: int
 UNCHECKED: int
 CALLED: int
 
-class Block:
+class TranslatedBlock:
     place: int
-    next_in_bucket: cython.pointer[Block]
+    next_in_bucket: cython.pointer[TranslatedBlock]
     ways_in: cython.pointer[int]
     stub: int
     call_stub: int

@@ -14,7 +14,7 @@ RETURN_AND_POP: int
 SYSCALL: int
 UNTRANSLATABLE: int
 
-class Step:
+class FlowStep:
     distance: int
     flags: int
     size: int

@@ -1,13 +1,13 @@
 from brstack.engines.software.x86_64.writer import CodeWriter as CodeWriter
 from brstack.engines.software.x86_64.writer import Stamp as Stamp
 
-class Hole:
+class PackedHole:
     position: int
     size: int
     argument: int
     relative_to: int
 
-class Piece:
+class CodePiece:
     place: int
     offset: int
     stamp: int
