@@ -318,7 +318,65 @@ def symbol_lists(random: Random, seeds: Path) -> Case:
     return Case({"input": text, name: listing}, f"{command} -i input {option}")
 
 
+def _jitdump(random: Random, order: str) -> bytes:
+    records = []
+    for index, at in enumerate(range(0x1000, 0x1400, 0x40)):
+        code = b"\x90\x90\xeb\x00" * 12
+        load = struct.pack(f"{order}8x4Q", at, at, len(code), index) + random.choice(_MANGLED)
+        move = struct.pack(f"{order}8x5Q", at, at - 0x40, at, len(code), index and index - 1)
+        records.append(random.choice(((0, load + b"\0" + code),) * 4 + ((1, move), (2, code))))
+    records = mutated_list(random, records, lambda each: (each[0], mutated(random, each[1])))
+    whole = struct.pack(f"{order}3I28x", 0x4A695444, 1, 40) + b"".join(
+        struct.pack(f"{order}IIQ", kind, 16 + len(body), 1) + body for kind, body in records
+    )
+    return mutated(random, whole) if random.random() < 0.3 else whole
+
+
+def jitdump(random: Random, seeds: Path) -> Case:
+    """A runtime's own file, or the copy and the checksums in a recording."""
+    dump = _jitdump(random, random.choice("<>"))
+    if random.random() < 0.5:
+        marker = (
+            f"PERF_RECORD_MMAP 1/1: [0x9000(0x1000) @ 0]: x {seeds.with_name('case')}/jit-1.dump"
+        )
+        text = _stacks(random, f"1/1: [0x1000(0x1000) @ 0]: x //anon\n{marker}", 0x1000, 0x400)
+        return Case({"input": text, "jit-1.dump": dump}, commands.for_samples(random))
+    task = struct.pack("<iiQ", 1, 1, 1)
+    where = task[:8] + struct.pack("<3Q24x2I", 0x1000, 0x1000, 0, 5, 2)
+    stack = [word for at in range(0x13C2, 0x1000, -0x20) for word in (at, at + 2, 0)]
+    items = [
+        _items(seeds / "program.data")[0],
+        Item(Record.MMAP2, where + b"//anon\0\0" + task),
+        Item(
+            Record.SAMPLE,
+            struct.pack(f"<{5 + len(stack)}Q", 0x1000, 1, 2, 1, len(stack) // 3, *stack),
+        ),
+    ]
+    if random.random() < 0.2:
+        body = b"brs-sum1" + struct.pack("<3Qi20s", 1, 1, 0x1000, 1, b"sum")
+        items[1:2] = (
+            Item(Record.EVENT_UPDATE, mutated(random, body)),
+            Item(Record.MMAP2, where + b"/bin/sh\0" + task),
+        )
+    saved = struct.pack("<IQ", 1, len(dump)) + dump
+    frame = zstandard.compress(mutated(random, saved) if random.random() < 0.2 else saved)
+    ending = frame + struct.pack("<Q8s", len(frame), b"brs-jit1")
+    ending = mutated(random, ending) if random.random() < 0.2 else ending
+    data = perf_records.joined(random, items, "<") + ending
+    return Case({"input": _saved(random, data)}, commands.for_samples(random))
+
+
 TARGETS: dict[str, Callable[[Random, Path], Case]] = {
     target.__name__.replace("_", "-"): target
-    for target in (perf_data, perf_text, intel_pt, bundle, trace, profile, elf, symbol_lists)
+    for target in (
+        perf_data,
+        perf_text,
+        intel_pt,
+        bundle,
+        trace,
+        profile,
+        elf,
+        symbol_lists,
+        jitdump,
+    )
 }

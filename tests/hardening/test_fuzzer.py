@@ -26,7 +26,7 @@ def options(tmp_path_factory):
 
 def test_every_target_runs_clean(options):
     lines = run(sys.executable, FUZZER, *options, "--cases", 100).stdout.splitlines()
-    assert len(lines) == 8
+    assert len(lines) == 9
     assert all(int(line.split()[5]) > 20 for line in lines), "too few cases got through"
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import struct
 import subprocess
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from brstack.engines.common import procfs
 from brstack.engines.common.process_files import mapped_file
 from brstack.engines.common.request import Request
 from brstack.keeping.keeper import Keeper
+from brstack.model.events import Mapping
 from brstack.symbols import build_id_cache
 
 pytestmark = needs_x86_64
@@ -205,12 +207,14 @@ def test_a_cache_that_cannot_be_written_costs_only_a_note(tmp_path, cache):
     assert ("did not take" in done.stderr, hottest(tmp_path)) == (True, ("hot", ""))
 
 
-def test_a_program_that_only_its_container_has(tmp_path, unshare):
+@pytest.mark.parametrize("options", [("record", "-c", "10007"), ("trace", "--function", "hot")])
+def test_a_program_that_only_its_container_has(tmp_path, unshare, options):
     looping(tmp_path)
     (tmp_path / "app").mkdir()
     script = "mount -t tmpfs none app && mv program app && exec app/program on"
     with running(*unshare, "sh", "-c", script, cwd=tmp_path) as process:
-        record("-p", process.pid, "-c", "10007", "--duration", "0.2", "-o", tmp_path / "out")
+        attach = "-p", process.pid, "--duration", "0.2", "-o", tmp_path / "out"
+        command(*options, "--engine", "software", *attach)
     assert hottest(tmp_path) == ("hot", "")
 
 
@@ -298,10 +302,26 @@ def test_damage_costs_only_names(tmp_path, runtime):
     assert (name[:2], "damaged at offset 40" in complaint) == ("0x", True)
 
 
+def test_jitdump_moves_code_and_reuses_addresses(tmp_path):
+    def load(start, name, index):
+        return struct.pack(">IIQ8x4Q", 0, 66, 1, start, start, 8, index) + name + bytes(9)
+
+    move = struct.pack(">IIQ8x5Q", 1, 64, 2, 0x1020, 0x1000, 0x1020, 8, 1)
+    header = struct.pack(">3I28x", 0x4A695444, 1, 40)
+    dump = tmp_path / "jit-1.dump"
+    dump.write_bytes(header + load(0x1000, b"f", 1) + move + load(0x1000, b"g", 2) + move[:30])
+    memory = Mapping(1, 1, 1, 0x1000, 0x1000, 0, "//anon")
+    marker = Mapping(1, 1, 1, 0x9000, 0x1000, 0, str(dump))
+    path = write_recording(tmp_path / "out", memory, marker, stack((0x1004, 0x1020)))
+    done = command("script", "-i", path, "-F", "brstacksym")
+    assert done.stdout.startswith("g+0x4/f+0x0/")
+    assert "1 functions of /tmp/perf-1.map were replaced" in done.stderr
+
+
 def test_later_lines_of_a_map_cover_earlier_ones(tmp_path):
     (tmp_path / "tmp").mkdir()
     (tmp_path / "tmp/perf-1.map").write_text("1010 10 old\nnonsense\n1000 40 new\n1020 8 newest\n")
-    memory = brstack.model.events.Mapping(1, 1, 1, 0x1000, 0x1000, 0, "//anon")
+    memory = Mapping(1, 1, 1, 0x1000, 0x1000, 0, "//anon")
     path = write_recording(tmp_path / "out", memory, stack((0x1010, 0x1020)))
     done = command("script", "-i", path, "-F", "brstacksym", "--symfs", tmp_path)
     assert done.stdout.startswith("new+0x10/newest+0x0/")

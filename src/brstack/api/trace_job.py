@@ -12,7 +12,7 @@ from brstack.keeping.keeper import Keeper
 from brstack.keeping.sink import KeepingSink
 from brstack.model.description import Description
 from brstack.model.errors import UsageError, warn
-from brstack.model.events import Event
+from brstack.model.events import Event, Mapping
 from brstack.stream.logged import LoggedRuns, expanded
 
 _LEAST_KEPT = 1024
@@ -46,8 +46,11 @@ class TraceResult(NamedTuple):
 class _Inside:
     """A sink that passes on only what runs inside one function."""
 
-    def __init__(self, function: str, description: Description, sink: Sink) -> None:
+    def __init__(
+        self, function: str, request: Request, description: Description, sink: Sink
+    ) -> None:
         from brstack.execution.inside import InsideFunction
+        from brstack.keeping.own_view import OwnView
         from brstack.symbols.blocks import ProcessImages
         from brstack.symbols.options import DEFAULT_OPTIONS
         from brstack.symbols.spaces import AddressSpaces
@@ -55,10 +58,12 @@ class _Inside:
         spaces = AddressSpaces({}, DEFAULT_OPTIONS, description.os_release)
         self.filter = InsideFunction(function, ProcessImages(spaces, description.arch))
         self._sink, self.background = sink, sink.background
+        self._view = None if request.kernel else OwnView(not request.pids)
 
     def write(self, event: Event) -> None:
-        for kept in self.filter.apply(event):
-            self._sink.write(kept)
+        seen = self._view.reachable(event) if self._view and isinstance(event, Mapping) else event
+        for kept in self.filter.apply(seen):
+            self._sink.write(event if kept is seen else kept)
 
     def write_logged(self, runs: LoggedRuns) -> None:
         self.write(expanded(runs))
@@ -75,7 +80,7 @@ def run_trace(job: TraceJob, notify: Notify) -> TraceResult:
     description = describe(engine, request, job.command_line)
     keeper = Keeper(request, True, job.cache, notify)
     writer = TraceWriter(job.output, description, last, keeper.saved_names)
-    inside = _Inside(job.function, description, writer) if job.function else None
+    inside = _Inside(job.function, request, description, writer) if job.function else None
     sink = KeepingSink(keeper, inside or writer)
     status = fill(writer, job.output, lambda: engine.trace(request, sink, notify))
     keeper.finish()

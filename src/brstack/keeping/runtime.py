@@ -1,7 +1,7 @@
 """Collects the names that one process's runtime writes for its generated code."""
 
 import os
-import stat
+import time
 from bisect import bisect_left
 from contextlib import suppress
 
@@ -25,7 +25,7 @@ class Runtime:
     def __init__(self, pid: int, pages: set[int] | None, may_look_here: bool) -> None:
         self.pid, self.pages = pid, pages
         self._may_look_here = may_look_here
-        self._own_pid = pid
+        self._own_pid, self._began = pid, time.monotonic_ns()
         self._tmp: Held | None = None
         self._dump: tuple[Held, str] | None = None
         if not self.look() and may_look_here:
@@ -63,14 +63,15 @@ class Runtime:
         with suppress(OSError, FormatError):
             if self._tmp and self.pages != set():
                 found = Held(beneath(self._tmp.path, os.path.basename(name)))
-                if stat.S_ISREG(os.stat(found.path).st_mode):
-                    with open_regular(found.path) as file:
-                        functions += generated.read_perf_map(file, name)
+                with open_regular(found.path) as file:
+                    functions += generated.read_perf_map(file, name)
         with suppress(OSError, FormatError):
             if self._dump and self.pages != set():
                 with open_regular(self._dump[0].path) as file:
                     functions += generated.read_jitdump(file, self._dump[1])
-        functions = generated.standing(functions)
+        # What was replaced before recording began has no samples. A reader warns of the rest.
+        earlier = generated.standing(each for each in functions if each.time < self._began)
+        functions = earlier + [each for each in functions if each.time >= self._began]
         if self.pages is not None:
             pages = sorted(self.pages)
             functions = [each for each in functions if _has_any(each, pages)]

@@ -22,12 +22,13 @@ _LARGEST_RECORD = 1 << 26
 
 
 class Function(NamedTuple):
-    """Some generated code. Only jitdump gives its bytes."""
+    """Some generated code. Only jitdump gives its bytes, and when it was loaded."""
 
     start: int
     size: int
     name: bytes
     code: bytes = b""
+    time: int = 0
 
 
 def perf_map_path(pid: int) -> str:
@@ -61,7 +62,7 @@ def read_jitdump(file: BinaryIO, name: str) -> Iterator[Function]:
     loaded: dict[int, Function] = {}
     try:
         while file.seek(at) and len(prefix := file.read(16)) == 16:
-            kind, size = struct.unpack_from(f"{order}II", prefix)
+            kind, size, time = struct.unpack(f"{order}IIQ", prefix)
             if not 16 <= size <= _LARGEST_RECORD:
                 raise struct.error
             body = file.read(size - 16) if kind in (_LOAD, _MOVE) else None
@@ -72,12 +73,12 @@ def read_jitdump(file: BinaryIO, name: str) -> Iterator[Function]:
                 symbol, _, rest = body[40:].partition(b"\0")
                 # Any padding lies between the name and the code, as perf reads it.
                 code = rest[len(rest) - length :] if length <= len(rest) else b""
-                loaded[index] = Function(start, length, symbol, code)
+                loaded[index] = Function(start, length, symbol, code, time)
                 yield loaded[index]
             elif body is not None:
                 start, _, index = struct.unpack_from(f"{order}24x3Q", body)
                 if index in loaded:
-                    yield loaded[index]._replace(start=start)
+                    yield loaded[index]._replace(start=start, time=time)
             at += size
     except struct.error:
         warn(f"{name} is damaged at offset {at}, so later generated code has no names")
@@ -86,16 +87,18 @@ def read_jitdump(file: BinaryIO, name: str) -> Iterator[Function]:
 def as_jitdump(functions: Iterable[Function]) -> bytes:
     """What `read_jitdump` reads. A function whose bytes are not known has none after its name."""
     parts = [struct.pack("<3I28x", _MAGIC, 1, _HEADER_SIZE)]
-    for index, (start, size, name, code) in enumerate(functions):
+    for index, (start, size, name, code, time) in enumerate(functions):
         body = struct.pack("<8x4Q", start, start, size, index)
         body += name.partition(b"\0")[0] + b"\0" + code
-        parts += struct.pack("<II8x", _LOAD, 16 + len(body)), body
+        parts += struct.pack("<IIQ", _LOAD, 16 + len(body), time), body
     return b"".join(parts)
 
 
 def standing(functions: Iterable[Function]) -> list[Function]:
     """Runtimes reuse memory. These are the functions that no later one covers, by address."""
-    by_start = {each.start: (-age, each) for age, each in enumerate(functions) if each.size}
+    by_start = {
+        each.start: (-age, each) for age, each in enumerate(functions) if each.size and each.name
+    }
     kept: list[Function] = []
     around: list[tuple[int, int]] = []
     for start, (rank, function) in sorted(by_start.items()):

@@ -8,7 +8,7 @@ from io import BytesIO
 from operator import attrgetter
 from typing import BinaryIO
 
-from brstack.model.errors import FormatError
+from brstack.model.errors import FormatError, warn
 from brstack.symbols.elf import open_regular
 from brstack.symbols.generated import Function, read_jitdump, read_perf_map, standing
 from brstack.symbols.image import Image
@@ -22,10 +22,19 @@ class JitImage(Image):
     @cached_property
     def _functions(self) -> list[Function]:
         if saved := self.embedded.generated.get(self.path):
-            return standing(read_jitdump(BytesIO(saved), f"the recording's copy of {self.path}"))
-        dump = self.embedded.jitdump_paths.get(self.path)
-        dumped = self._read(dump, read_jitdump) if dump else []
-        return standing(self._read(self.path, read_perf_map) + dumped)
+            loaded = list(read_jitdump(BytesIO(saved), f"the recording's copy of {self.path}"))
+        else:
+            dump = self.embedded.jitdump_paths.get(self.path)
+            loaded = self._read(self.path, read_perf_map)
+            loaded += self._read(dump, read_jitdump) if dump else []
+        functions = standing(loaded)
+        replaced = {each[:3] for each in loaded if each.time} - {each[:3] for each in functions}
+        if replaced:
+            warn(
+                f"{len(replaced):,} functions of {self.path} were replaced by others at the same "
+                "addresses, and count as those: `perf inject --jit` keeps them apart"
+            )
+        return functions
 
     @cached_property
     def symbols(self) -> SymbolTable:
