@@ -1,6 +1,6 @@
 /* A QEMU plug-in that passes the executed blocks to brstack through shared memory.
  *
- * It decodes no instructions. log.py describes the memory from the reader's side.
+ * The reader finds the branches. log.py describes the memory from the reader's side.
  * Distributions ship no header for the plug-in interface, so the part in use is declared here.
  */
 #define _GNU_SOURCE
@@ -116,6 +116,7 @@ static struct {
 
 static u64 plugin_id;
 static int version;
+static const char *target_name;
 static bool is_system, is_big_endian;
 static pthread_key_t ring_owner;
 /* Always full, so that a thread's first block takes the slow path. */
@@ -343,6 +344,37 @@ static void executed(unsigned cpu, void *data)
 static void began_instruction(unsigned cpu, void *offset)
 {
     self.ring->progress = (u64)offset;
+}
+
+/* That call is slow, so it is left out for the most common arithmetic on registers. */
+
+static bool is_x86_arithmetic(const uint8_t *code)
+{
+    code += (code[0] & 0xf0) == 0x40; /* REX */
+    int opcode = code[0] == 0x0f ? 0x100 | *++code : code[0];
+    switch (opcode) {
+    case 0x8d: case 0xb0 ... 0xbf:
+        return true;
+    case 0x00 ... 0x3f:
+        return (opcode & 6) == 4 || (!(opcode & 4) && code[1] >= 0xc0);
+    case 0x63: case 0x69: case 0x6b: case 0x80 ... 0x8b: case 0xc0: case 0xc1: case 0xd0 ... 0xd3:
+    case 0x140 ... 0x14f: case 0x190 ... 0x19f: case 0x1af: case 0x1b6: case 0x1b7:
+        return code[1] >= 0xc0;
+    }
+    return false;
+}
+
+/* An instruction that is not valid ends its block, and the last one is never asked about. */
+static bool cannot_fault(const uint8_t *code)
+{
+    if (!strcmp(target_name, "x86_64"))
+        return is_x86_arithmetic(code);
+    if (!strcmp(target_name, "aarch64")) /* data processing, but not pointer authentication */
+        return (code[3] & 0x1c) == 0x10 || ((code[3] & 0x0e) == 0x0a && code[3] != 0xda);
+    if (!strcmp(target_name, "riscv64")) /* OP, OP-IMM, LUI, AUIPC, and compressed quadrant 1 */
+        return (code[0] & 0x57) == 0x13 || (code[0] & 0x5f) == 0x17 || (code[0] & 3) == 1;
+    int opcode = code[is_big_endian ? 0 : 3] >> 2; /* POWER: immediates and rotations */
+    return (opcode >= 7 && opcode <= 15) || (opcode >= 20 && opcode <= 30);
 }
 
 /* An exec of a program for the same processor becomes an exec of QEMU, with the same options.
@@ -603,10 +635,13 @@ static void instrument(void *tb, u64 cell, u64 start)
     if (!is_system) {
         void *data = (void *)(cell | (start & 0xffff) << 32);
         qemu_plugin_register_vcpu_tb_exec_cb(tb, executed, NO_REGISTERS, data);
-        for (size_t index = 1; shared->is_trace && index < qemu_plugin_tb_n_insns(tb); index++) {
+        size_t count = shared->is_trace && cell ? qemu_plugin_tb_n_insns(tb) : 0;
+        for (size_t index = 1; index < count; index++) {
             void *insn = qemu_plugin_tb_get_insn(tb, index);
-            void *offset = (void *)(qemu_plugin_insn_vaddr(insn) - start);
-            qemu_plugin_register_vcpu_insn_exec_cb(insn, began_instruction, NO_REGISTERS, offset);
+            u64 offset = qemu_plugin_insn_vaddr(insn) - start;
+            if (index == count - 1 || !cannot_fault((uint8_t *)block_at(cell)->code + offset))
+                qemu_plugin_register_vcpu_insn_exec_cb(insn, began_instruction, NO_REGISTERS,
+                                                       (void *)offset);
         }
     } else if (pc_name && cell && !(start >> 63) && (movable = malloc(sizeof *movable))) {
         *movable = (struct movable){ cell, cell };
@@ -692,6 +727,7 @@ EXPORTED int qemu_plugin_install(u64 id, const struct qemu_info *info, int count
     plugin_id = id;
     version = info->version;
     is_system = info->is_system;
+    target_name = strdup(info->target);
     if (version > 7)
         return EINVAL;
     if (count == 1)
