@@ -44,8 +44,7 @@ class Image:
         self.embedded = embedded or EmbeddedFiles()
         self.options = options
         self.path = binary.path
-        # Choosing among aliases spells each, and two tables often hold the same name.
-        self.format_name = lru_cache(8)(partial(format_name, options.demangle, options.parameters))
+        self.format_name = partial(format_name, options.demangle, options.parameters)
 
     @property
     def build_id(self) -> bytes:

@@ -6,6 +6,7 @@ A copy may run past the text's end, since that costs less than a mispredicted br
 
 import mmap
 from collections.abc import Callable
+from contextlib import suppress
 
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, WritableBytes
@@ -29,7 +30,8 @@ _TAILLESS = cython.declare(uint64_t, 1 << 31)
 _OUTPUT_SIZE = cython.declare(int64_t, 4 << 20)
 # This many entries with short texts fit in what is spare after the output.
 _STRIDE = cython.declare(int64_t, 32)
-_SPARE = 16 << 10
+_SPARE = 32 << 10
+_HUGE_PAGE = 2 << 20
 _MOST_RANGE_BYTES = cython.declare(int64_t, 32 << 20)
 _MOST_PAGES = cython.declare(uint64_t, 100_000)
 # Entries are looked up among the known ones while that pays: each earns 1, and a miss costs more.
@@ -44,14 +46,20 @@ _HINTS = 1 << 19
 class _Memory:
     """Zeros that take no room until they are used."""
 
-    mapping: mmap.mmap
+    view: Buffer
     start: cython.p_char
     _view: WritableBytes
 
     def __init__(self, size: int) -> None:
-        self.mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        self._view = memoryview(self.mapping)
-        self.start = cython.cast(cython.p_char, cython.address(self._view[0]))
+        mapping = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+        self._view = memoryview(mapping)
+        skip: int64_t = -cython.cast(uint64_t, cython.address(self._view[0])) % _HUGE_PAGE
+        self.view = memoryview(mapping)[skip:]
+        self.start = cython.cast(cython.p_char, cython.address(self._view[skip]))
+        # Small pages would cost a TLB miss for most entries of a large program.
+        if size >= _HUGE_PAGE:
+            with suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE, skip, size)
 
 
 @cython.final
@@ -227,7 +235,7 @@ class StackWriter:
     def _flush(self) -> cython.int:
         used, self._used = self._used, 0
         self._flushes += 1
-        self._write(memoryview(self._output.mapping)[:used])
+        self._write(memoryview(self._output.view)[:used])
         return 0
 
     @cython.cfunc
@@ -386,7 +394,9 @@ def _put_name(
 ) -> cython.p_char:
     before, after, shown = range_[0].before, range_[0].after, range_[0].shown
     if before | after > 63:
-        return writer.put_long_name(out, range_, address)
+        if before > 256 or after > 63:
+            return writer.put_long_name(out, range_, address)
+        memcpy(out + 64, _texts(range_) + 64, 192)
     number: uint64_t = address - range_[0].base & shown
     memcpy(out, _texts(range_), 64)
     out += before
