@@ -92,6 +92,15 @@ def test_frames_are_those_of_llvm_symbolizer(compiler, flags, tmp_path):
     assert "profiling" not in flags or any(s[0][3] for s in ours.values())
 
 
+@pytest.mark.parametrize("flag", ["-fuse-ld=bfd", "-fuse-ld=gold", "-fuse-ld=mold", "-gz"])
+def test_discarded_code_lends_no_lines_to_a_pie(flag, tmp_path):
+    dead, live = ("".join(f"s += {n};\n" for n in range(1, count)) for count in (900, 100))
+    source = f"volatile int s; void dead(void) {{\n{dead}}}\nint main() {{\n{live}}}"
+    flags = "-g", "-O1", "-pie", "-ffunction-sections", "-Wl,--gc-sections", flag
+    binary = compile_program(tmp_path, source, *flags)
+    assert {frames[0][2] for frames in found(binary).values()} - {902} == set(range(903, 1003))
+
+
 @needs_x86_64
 def test_assembly_has_lines(tmp_path):
     source = ".globl main\nmain:\nnop\nret\n"

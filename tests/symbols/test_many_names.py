@@ -94,8 +94,8 @@ def test_any_name_of_a_function_finds_it(name, shown, folder):
 
 @needs_x86_64
 def test_a_cold_part_belongs_to_its_function(folder):
-    places = counts(folder, "-d", "program", "--no-demangle", key="addr_from")
-    parts = {place: n for place, n in places.items() if place.startswith("_Z4bodyi")}
+    places = counts(folder, "-S", "body", key="addr_from")
+    parts = {place: n for place, n in places.items() if place.startswith("body")}
     assert any(".cold+" in place for place in parts)
     assert counts(folder, "-S", "body")["body"] == sum(parts.values())
     listing = brstack("annotate", "-i", "whole.trace", "body", cwd=folder).stdout

@@ -99,9 +99,7 @@ class FunctionProfile:
         inside = offset - function.start
         name = hex(self.address(binary, offset))
         if function.symbol:
-            name, whole = self.name(function), self._whole(function)
-            # Demangling drops the part's suffix.
-            name += ".cold" * (whole != function and name == self.name(whole))
+            name = self.symbolizer.part_name(binary, function.symbol)
             name += f"+{inside:#x}" if inside else ""
         return name if binary == seen_from else f"{name} ({self.symbolizer.dso(binary)})"
 

@@ -144,7 +144,13 @@ class Symbolizer:
         return [f"{name}+{at}" if name else at for name, at in pairs]
 
     def _names(self, rows: Rows) -> list[str]:
-        return labels(rows["binary", "symbol"], self.symbol_name)
+        return labels(rows["binary", "symbol"], self.part_name)
+
+    def part_name(self, binary: int, symbol: int) -> str:
+        """The symbol's name, with the suffix of a cold part, which demangling drops."""
+        whole = symbol and self.image(binary).symbols.whole(symbol)
+        name = self.symbol_name(binary, symbol)
+        return name + ".cold" * (whole != symbol and name == self.symbol_name(binary, whole))
 
     def _symbol_name(self, binary: int, symbol: int) -> str:
         return self.image(binary).symbols.name(symbol).decode() if symbol else ""

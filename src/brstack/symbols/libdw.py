@@ -5,8 +5,10 @@ It is loaded when it is first wanted, so building brstack takes none of its file
 
 import ctypes
 import os
+import re
+import struct
 from ctypes import c_char_p, c_int, c_size_t, c_ssize_t, c_uint64, c_void_p
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 from brstack.model.errors import FormatError, UnsupportedError
@@ -17,6 +19,10 @@ class Die(ctypes.Array[c_uint64]):
     """One entry of the debug information. Its first word is its place in memory."""
 
     _type_, _length_ = c_uint64, 4
+
+
+class _SectionData(ctypes.Structure):
+    _fields_ = ("start", c_void_p), ("kind", c_int), ("version", c_int), ("size", c_size_t)
 
 
 Attribute = c_uint64 * 3
@@ -38,6 +44,7 @@ _PROTOTYPES: dict[str, tuple[type | None, ...]] = {
     "elf_cntl": (c_int, _P, c_int),
     "elf_end": (c_int, _P),
     "elf_getscn": (_P, _P, c_size_t),
+    "elf_getdata": (ctypes.POINTER(_SectionData), _P, _P),
     "gelf_getshdr": (_P, _P, _P),
     "gelf_update_shdr": (c_int, _P, _P),
     "dwfl_version": (c_char_p, _P),
@@ -97,6 +104,7 @@ class Dwarf:
     def __init__(self, elf: Elf) -> None:
         self.handle = self._elf = None
         self._libdw = libdw = library()
+        self._headers = elf
         with open_regular(elf.name) as file:
             self._elf = libdw.elf_begin(file.fileno(), _ELF_C_READ_MMAP_PRIVATE, None)
             self._hide_unused_sections(elf)
@@ -109,6 +117,31 @@ class Dwarf:
         if self._elf:
             self._libdw.dwarf_end(self.handle)
             self._libdw.elf_end(self._elf)
+
+    def move_discarded_lines(self, offset: int) -> None:
+        """Call this before libdw reads the line table at that offset.
+
+        A linker puts the rows of code that it discards at address 0, and libdw would mix them with
+        those of a PIE's first pages. So this moves them far away, in our copy of the section.
+        """
+        order, size = self._headers.order, 8 if self._headers.is_64_bit else 4
+        table = self._lines[offset:]
+        if len(table) < 4:
+            return
+        table = table[: 4 + struct.unpack_from(order + "I", table)[0]]
+        set_address = re.escape(bytes([0, 1 + size, 2]) + bytes(size))
+        for found in re.finditer(set_address, table):
+            table[found.end() - (1 if order == "<" else size)] = 0xF0
+
+    @cached_property
+    def _lines(self) -> memoryview:
+        for number, section in enumerate(self._headers.sections):
+            if section.name in (".debug_line", ".zdebug_line"):
+                data = self._libdw.elf_getdata(self._libdw.elf_getscn(self._elf, number), None)
+                if data and data[0].start:
+                    contents = (ctypes.c_char * data[0].size).from_address(data[0].start)
+                    return memoryview(contents).cast("B")
+        return memoryview(b"")
 
     def _hide_unused_sections(self, elf: Elf) -> None:
         """libdw would decompress them all, and open whatever path `.gnu_debugaltlink` gives."""

@@ -17,7 +17,7 @@ from brstack.symbols.options import SymbolOptions
 from brstack.util.text import printable
 
 _AT_NAME, _AT_COMP_DIR, _AT_DECL_LINE, _AT_CALL_FILE, _AT_CALL_LINE = 0x03, 0x1B, 0x3B, 0x58, 0x59
-_AT_LINKAGE_NAME, _AT_DWO_NAME = 0x6E, 0x76
+_AT_STMT_LIST, _AT_LINKAGE_NAME, _AT_DWO_NAME = 0x10, 0x6E, 0x76
 _AT_MIPS_LINKAGE_NAME, _AT_GNU_DWO_NAME, _AT_GNU_DISCRIMINATOR = 0x2007, 0x2130, 0x2136
 _TAG_INLINED_SUBROUTINE = 0x1D
 # Lexical, catch and try blocks.
@@ -83,12 +83,12 @@ class _Reader:
         self.libdw = libdw.library()
         if libdw.version() < _FIRST_WITH_ZSTD and _has_zstd(elf):
             raise FormatError("its DWARF is compressed with zstd, which needs elfutils 0.189")
-        self._dwarf = Dwarf(elf)
+        self.dwarf = Dwarf(elf)
         self._has_complained = False
         self._attribute, self._number = Attribute(), c_uint64()
         # Linkers move the code that they discard to address 0 or 1.
         starts = (section.address for section in elf.sections if section.flags & SHF_EXECINSTR)
-        self._lowest_code = min(starts, default=0)
+        self.lowest_code = min(starts, default=0)
         self._shared = self._open_shared(elf, options)
         self._units = list(self._find_units())
         self._ranges = self.ranges([unit.die for unit in self._units])
@@ -98,7 +98,7 @@ class _Reader:
         return None if number is None else self._units[number]
 
     def ranges(self, dies: list[Die]) -> "_Ranges":
-        found = DieRanges(cast(self.libdw.dwarf_ranges, c_void_p).value or 0, self._lowest_code)
+        found = DieRanges(cast(self.libdw.dwarf_ranges, c_void_p).value or 0, self.lowest_code)
         for number, die in enumerate(dies):
             if not found.add(addressof(die), number):
                 self.complain()
@@ -146,7 +146,7 @@ class _Reader:
         except (OSError, FormatError):
             shared = None
         if shared:
-            self.libdw.dwarf_setalt(self._dwarf.handle, shared.handle)
+            self.libdw.dwarf_setalt(self.dwarf.handle, shared.handle)
         else:
             self.complain(f"give the file that it shares DWARF with, {path!r}, with --binary")
         return shared
@@ -156,7 +156,7 @@ class _Reader:
         while True:
             die = Die()
             status = self.libdw.dwarf_get_units(
-                self._dwarf.handle, handle, byref(handle), None, byref(kind), die, None
+                self.dwarf.handle, handle, byref(handle), None, byref(kind), die, None
             )
             if status:
                 break
@@ -286,6 +286,9 @@ class _Unit:
     def _files(self) -> int | None:
         """None if the line table cannot be read."""
         library, table, count = self._reader.libdw, c_void_p(), c_size_t()
+        has_table = library.dwarf_attr(self.die, _AT_STMT_LIST, Attribute())
+        if has_table and self._reader.lowest_code:
+            self._reader.dwarf.move_discarded_lines(self._reader.number(self.die, _AT_STMT_LIST))
         for read in library.dwarf_getsrclines, library.dwarf_getsrcfiles:
             if read(self.die, byref(table), byref(count)):
                 self._reader.complain()
