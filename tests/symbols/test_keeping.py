@@ -17,7 +17,7 @@ from brstack.engines.common import procfs
 from brstack.engines.common.process_files import mapped_file
 from brstack.engines.common.request import Request
 from brstack.keeping.keeper import Keeper
-from brstack.model.events import Mapping
+from brstack.model.events import Exit, Fork, Mapping
 from brstack.symbols import build_id_cache
 
 pytestmark = needs_x86_64
@@ -189,6 +189,28 @@ def test_only_binaries_with_samples_are_kept(tmp_path, cache):
     assert [path.parent.parent.name for path in cache.rglob("elf")] == ["2"]
 
 
+def test_a_file_is_let_go_when_its_last_thread_ends(tmp_path, cache, monkeypatch):
+    program, gone = looping(tmp_path), 1 << 23
+
+    def is_held():
+        return any(link.resolve() == program for link in Path("/proc/self/fd").iterdir())
+
+    keeper = Keeper(Request(("true",)), True, str(cache), pytest.fail)
+    keeper.follow(mapping(program, pid=gone))
+    keeper.follow(Fork(1, gone, gone + 1, gone, gone))
+    keeper.follow(Exit(2, gone, gone, 1, 1))
+    assert is_held()
+    keeper.follow(Exit(3, gone, gone + 1, 1, 1))
+    assert not is_held()
+    # Or, if no engine tells of that, at the second sweep.
+    monkeypatch.setattr("brstack.keeping.keeper._SWEEP_SECONDS", 0)
+    keeper.follow(mapping(program, pid=gone))
+    keeper.sweep()
+    assert is_held()
+    keeper.sweep()
+    assert not is_held()
+
+
 def test_the_least_recently_recorded_copies_make_room(tmp_path, cache, monkeypatch):
     programs = [compile_program(tmp_path, f"int main(){{return {n};}}", name=n) for n in "0123"]
     monkeypatch.setattr(build_id_cache, "_MOST_BYTES", programs[0].stat().st_size * 5 // 2)
@@ -320,7 +342,7 @@ def test_jitdump_moves_code_and_reuses_addresses(tmp_path):
 
 def test_later_lines_of_a_map_cover_earlier_ones(tmp_path):
     (tmp_path / "tmp").mkdir()
-    (tmp_path / "tmp/perf-1.map").write_text("1010 10 old\nnonsense\n1000 40 new\n1020 8 newest\n")
+    (tmp_path / "tmp/perf-1.map").write_text("1010 10 old\nnonsense\n1000 40 new \n1020 8 newest\n")
     memory = Mapping(1, 1, 1, 0x1000, 0x1000, 0, "//anon")
     path = write_recording(tmp_path / "out", memory, stack((0x1010, 0x1020)))
     done = command("script", "-i", path, "-F", "brstacksym", "--symfs", tmp_path)

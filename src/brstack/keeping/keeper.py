@@ -1,19 +1,19 @@
 """Watches a recording's events, to keep the binaries and names of the code that has samples."""
 
-from collections import deque
+import os
+import time
 from itertools import count
 
 from brstack.engines.common.request import Notify, Request
 from brstack.formats import saved_names
 from brstack.keeping.builds import Build, Builds
 from brstack.keeping.runtime import Runtime
-from brstack.model.events import Event, Exit, Fork, Mapping
+from brstack.model.events import Comm, Event, Exit, Fork, Mapping
 from brstack.model.runs import RunBatch
 from brstack.stream.pages import PAGE_SHIFT, PageFinder
 
-# A process's last samples may follow its exit, so it is kept until this many more have ended.
-_KEPT_AFTER_EXIT = 32
 _PROT_EXEC = 4
+_SWEEP_SECONDS = 1
 
 
 class _Process:
@@ -22,7 +22,8 @@ class _Process:
         self.builds: dict[tuple[int, int], Build] = dict(parent.builds) if parent else {}
         # Code that was generated before a fork has its names in the parent's files.
         self.runtimes: dict[int, Runtime] = dict(parent.runtimes) if parent else {}
-        self.has_ended = False
+        for runtime in self.runtimes.values():
+            runtime.users += 1
 
 
 class Keeper:
@@ -39,12 +40,13 @@ class Keeper:
         self._may_look_here = not (request.pids or request.all_cpus)
         self._builds = Builds(cache, self._may_look_here, self._is_guest, notify)
         self._processes: dict[int, _Process] = {}
-        self._ended: deque[tuple[int, _Process]] = deque()
+        self._threads: dict[int, set[int]] = {}
         self._names: dict[int, bytes] = {}
         self._finder = PageFinder()
         # The processes whose samples are searched, each with a key that changes with its mappings.
         self._watched: dict[int, int] = {}
         self._keys = count(1)
+        self._swept, self._gone = time.monotonic(), set[int]()
 
     def follow(self, event: Event) -> Event:
         """Gives the event to store: a mapping may gain a checksum."""
@@ -58,16 +60,28 @@ class Keeper:
             if parent := self._processes.get(event.parent_pid):
                 self._processes[event.pid] = _Process(parent)
                 self._watch(event.pid)
-        elif isinstance(event, Exit) and event.pid == event.tid:
-            self._exit(event.pid)
+        elif isinstance(event, Fork | Comm):
+            self._threads.setdefault(event.pid, {event.pid}).add(event.tid)
+        elif isinstance(event, Exit):
+            self._exit(event)
         return event
+
+    def sweep(self) -> None:
+        """Bursts miss exits. A process is forgotten one sweep late, as its samples may be too."""
+        if self._is_guest or time.monotonic() - self._swept < _SWEEP_SECONDS:
+            return
+        self._swept = time.monotonic()
+        gone = {pid for pid in self._processes if not os.path.exists(f"/proc/{pid}")}
+        for pid in gone & self._gone:
+            self._forget(pid)
+        self._gone = gone
 
     def saved_names(self) -> bytes:
         """What is to end a file: the names of the generated code that it has samples in."""
         names, self._names = self._names, {}
         runtimes = {each for p in self._processes.values() for each in p.runtimes.values()}
         for runtime in runtimes:
-            if (owner := self._processes.get(runtime.pid)) and not owner.has_ended:
+            if runtime.pid in self._processes:
                 runtime.look()
             if dump := runtime.names():
                 names[runtime.pid] = dump
@@ -112,18 +126,18 @@ class Keeper:
         if not process.builds and not process.runtimes:
             self._watched.pop(pid, None)
 
-    def _exit(self, pid: int) -> None:
-        if process := self._processes.get(pid):
-            process.has_ended = True
-            self._ended.append((pid, process))
-        if len(self._ended) > _KEPT_AFTER_EXIT:
-            pid, process = self._ended.popleft()
-            if self._processes.get(pid) is process:
-                self._forget(pid)
+    def _exit(self, event: Exit) -> None:
+        threads = self._threads.get(event.pid, {event.pid})
+        threads.discard(event.tid)
+        if not threads:
+            self._forget(event.pid)
 
     def _forget(self, pid: int) -> None:
+        """Lets go of a process's files at once, or their file system could not be unmounted."""
         self._watched.pop(pid, None)
+        self._threads.pop(pid, None)
         process = self._processes.pop(pid, None)
-        # A child that lives on still has the runtime, and will add to these names.
-        if process and pid in process.runtimes and (dump := process.runtimes[pid].names()):
-            self._names[pid] = dump
+        for runtime in process.runtimes.values() if process else ():
+            runtime.users -= 1
+            if not runtime.users and (dump := runtime.names()):
+                self._names[runtime.pid] = dump

@@ -24,6 +24,8 @@ class Runtime:
 
     def __init__(self, pid: int, pages: set[int] | None, may_look_here: bool) -> None:
         self.pid, self.pages = pid, pages
+        # How many processes have its code: forks inherit that.
+        self.users = 1
         self._may_look_here = may_look_here
         self._own_pid, self._began = pid, time.monotonic_ns()
         self._tmp: Held | None = None

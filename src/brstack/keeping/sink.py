@@ -29,4 +29,5 @@ class KeepingSink:
         cast(TraceSink, self._sink).write_logged(runs)
 
     def end_round(self) -> None:
+        self._keeper.sweep()
         self._sink.end_round()

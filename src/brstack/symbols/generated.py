@@ -40,7 +40,7 @@ def read_perf_map(file: BinaryIO, name: str) -> Iterator[Function]:
     strange = []
     lines = file.read(_LARGEST_MAP).removeprefix(b"\xef\xbb\xbf").splitlines(keepends=True)
     for number, line in enumerate(lines, 1):
-        if match := _LINE.match(line.rstrip(b"\r\n")):
+        if match := _LINE.match(line.rstrip()):
             yield Function(int(match[1], 16), int(match[2], 16), match[3])
         elif line.strip() and (number == 1 or line.endswith(b"\n")):  # or it is being written
             strange.append(number)
