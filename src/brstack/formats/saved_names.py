@@ -6,10 +6,13 @@ from the file's end. Other readers never look there.
 
 import struct
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from brstack.formats.expansion import HELD
-from brstack.formats.input_file import InputFile
 from brstack.model.errors import LimitError, warn
+
+if TYPE_CHECKING:
+    from brstack.formats.input_file import InputFile
 
 # The last letter is the version.
 _MAGIC = b"brs-jit1"
@@ -28,7 +31,7 @@ def pack(jitdumps: Mapping[int, bytes]) -> bytes:
     return frame + _FOOTER.pack(len(frame), _MAGIC)
 
 
-def read(source: InputFile) -> dict[int, bytes]:
+def read(source: "InputFile") -> dict[int, bytes]:
     """Each process's jitdump. Damage costs only these names."""
     footer = source.tail(_FOOTER.size)
     if len(footer) < _FOOTER.size or not footer.endswith(_MAGIC):

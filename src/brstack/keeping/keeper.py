@@ -3,14 +3,17 @@
 import os
 import time
 from itertools import count
+from typing import TYPE_CHECKING
 
 from brstack.engines.common.request import Notify, Request
 from brstack.formats import saved_names
 from brstack.keeping.builds import Build, Builds
-from brstack.keeping.runtime import Runtime
 from brstack.model.events import Comm, Event, Exit, Fork, Mapping
 from brstack.model.runs import RunBatch
 from brstack.stream.pages import PAGE_SHIFT, PageFinder
+
+if TYPE_CHECKING:
+    from brstack.keeping.runtime import Runtime
 
 _PROT_EXEC = 4
 _SWEEP_SECONDS = 1
@@ -106,6 +109,8 @@ class Keeper:
         elif (mapping.is_anonymous or mapping.path.endswith(".dump")) and not self._is_guest:
             runtimes = self._processes.setdefault(pid, _Process()).runtimes
             if pid not in runtimes:
+                from brstack.keeping.runtime import Runtime
+
                 runtimes[pid] = Runtime(pid, None if self._is_trace else set(), self._may_look_here)
                 self._watch(pid)
             runtimes[pid].take_jitdump(mapping)
