@@ -72,6 +72,7 @@ class Symbolizer:
         self._machine = machine
         self._images = images
         self.symbol_name = cache(self._symbol_name)
+        self.signature = cache(self._signature)
         self.unnamed = cache(self._unnamed)
         self._type = cache(self._find_type)
         # Of the functions that have been named so far.
@@ -115,21 +116,19 @@ class Symbolizer:
 
     def function_names(self, functions: Rows) -> list[str]:
         """The symbol, or the address as perf shows it."""
+        names = labels(functions["binary", "symbol"], self._distinct_name)
+        addresses = functions["symbol_offset"].format(b"0x%X ").decode().split()
+        return [name or at for name, at in zip(names, addresses, strict=True)]
 
-        @cache
-        def is_overloaded(name: str) -> bool:
-            symbols = self._namesakes[name]
-            return len(symbols) > 1 and len({self.signature(*each) for each in symbols}) > 1
+    def _distinct_name(self, binary: int, symbol: int) -> str:
+        name = self.symbol_name(binary, symbol)
+        if symbol and len(others := self._namesakes[name]) > 1:
+            own = self.signature(binary, symbol)
+            if any(self.signature(*other) != own for other in others):
+                return own
+        return name
 
-        def name_of(binary: int, symbol: int, address: int) -> str:
-            if not symbol:
-                return f"{address:#018x}"
-            name = self.symbol_name(binary, symbol)
-            return self.signature(binary, symbol) if is_overloaded(name) else name
-
-        return labels(functions, name_of)
-
-    def signature(self, binary: int, symbol: int) -> str:
+    def _signature(self, binary: int, symbol: int) -> str:
         return signature(self.image(binary).symbols, symbol).decode()
 
     def spellings(self, binary: int, symbol: int) -> set[str]:

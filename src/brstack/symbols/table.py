@@ -26,8 +26,6 @@ LABELS_TOO = 2
 
 # How compilers and BOLT name the code that they move out of a function.
 _COLD_PART = re.compile(rb"\.(?:cold|warm|eh|__part)(?:\.\d+)?$")
-# Only this much of a name is hashed, since a damaged file's may all run on for a megabyte.
-_HASHED = 1024
 
 
 @cython.final
@@ -169,13 +167,24 @@ class SymbolTable:
         return self.spell(self.raw(name)) if is_string else self.format_name(name)
 
     @cython.cfunc
-    def raw(self, name: uint64_t, longest: cython.Py_ssize_t = 1 << 20) -> bytes:
+    def raw(self, name: uint64_t) -> bytes:
         if name >> 32 >= cython.cast(uint64_t, len(self.strings)):
-            return self.format_name(name)[:longest]
+            return self.format_name(name)
+        start: cython.p_char = self.string(name)
+        return cython.cast(bytes, start[: bounded_length(start, 1 << 20)])
+
+    @cython.cfunc
+    def string(self, name: uint64_t) -> cython.p_char:
         text: bytes = self.strings[name >> 32]
         at: cython.Py_ssize_t = min(name << 32 >> 32, cython.cast(uint64_t, len(text)))
-        start: cython.p_char = cython.cast(cython.p_char, text) + at
-        return cython.cast(bytes, start[: bounded_length(start, longest)])
+        return cython.cast(cython.p_char, text) + at
+
+    @cython.cfunc
+    def hashed(self, name: uint64_t) -> uint64_t:
+        if name >> 32 >= cython.cast(uint64_t, len(self.strings)):
+            spelled: bytes = self.format_name(name)
+            return _hash(cython.cast(cython.p_char, spelled))
+        return _hash(self.string(name))
 
     @cython.cfunc
     def named(self, name: bytes, file: uint64_t) -> cython.Py_ssize_t:
@@ -187,9 +196,9 @@ class SymbolTable:
             self.hashes = bytearray(8 * total)
             hashes = bytearray_words(self.hashes)
             for row in range(total):
-                hashes[row] = hash(self.raw(self.symbols[row].name, _HASHED))
+                hashes[row] = self.hashed(self.symbols[row].name)
         hashes = bytearray_words(self.hashes)
-        wanted: uint64_t = hash(name[:_HASHED])
+        wanted: uint64_t = _hash(cython.cast(cython.p_char, name))
         by_file: dict[int, set[int]] = {}
         for row in range(total):
             if hashes[row] == wanted and self.raw(self.symbols[row].name) == name:
@@ -280,6 +289,17 @@ class SymbolTable:
         if new_merit != old_merit:
             return new_merit > old_merit
         return old_name.startswith((b"SyS", b"compat_SyS"))
+
+
+@cython.cfunc
+def _hash(name: cython.p_char) -> uint64_t:
+    """Of its length and eight of its letters, since every name of a table is hashed at once."""
+    length: cython.Py_ssize_t = bounded_length(name, 1024)
+    result: uint64_t = length
+    step: cython.Py_ssize_t
+    for step in range(8):
+        result = result * 131 + name[length * step >> 3]
+    return result
 
 
 @cython.cfunc
