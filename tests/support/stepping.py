@@ -8,7 +8,7 @@ import capstone
 
 from brstack import BranchType
 from support.programs import build
-from support.tools import run, tool
+from support.tools import SHARED_CACHE, run, tool
 
 GAP = None
 _RT_SIGRETURN = 15
@@ -25,7 +25,7 @@ class Stepped(NamedTuple):
 
 def same_addresses():
     """A prefix for commands, so that two runs of a program have one layout and environment."""
-    return tool("env"), "-i", tool("setarch"), "-R"
+    return tool("env"), "-i", f"PERF_BUILDID_DIR={SHARED_CACHE}", tool("setarch"), "-R"
 
 
 def single_step(program, folder):

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 BRSTACK = str(Path(sys.executable).with_name("brstack"))
+# Even a bare environment has this, or the recorder would fill the real home folder's cache.
+SHARED_CACHE = os.environ.get("PERF_BUILDID_DIR", "")
 
 needs_x86_64 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 host")
 
@@ -42,6 +44,8 @@ def corpus():
 def run(*command, check=True, timeout=60, **options):
     """Runs a command to its end and captures its output, as text unless told otherwise."""
     options.setdefault("text", True)
+    if options.get("env") is not None:
+        options["env"] = {"PERF_BUILDID_DIR": SHARED_CACHE, **options["env"]}
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
     done = subprocess.run(list(map(str, command)), capture_output=True, timeout=timeout, **options)
