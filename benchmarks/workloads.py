@@ -77,7 +77,7 @@ def command(name, folder, scale=1.0):
         "perl": lambda: ["perl", str(PROGRAMS / "mix.pl"), f"{scale:g}", text(folder, 7)],
         "node": lambda: ["node", str(PROGRAMS / "mix.js"), f"{scale:g}"],
         "ruby": lambda: ["rdoc", "-qC", "--dry-run", *ruby_sources(int(130 * scale))],
-        "php": lambda: ["php", "-r", PHP, str(int(12 * scale)), text(folder, 1)],
+        "php": lambda: ["php", "-r", PHP, str(int(16 * scale)), text(folder, 1)],
         "g++": lambda: ["g++", "-O2", "-DLEVEL=2", "-S", PROGRAMS / "mix.cpp", "-o", "/dev/null"],
         "clang": lambda: [
             "clang++-19",

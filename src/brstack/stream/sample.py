@@ -65,11 +65,13 @@ class Sampler:
     _latest: Header
     _headers: bytearray
     _entries: bytearray
+    most_bytes = cython.declare(cython.Py_ssize_t, visibility="public")
 
     def __init__(
         self, branch_filter: BranchFilter, depth: int, period: int, phase: int = 0
     ) -> None:
         self._period, self._depth, self._phase = period, depth, phase
+        self.most_bytes = 1 << 20
         self._follows_calls = BranchFilter.STACK in branch_filter
         self._types = sum(1 << each for each in _selected_types(int(branch_filter)))
         self._kinds = int(branch_filter)
@@ -83,7 +85,7 @@ class Sampler:
 
     @property
     def is_full(self) -> bool:
-        return len(self._entries) >= 1 << 20
+        return len(self._entries) >= self.most_bytes
 
     @property
     def count(self) -> int:
@@ -112,22 +114,23 @@ class Sampler:
             self._sample(self._depth if self._follows_calls else due)
         self._held = self._fresh = 0
 
-    def thin_out(self, most: uint64_t, period: uint64_t, earliest: uint64_t) -> None:
-        """Keeps evenly spaced samples, with this period, and none older than `earliest`."""
-        header = cython.cast(cython.pointer[Header], cython.cast(cython.p_char, self._headers))
-        entry = cython.cast(cython.pointer[Entry], cython.cast(cython.p_char, self._entries))
+    def resample(self, wanted: uint64_t, period: uint64_t, earliest: uint64_t) -> None:
+        """Picks so many samples evenly, and gives them this period and no time before `earliest`.
+
+        If it has too few, some are picked more than once.
+        """
         count: uint64_t = self.count
-        most = min(most, count)
-        entries: uint64_t = 0
+        headers, entries = self._headers, self._entries
+        self._headers, self._entries = bytearray(), bytearray()
+        header = cython.cast(cython.pointer[Header], cython.cast(cython.p_char, headers))
+        entry = cython.cast(cython.pointer[Entry], cython.cast(cython.p_char, entries))
         index: uint64_t
-        for index in range(most):
-            kept: Header = header[(2 * index + 1) * count // (2 * most)]
-            memmove(entry + entries, entry + kept.first, kept.count * cython.sizeof(Entry))
-            kept.first, kept.period, kept.time = entries, period, max(kept.time, earliest)
-            header[index] = kept
-            entries += kept.count
-        del self._headers[most * cython.sizeof(Header) :]
-        del self._entries[entries * cython.sizeof(Entry) :]
+        for index in range(wanted if count else 0):
+            kept: Header = header[(2 * index + 1) * count // (2 * wanted)]
+            first: uint64_t = len(self._entries) // cython.sizeof(Entry)
+            append(self._entries, entry + kept.first, kept.count * cython.sizeof(Entry))
+            kept.first, kept.period, kept.time = first, period, max(kept.time, earliest)
+            append(self._headers, cython.address(kept), cython.sizeof(Header))
 
     def take(self) -> RunBatch:
         """The samples so far."""

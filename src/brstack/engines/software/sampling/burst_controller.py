@@ -73,7 +73,8 @@ class BurstController:
         self._rounds = 0
         # Of a recent round.
         self._cost = self._bursts = 0.0
-        # The branches in the sampled part of a recent burst.
+        # Of a recent burst: the share of its samples that was kept, and its sampled branches.
+        self.usual_share = 1.0
         self._length = float(_MOST_THINNING * _ENTRIES_PER_BURST)
 
     def end_round(self, bursts: int, recorder_ns: int) -> None:
@@ -120,6 +121,7 @@ class BurstController:
         share = (1 + (weight - 1) * others) / weight
         self._time += times.native
         if weight > 1:
+            self.usual_share += (share - self.usual_share) / _RECENT_ROUNDS
             self._length += (branches / weight - self._length) / _RECENT_ROUNDS
         self._branches += branches * share
         return share

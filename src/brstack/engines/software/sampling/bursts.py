@@ -53,7 +53,7 @@ class Burst:
         self.stamp, self.stamped = 0, time.monotonic_ns()
         self.is_over = self.is_inspected = self.is_filtered = False
         self.log: BurstLog | None = None
-        self.events = self.cpu_time = self.period = self.spacing = 0
+        self.events = self.cpu_time = 0
         # The budget that it has been given back, and the part of its latest that was sampled.
         self.refunded_ns, self.sampled_share = 0.0, 1.0
 
@@ -130,11 +130,13 @@ class Bursts:
         burst = self._bursts.setdefault(task, Burst(1, 0))
         if task.log:
             return
-        burst.period = self._controller.period()
-        spacing = burst.spacing = prime_spacing(burst.period / burst.weight)
+        period = self._controller.period()
+        # Samples that are closer than their depth would show nothing more.
+        spacing = prime_spacing(max(period / burst.weight, self._sampling.depth))
         sampling = self._sampling._replace(period=spacing, phase=random.randrange(spacing))
         source = LogSource(task.ids, view, area, self._clock, self._output)
-        task.log = burst.log = BurstLog(source, sampling, burst.period)
+        share = 1 if burst.is_opening else self._controller.usual_share
+        task.log = burst.log = BurstLog(source, sampling, period, burst.weight, share)
         tick = self._clock.reading()[2]
         area[Slot.BUDGET] = int(burst.left_ns / tick)
         sampled_ns = OPENING_NS if burst.is_opening else SAMPLED_NS
@@ -168,9 +170,7 @@ class Bursts:
         # Sleeping until a block is translated takes kernel time too, which is not the program's.
         kernel = min(kernel, task.area[Slot.IN_CALLS] * self._clock.tick_length)
         times = Times(max(burst.left_ns - left, 0), user, kernel)
-        each = burst.spacing * burst.weight
-        share = self._controller.finish(burst.log.samples * each, burst.weight, times)
-        burst.log.keep(share * min(each / burst.period, 1))
+        burst.log.keep(self._controller.finish(burst.log.branches, burst.weight, times))
         self._times[""] += round(times.native)
         burst.log, burst.left_ns = None, 0
 

@@ -139,26 +139,32 @@ class SampledLog(ThreadLog):
 class BurstLog(SampledLog):
     """Holds its samples until the burst ends, when it is known how many of them to keep."""
 
-    def __init__(self, source: LogSource, sampling: Sampling, weight: int) -> None:
-        """Each sample will stand for `weight` branches."""
+    def __init__(
+        self, source: LogSource, sampling: Sampling, period: int, weight: float, usual_share: float
+    ) -> None:
+        """Each branch stands for `weight`, and each sample that is written will for `period`."""
         super().__init__(source, sampling)
-        self._weight, self._written = weight, 0
+        self._sampler.most_bytes, self._usual_share = NEVER, usual_share
+        self._period, self._branches_each = period, sampling.period * weight
+        self._taken = self._written = 0
 
     @property
-    def samples(self) -> int:
-        return self._written + self._sampler.count
+    def branches(self) -> float:
+        """How many its samples stand for."""
+        return (self._taken + self._sampler.count) * self._branches_each
 
     def collect(self, log_end: int) -> None:
         is_warm = self._area.signed(Slot.BUDGET) <= self._area.signed(Slot.LATE_BUDGET)
         super().collect(log_end if is_warm else -layout.THREAD_BASE)
 
     def flush(self) -> bool:
-        """For samples that cannot wait."""
-        return self.keep(1)
+        """For samples that cannot wait, as their code is about to be unmapped."""
+        return self.keep(self._usual_share)
 
     def keep(self, share: float) -> bool:
-        wanted = max(int(share * self.samples + random.random()) - self._written, 0)
-        self._sampler.thin_out(wanted, self._weight, self._output.earliest)
+        wanted = max(int(share * self.branches / self._period + random.random()) - self._written, 0)
+        self._taken += self._sampler.count
+        self._sampler.resample(wanted, self._period, self._output.earliest)
         self._written += self._sampler.count
         return super().flush()
 

@@ -29,8 +29,10 @@ _CONTROL = f"rip+origin+{layout.CONTROL}"
 _NUMBER, _FIRST, _SECOND, _THIRD, _FOURTH = (
     f"gs:[{saved_slot(name)}]" for name in ("rax", "rdi", "rsi", "rdx", "r10")
 )
-# Leaves in rcx the ticks since the last stamp, which no burst is charged for.
-_RESTAMP = "rdtsc; shl rdx, 32; or rax, rdx; mov rcx, rax; sub rcx, gs:[STAMP]; mov gs:[STAMP], rax"
+# Leaves in rcx the ticks since the last stamp, less any for which the thread was preempted.
+_RESTAMP = """
+    rdtsc; shl rdx, 32; or rax, rdx; mov rcx, rax; sub rcx, gs:[STAMP]; mov gs:[STAMP], rax
+    cmp rcx, gs:[LONGEST]; cmova rcx, gs:[LONGEST]"""
 _WAKE_ATTEMPTS = 4
 _SHORT_NAP_NS, _LONG_NAP_NS = 2_000_000, 50_000_000
 
