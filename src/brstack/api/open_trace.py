@@ -53,7 +53,7 @@ class Trace(Recording):
         self, tid: int | None = None, within: range = EVERYTHING
     ) -> Iterator["array[int]"]:
         """The address of each executed instruction, some thousands at a time."""
-        from brstack.outputs.traces.addresses import address_arrays
+        from brstack.outputs.traces.insns import address_arrays
 
         return address_arrays(self.execution(ThreadChoice(self.name, tid), within))
 

@@ -8,8 +8,7 @@ from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.trace_options import add_trace_options
 from brstack.execution.replay import ThreadChoice
 from brstack.model.errors import UsageError
-from brstack.outputs.traces.addresses import print_addresses
-from brstack.outputs.traces.insns import print_listing
+from brstack.outputs.traces.insns import print_addresses, print_listing
 
 EXAMPLES = """
 brstack insns --range :1000 --lines       # the first thousand, with source lines

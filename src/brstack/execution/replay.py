@@ -8,6 +8,7 @@ from brstack.execution.span_table import SpanTable
 from brstack.model.errors import FormatError, UsageError, warn
 from brstack.model.events import Comm, Event, Lost, TraceError
 from brstack.model.runs import HEADER, STARTS, STOPS, RunBatch
+from brstack.stream.gaps import bridge_gaps
 from brstack.stream.pieces import Cutter, Piece
 from brstack.symbols.blocks import ProcessImages
 
@@ -98,6 +99,10 @@ class Execution:
         self.table = SpanTable(images)
         self.spans = self.table.spans
         self._events = events
+
+    def without_gaps(self) -> "Execution":
+        """The same instructions in fewer pieces, for an output that shows no gaps."""
+        return Execution(bridge_gaps(self._events), self.images, self.choice, self.within)
 
     def __iter__(self) -> Iterator[ExecutedPiece | TraceError | Comm]:
         cutter, choice = Cutter(), self.choice

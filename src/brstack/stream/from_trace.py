@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from brstack.model.branch import TYPE_BITS
 from brstack.model.events import Event, Exit
 from brstack.model.filters import BranchFilter
-from brstack.model.runs import CONTIGUOUS, ENTRY, LOOKS_AHEAD, STARTS, STOPS, RunBatch
-from brstack.stream.pieces import Cutter, Piece, relabel_as_samples
+from brstack.model.runs import STARTS, STOPS, RunBatch
+from brstack.stream.pieces import Cutter, relabel_as_samples
 from brstack.stream.sample import Sampler
 
 DEPTH = 32
@@ -49,40 +48,3 @@ def _taken(sampler: Sampler, at_gap: bool) -> Iterator[RunBatch]:
         samples.headers = headers = bytearray(samples.headers)
         relabel_as_samples(headers)
         yield samples
-
-
-class Joiner:
-    """Rewrites a trace so that all the code that ran lies between two entries of one run.
-
-    A run repeats the last entry of the one before it, and gains one that ends the range before a
-    gap. With `marks_starts`, it also gains one that begins the range after a gap: an entry with
-    source 0 and every type bit set.
-    """
-
-    def __init__(self, marks_starts: bool) -> None:
-        self._marks_starts = marks_starts
-        self._cutter = Cutter()
-        # Each thread's latest piece, and its last entry.
-        self._held: dict[int, tuple[Piece, bytes]] = {}
-
-    def join(self, batch: RunBatch) -> Iterator[RunBatch]:
-        for piece in self._cutter.cut(batch):
-            before, held = self._held.pop(piece.tid, (piece, b""))
-            if piece.flags & STARTS:
-                if held:
-                    yield before.as_run(held, CONTIGUOUS)
-                held = ENTRY.pack(0, piece.start, TYPE_BITS) if self._marks_starts else b""
-            if not (entries := held + piece.entries):
-                continue
-            if piece.flags & STOPS:
-                entries += ENTRY.pack((piece.end - 1) % 2**64, 0, 0)
-            else:
-                self._held[piece.tid] = piece._replace(entries=_NONE), entries[-ENTRY.size :]
-            yield piece.as_run(entries, CONTIGUOUS | LOOKS_AHEAD)
-
-    def flush(self) -> list[RunBatch]:
-        held, self._held = self._held, {}
-        return [piece.as_run(entry, CONTIGUOUS) for piece, entry in held.values()]
-
-
-_NONE = memoryview(b"")

@@ -37,13 +37,6 @@ class Piece(NamedTuple):
     def entry_count(self) -> int:
         return len(self.entries) // ENTRY.size
 
-    def as_run(self, entries: bytes, flags: int) -> RunBatch:
-        """One run of these entries, at the piece's end."""
-        headers = self.headers[len(self.headers) - HEADER.size :]
-        run = cython.cast(cython.pointer[Header], bytearray_start(headers))
-        run[0].flags, run[0].first, run[0].count = flags, 0, len(entries) // ENTRY.size
-        return RunBatch(headers, entries)
-
     def part(self, first: uint64_t, last: uint64_t, start: int | None, end: int | None) -> RunBatch:
         """The runs of the entries from `first` up to `last`. An address marks a gap there."""
         headers = bytearray(self.headers)

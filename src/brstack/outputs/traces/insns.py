@@ -17,6 +17,7 @@ _NUMBER = b"    " + counter_mark(1)
 
 
 def address_arrays(execution: Execution) -> Iterator["array[int]"]:
+    execution = execution.without_gaps()
     found: list[bytes] = []
     spans = execution.spans
     copier = Transducer(lambda _, item: (0, bytes(array("Q", spans[item].addresses))), found.append)
@@ -28,6 +29,8 @@ def address_arrays(execution: Execution) -> Iterator["array[int]"]:
 
 
 def print_addresses(execution: Execution, write: Write) -> None:
+    execution = execution.without_gaps()
+
     def lines(state: int, item: int) -> tuple[int, bytes]:
         addresses = execution.spans[item].addresses
         return 0, b"%#x\n" * len(addresses) % tuple(addresses)
