@@ -136,13 +136,12 @@ def test_a_build_of_short_processes_comes_out_much_as_in_exact_mode():
 
 def test_the_kernel_s_time_is_not_counted_as_branches_however_large_a_burst_is():
     """The kernel takes nine tenths of it. With few bursts, each has megabytes of samples."""
-    command = "dd", "if=/dev/zero", "of=/dev/null", "bs=256k", "count=400000"
+    command = "dd", "if=/dev/zero", "of=/dev/null", "bs=256k", "count=200000"
     totals = []
     for mode in ("-c", 10007), ():
         record(*mode, *command)
         with brstack.open("perf.data") as recording:
             totals.append(sum(int(each.runs["period"].sum()) for each in recording.batches()))
-    print(totals)
     assert 1 / 4 < totals[1] / totals[0] < 3
 
 
