@@ -146,7 +146,7 @@ def accuracy(folder, names, seconds, rounds):
     print("| Server | Overlap with exact mode, % | Stated error, % |\n|---|---|---|")
     for name in names:
         with SERVERS[name](folder) as (pid, load):
-            load(1)
+            load(SETTLING_SECONDS)  # a cache that is still filling does other work
             with recording(pid, exact, "-c", "10007"):
                 load(seconds // 2)
             overlaps, errors = [], []

@@ -26,8 +26,9 @@ int main(int count, char **arguments) {
         return epoll_wait(epoll_create1(0), &event, 1, atoi(arguments[1]));
     }
     signal(SIGALRM, SIG_IGN);
-    setitimer(ITIMER_REAL, &(struct itimerval){{0, 200}, {0, 200}}, 0);
     for (int i = 0; i < 4; i++) pthread_create(threads + i, 0, wait_briefly, 0);
+    // Only now: pthread_create blocks signals, and the kernel queues those even with no tracer.
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 200}, {0, 200}}, 0);
     wait_briefly(0);
     for (int i = 0; i < 4; i++) pthread_join(threads[i], 0);
     printf("%d EINTR\n", interruptions);

@@ -102,6 +102,10 @@ class Bursts:
         if (burst := self._bursts.get(task)) and burst.log and task.area:
             burst.events += 1
             task.area[Slot.BUDGET] -= int(_EVENT_NS / self._clock.tick_length)
+            # The burst may have begun before its process had threads, or ignored the signal.
+            with suppress(OSError):
+                if task.tid == task.pid and ignored_signals.ignores_timers(procfs.stat(*task.ids)):
+                    self._end_early(task, burst, ignored_signals.TIMERS)
 
     def cut_short(self, task: Task, reason: str) -> None:
         if (burst := self._bursts.get(task)) and not burst.is_over:
@@ -191,12 +195,15 @@ class Bursts:
 
     def _send_home(self, task: Task, burst: Burst) -> None:
         """A thread that cannot be woken without harm ends its burst when it wakes."""
-        assert task.area
-        self.cut_short(task, _SLEEPY)
-        burst.left_ns -= max(self._left(task, burst), 0)
-        task.area[Slot.BUDGET] = 0
+        self._end_early(task, burst, _SLEEPY)
         if task.harm_of_stop() <= Harm.WAKES:
             task.interrupt()
+
+    def _end_early(self, task: Task, burst: Burst, reason: str) -> None:
+        assert task.area
+        self.cut_short(task, reason)
+        burst.left_ns -= max(self._left(task, burst), 0)
+        task.area[Slot.BUDGET] = 0
 
     def _left(self, task: Task, burst: Burst) -> float:
         """The program can write to its slots."""

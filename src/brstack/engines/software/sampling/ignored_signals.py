@@ -14,7 +14,7 @@ from brstack.engines.software.tracing import syscall_restart
 from brstack.engines.software.tracing.task import TracedSpace
 
 CHILDREN = "a child's exit could interrupt another thread's system call; use -c N"
-_TIMERS = "a signal that it ignores could interrupt another thread's system call; use -c N"
+TIMERS = "a signal that it ignores could interrupt another thread's system call; use -c N"
 # Those that timers and other programs keep sending.
 _FREQUENT = sum(
     1 << number - 1
@@ -27,6 +27,10 @@ def has_risky_child(pid: int, tid: int, stat: procfs.Stat) -> bool:
     return _ignores_children(stat) and bool(procfs.children(pid, tid))
 
 
+def ignores_timers(stat: procfs.Stat) -> bool:
+    return stat.threads > 1 and bool(stat.ignored_signals & _FREQUENT)
+
+
 class SignalRisks:
     def __init__(self) -> None:
         # Each process's count of its children's faults, and until when it counts as forking.
@@ -36,8 +40,11 @@ class SignalRisks:
         """Why the thread should have no burst now, if so."""
         if self.keeps_forking(space, stat, now) or has_risky_child(space.pid, tid, stat):
             return CHILDREN
-        is_addressed = tid == space.pid and stat.threads > 1 and stat.ignored_signals & _FREQUENT
-        return _TIMERS if is_addressed and _has_fragile_thread(space) else ""
+        return (
+            TIMERS
+            if tid == space.pid and ignores_timers(stat) and _has_fragile_thread(space)
+            else ""
+        )
 
     def keeps_forking(self, space: TracedSpace, stat: procfs.Stat, now: int) -> bool:
         """A fork that is under way shows nowhere, so it goes by the children that have ended."""

@@ -115,12 +115,17 @@ class Tracees:
                 self._join_newborn(child, copy, not self.is_attached)
         except OSError as error:  # or it has been killed already
             child.failure = error
-        if is_from_cache and flags & syscalls.CLONE_VFORK:
-            # It cannot stop until the child has finished with their memory, so it must be out.
+        # A burst that is over ends before the new thread runs, which a later stop could disturb.
+        is_over = is_from_cache and is_thread and not self.mode.wants(parent, space)
+        # After a vfork it cannot stop until the child has finished with their memory.
+        if is_over or (is_from_cache and flags & syscalls.CLONE_VFORK):
             self.caches.take_out(parent, space, registers)
             registers.give_to(parent.tid)
             parent.stop_wanted = True
-        parent.resume()
+        if is_over and space.release is Release.NO:
+            self.detach(parent)
+        else:
+            parent.resume()
         return self._unclaimed.pop(tid, (None,))[0]
 
     def on_exec(self, pid: int) -> Task | None:
