@@ -2,7 +2,7 @@
 
 python benchmarks/burst_accuracy.py FOLDER [--scale 4] [--rounds 3] [NAME...]
 
-`clang`, `g++` and `build` take a few seconds at any scale. At 4, the others take ten or more.
+`clang`, `g++` and `build` take a few seconds at any scale. At 4, the others take 6 to 12.
 The last two columns are for each CPU-second.
 """
 
