@@ -122,7 +122,7 @@ class Symbolizer:
 
     def _distinct_name(self, binary: int, symbol: int) -> str:
         name = self.symbol_name(binary, symbol)
-        if symbol and len(others := self._namesakes[name]) > 1:
+        if symbol and name and len(others := self._namesakes[name]) > 1:
             own = self.signature(binary, symbol)
             if any(self.signature(*other) != own for other in others):
                 return own
