@@ -24,7 +24,7 @@ $(VENV)/installed-dev: $(VENV)/installed
 	@touch $@
 
 test: build dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto --maxprocesses 4
 
 lint: dev
 	$(BIN)/ruff check .
