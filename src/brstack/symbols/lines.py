@@ -10,9 +10,10 @@ from typing import NamedTuple
 from brstack.model.errors import FormatError, UnsupportedError, warn
 from brstack.symbols import libdw
 from brstack.symbols.die_ranges import DieRanges
+from brstack.symbols.dwarf import Dwarf
 from brstack.symbols.elf import SHF_EXECINSTR, Elf
 from brstack.symbols.files import BuildFiles
-from brstack.symbols.libdw import Attribute, Die, Dwarf
+from brstack.symbols.libdw import Attribute, Die
 from brstack.symbols.options import SymbolOptions
 from brstack.util.text import printable
 
