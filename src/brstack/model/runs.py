@@ -31,6 +31,14 @@ LOOKS_AHEAD = 1 << 13
 # Stands for a cpu or hw_index that was not recorded.
 ABSENT = 2**64 - 1
 
+# A call chain is perf's: the run's `ip`, and then return addresses, innermost first. A word from
+# FIRST_CONTEXT up is no address, but says whose code the addresses after it are in.
+FIRST_CONTEXT = 2**64 - 4095
+USER_CONTEXT = 2**64 - 512
+KERNEL_CONTEXT = 2**64 - 128
+# The last word of a chain whose outer frames are missing. perf passes over an empty context.
+CUT = USER_CONTEXT
+
 
 class Run(NamedTuple):
     """Some taken branches of one thread, oldest first. `time` is in nanoseconds."""
