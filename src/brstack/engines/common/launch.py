@@ -3,12 +3,14 @@
 import errno
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from types import TracebackType
 from typing import NoReturn, Self
 
-from brstack.model.errors import CommandError
+from brstack.engines.common import libc
+from brstack.model.errors import CommandError, UnsupportedError
 
 # All that would end the recorder, and that only another process would send it.
 ENDING_SIGNALS: frozenset[int] = frozenset(
@@ -17,6 +19,7 @@ ENDING_SIGNALS: frozenset[int] = frozenset(
     | {signal.SIGSTKFLT, *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)}
 )
 _SENT_BY_KERNEL = 0x80
+_CURRENT_PERSONALITY, _ADDR_NO_RANDOMIZE = 0xFFFF_FFFF, 0x40000
 
 
 def shell_status(wait_status: int) -> int:
@@ -56,15 +59,17 @@ class HeldSignals:
 class Command:
     """A child that waits, just before exec, until `start`. Make it before holding signals."""
 
-    def __init__(self, arguments: tuple[str, ...]) -> None:
+    def __init__(self, arguments: tuple[str, ...], fixed_addresses: bool = False) -> None:
+        """`fixed_addresses` turns address randomisation off, for its descendants too."""
         self.name = arguments[0]
         gate, self._gate = os.pipe()
         self._failure, failure = os.pipe()
         environment = original_environment()
-        self.pid = os.fork()
-        if self.pid == 0:
-            os.close(self._gate)
-            _run(arguments, environment, gate, failure)
+        with _without_randomisation() if fixed_addresses else nullcontext():
+            self.pid = os.fork()
+            if self.pid == 0:
+                os.close(self._gate)
+                _run(arguments, environment, gate, failure)
         os.close(gate)
         os.close(failure)
 
@@ -107,6 +112,23 @@ def replace_environment(new: dict[bytes, bytes]) -> None:
     for environment in original_environment(), os.environb:
         environment.clear()
         environment.update(new)
+
+
+@contextmanager
+def _without_randomisation() -> Iterator[None]:
+    """A child that is forked meanwhile inherits that."""
+    try:
+        before = libc.personality(_CURRENT_PERSONALITY)
+        libc.personality(before | _ADDR_NO_RANDOMIZE)
+    except OSError as error:
+        raise UnsupportedError(
+            f"cannot turn address randomisation off ({error.strerror}); "
+            "the container's seccomp profile must allow personality(ADDR_NO_RANDOMIZE)"
+        ) from None
+    try:
+        yield
+    finally:
+        libc.personality(before)
 
 
 def _run(

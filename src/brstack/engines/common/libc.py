@@ -28,6 +28,7 @@ munmap = _wrap("munmap", 2, ctypes.c_int)
 shmget = _wrap("shmget", 3, ctypes.c_int)
 shmat = _wrap("shmat", 3)
 shmctl = _wrap("shmctl", 3, ctypes.c_int)
+personality = _wrap("personality", 1, ctypes.c_int)
 _memfd_create = _wrap("memfd_create", 2, ctypes.c_int)
 _long_syscall = _wrap("syscall", 5)
 # These are the same on every processor.

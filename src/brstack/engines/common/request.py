@@ -40,6 +40,8 @@ class Request(NamedTuple):
     complete: bool = False
     # Whether the descendants of the command, or of `pids`, are recorded too.
     inherit: bool = True
+    # Whether the command starts with address randomisation off.
+    fixed_addresses: bool = False
     sysroot: str | None = None
     kernel: str | None = None
     copies: tuple[str, ...] = ()

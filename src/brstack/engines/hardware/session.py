@@ -23,7 +23,7 @@ _ROUND_SECONDS = 0.05
 
 def run(request: Request, plan: Plan, sink: Sink, ring_size: int = RING_SIZE) -> int:
     """Records into the sink, and returns the command's status as a shell reports it."""
-    command = Command(request.command) if request.command else None
+    command = Command(request.command, request.fixed_addresses) if request.command else None
     with HeldSignals() as signals:
         try:
             pipeline = Pipeline(plan, request.depth, sink)
