@@ -127,11 +127,16 @@ def test_a_traces_flame_graph_counts_instructions(page, trips, traced):
     assert page.texts("option:checked")[0].endswith("third")
 
 
-@pytest.mark.parametrize("kind, basis", [("any", "estimate"), ("stack", "samples")])
-def test_flame_graphs_of_samples(trips, tmp_path, kind, basis):
-    record("-j", f"{kind},u", "-c", "101", "--", trips / "trips", "40000", cwd=tmp_path)
+def test_without_stacks_the_page_says_how_to_record_some(page, trips, tmp_path):
+    record("-c", "101", "--", trips / "trips", cwd=tmp_path)
+    page.open(export(tmp_path, "--functions", "1")[0], "flames")
+    assert not page.all(".frame") and "brstack record -g -- COMMAND" in page.texts(".missing dt")
+
+
+def test_a_flame_graph_of_branch_stacks(trips, tmp_path):
+    record("-j", "stack,u", "-c", "101", "--", trips / "trips", "40000", cwd=tmp_path)
     found, weights = flame_weights(export(tmp_path, "--functions", "1")[0])
-    assert found == basis
+    assert found == "samples"
     assert ending(weights, "work;third") / ending(weights, "work;even") == pytest.approx(
         16 / 9, 0.2
     )
@@ -217,4 +222,4 @@ def test_pipes_and_several_inputs(trips, traced, tmp_path):
     record("-c", "101", "--", trips / "trips", cwd=tmp_path)
     inputs = [trips / "perf.data", tmp_path / "perf.data"]
     assert api.export("html", inputs, path, functions=1, source_folders=trips).number == 1
-    assert flame_weights(path)[0] == "estimate" and "/* third */" in path.read_text()
+    assert "No call stacks" in path.read_text() and "/* third */" in path.read_text()

@@ -1,8 +1,8 @@
-"""A flame graph, from the best that a recording has: a trace, call stacks, or counts of calls."""
+"""A flame graph, from a trace or from the call stacks of samples."""
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from brstack.execution.calls import CallStacks, StackChanges
@@ -24,11 +24,8 @@ from brstack.util.numbering import Numbering
 _MOST_FRAMES = 20_000
 # A call chain's words from here up only say whether kernel or user addresses follow.
 _CONTEXT_MARKS = 2**64 - 4095
-# Estimates are fractions, and the tree holds whole numbers.
-_WHOLE = 10**7
-_SMALLEST_ESTIMATE = _WHOLE // 5000
 
-Basis = Literal["instructions", "samples", "estimate"]
+Basis = Literal["instructions", "samples"]
 
 
 class Flames(NamedTuple):
@@ -118,59 +115,6 @@ class _FrameLabels:
             )
             self._numbers[space.key, address] = self.labels(label_of(self._functions, function))
         return self._numbers[space.key, address]
-
-
-def estimated(functions: FunctionProfile) -> Flames | None:
-    """Shares each function's branches among its callers by their calls, as gprof does with time."""
-    own = {stats.function: stats.branches for stats in functions.hottest}
-    counted = [call for call in functions.call_counts() if call[0] != call[1] and call[2]]
-    if not counted:
-        return None
-    callees: defaultdict[Function, dict[Function, int]] = defaultdict(dict)
-    for caller, callee, count in sorted(counted, key=lambda call: -call[2]):
-        callees[caller][callee] = count
-    called = {callee for _, callee, _ in counted}
-    order = list(_callees_first(sorted(own, key=called.__contains__), callees))
-    entries: Counter[Function] = Counter()
-    for function in order:
-        entries.update(callees[function])
-    totals: dict[Function, float] = {}
-    for function in order:
-        below = sum(totals[each] * n / entries[each] for each, n in callees[function].items())
-        totals[function] = own[function] + below
-    tree, scale = CallTree(), _WHOLE / max(sum(own.values()), 1)
-    labels: Numbering[Label] = Numbering()
-    waiting = [(0, function, scale) for function in order if not entries[function]]
-    while waiting:
-        parent, function, part = waiting.pop()
-        if totals[function] * part < _SMALLEST_ESTIMATE:
-            tree.add(parent, round(totals[function] * part))
-            continue
-        node = tree.child(parent, labels(label_of(functions, function)))
-        tree.add(node, round(own[function] * part))
-        waiting += [(node, each, part * n / entries[each]) for each, n in callees[function].items()]
-    return _flames("estimate", tree, labels.values)
-
-
-def _callees_first(
-    roots: list[Function], callees: defaultdict[Function, dict[Function, int]]
-) -> Iterator[Function]:
-    """Removes the calls that close a cycle."""
-    is_open: dict[Function, bool] = {}
-    for root in roots:
-        path = [] if root in is_open else [(root, iter(list(callees[root])))]
-        is_open.setdefault(root, True)
-        while path:
-            function, rest = path[-1]
-            callee = next(rest, None)
-            if callee is None:
-                is_open[path.pop()[0]] = False
-                yield function
-            elif callee not in is_open:
-                is_open[callee] = True
-                path.append((callee, iter(list(callees[callee]))))
-            elif is_open[callee]:
-                del callees[function][callee]
 
 
 def label_of(functions: FunctionProfile, function: Function) -> Label:

@@ -46,10 +46,8 @@ def export_html(request: ExportRequest) -> ExportResult:
     sources.warn()
     summary = Summary(description, profile.samples, profile.branches, profile.contiguous, (), ())
     title = _title(description.command_line) or ", ".join(map(os.path.basename, paths[:_LISTED]))
-    drawn = stacks.flames or flames.estimated(functions)
-    write_whole(
-        output, page(title, summary.facts(), functions, annotations, drawn, notes), sync=False
-    )
+    text = page(title, summary.facts(), functions, annotations, stacks.flames, notes)
+    write_whole(output, text, sync=False)
     return ExportResult(len(annotations), "annotated functions")
 
 
@@ -75,7 +73,7 @@ class _Stacks:
             try:
                 self.flames = flames.of_trace(Execution(self._all_of(events), images, choice))
             except BrstackError as error:
-                # With no code at hand there is still the estimate, but a reader's failure stands.
+                # With no code at hand there are still the tables, but a reader's failure stands.
                 if not self._has_read_all:
                     raise
                 self.notes.append(str(error))

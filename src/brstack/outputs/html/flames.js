@@ -3,9 +3,6 @@ const NARROWEST_FRAME = 0.001;
 const BASES = {
   instructions: "Widths are executed instructions, from the complete trace.",
   samples: "Widths are samples, from their call stacks.",
-  estimate:
-    "Estimated: each function's branches are shared among its callers by their numbers of calls. " +
-    "A trace gives exact stacks.",
 };
 
 function flameGraph({ basis, labels, frames: rows, pages }) {
@@ -25,8 +22,7 @@ function flameGraph({ basis, labels, frames: rows, pages }) {
   let focus = frames[0];
 
   function describe({ name, binary, weight }) {
-    const amount = basis === "estimate" ? "" : `, ${grouped(weight)} ${basis}`;
-    return `${name}${binary && ` (${binary})`}: ${share(weight)}${amount}`;
+    return `${name}${binary && ` (${binary})`}: ${grouped(weight)} ${basis}, ${share(weight)} of all`;
   }
 
   function box(frame, isFound) {

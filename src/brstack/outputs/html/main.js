@@ -5,7 +5,7 @@ const unbuilt = new Map([
     rankedTable(byId("binary-table"), data.binaries);
   }],
   ["branches", () => rankedTable(byId("branches-view"), data.branches, "From")],
-  ["flames", () => flameGraph(data.flames)],
+  ["flames", () => data.flames && flameGraph(data.flames)],
 ]);
 
 // The address is #VIEW, or #code/FUNCTION/ADDRESS, so that the browser's history works.
