@@ -12,6 +12,7 @@ from support.tools import brstack, corpus, needs_x86_64, record, run, tool
 
 import brstack as api
 from brstack.model.description import BASIC_FIELDS, SampledEvent
+from brstack.model.runs import CUT, USER_CONTEXT
 
 pytestmark = needs_x86_64
 
@@ -145,11 +146,12 @@ def test_a_flame_graph_of_branch_stacks(trips, tmp_path):
 def test_a_flame_graph_of_call_chains(trips, tmp_path):
     at = {name: BASE + address + 2 for name, address in addresses(trips / "trips").items()}
     chains = [("third", "work", "main")] * 3 + [("work", "main")]
-    user = 2**64 - 512
-    runs = [stack((at["work"],) * 2, call_chain=(user, *map(at.get, chain))) for chain in chains]
+    chains = [[*map(at.get, chain)] for chain in chains] + [[at["odd"], CUT]]
+    runs = [stack((at["work"],) * 2, call_chain=(USER_CONTEXT, *chain)) for chain in chains]
     event = SampledEvent(period=1, fields=BASIC_FIELDS | {"callchain"})
     write_recording(tmp_path / "perf.data", mapping(trips / "trips"), *runs, events=(event,))
-    expected = {"all": 4, "all;main": 4, "all;main;work": 4, "all;main;work;third": 3}
+    expected = {"all": 5, "all;main": 4, "all;main;work": 4, "all;main;work;third": 3}
+    expected |= {"all;[cut]": 1, "all;[cut];odd": 1}
     assert flame_weights(export(tmp_path)[0]) == ("samples", expected)
 
 

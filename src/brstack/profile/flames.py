@@ -12,7 +12,7 @@ from brstack.model.binary import UNKNOWN
 from brstack.model.description import Description
 from brstack.model.events import Event
 from brstack.model.filters import BranchFilter
-from brstack.model.runs import ENTRY, HEADER, RunBatch
+from brstack.model.runs import CUT, ENTRY, FIRST_CONTEXT, HEADER, RunBatch
 from brstack.profile.call_tree import CallTree
 from brstack.profile.counts import BinaryNumbers, Profile
 from brstack.profile.functions import Function, FunctionProfile
@@ -22,8 +22,8 @@ from brstack.symbols.spaces import AddressSpaces
 from brstack.util.numbering import Numbering
 
 _MOST_FRAMES = 20_000
-# A call chain's words from here up only say whether kernel or user addresses follow.
-_CONTEXT_MARKS = 2**64 - 4095
+# Stands for the outer frames of a stack that could not be followed to its start.
+CUT_FRAMES = Label("", "[cut]")
 
 Basis = Literal["instructions", "samples"]
 
@@ -80,7 +80,8 @@ def of_samples(
     tree, frames = CallTree(), _FrameLabels(spaces)
     for (space, ip, data), samples in stacks.items():
         addresses = memoryview(data).cast("Q")
-        node = 0
+        is_cut = not is_branches and CUT in addresses[-1:]
+        node = tree.child(0, frames.labels(CUT_FRAMES)) if is_cut else 0
         for address in (*(addresses[::3] if is_branches else _outermost_first(addresses)), ip):
             node = tree.child(node, frames.number(space, address)) if address else node
         tree.add(node, samples)
@@ -91,9 +92,9 @@ def _outermost_first(chain: Iterable[int]) -> list[int]:
     """A caller is looked up within its call, since its function may end at the return address."""
     addresses, is_innermost = [], True
     for word in chain:
-        if 0 < word < _CONTEXT_MARKS:
+        if 0 < word < FIRST_CONTEXT:
             addresses.append(word - (not is_innermost))
-        is_innermost = word >= _CONTEXT_MARKS
+        is_innermost = word >= FIRST_CONTEXT
     return addresses[::-1]
 
 
