@@ -133,8 +133,8 @@ def test_damaged_or_newer_profile_is_refused(record, tmp_path):
         path.write_bytes(data)
         with pytest.raises(FormatError, match="damaged profile"):
             brstack.load_profile(path)
-    path.write_bytes(whole[:8] + b"\2" + whole[9:])
-    with pytest.raises(FormatError, match="version 2"):
+    path.write_bytes(whole[:8] + b"\3" + whole[9:])
+    with pytest.raises(FormatError, match="version 3"):
         brstack.load_profile(path)
 
 

@@ -5,7 +5,8 @@ from itertools import chain
 from typing import Protocol
 
 from brstack.formats.perf_data.store import BATCH_BYTES
-from brstack.model.events import Event
+from brstack.model.description import Description
+from brstack.model.events import Event, Lost, TraceError
 from brstack.profile.counting import ProfileBuilder
 from brstack.profile.counts import BinaryNumbers, Counting, Profile, sum_profiles
 from brstack.symbols.spaces import AddressSpaces
@@ -17,6 +18,12 @@ _LARGE_FILE = 48 << 20
 
 class EventSource(Protocol):
     """What is needed of a `Recording`."""
+
+    @property
+    def description(self) -> Description: ...
+
+    @property
+    def damage(self) -> list[str]: ...
 
     @property
     def shareable_size(self) -> int: ...
@@ -45,6 +52,7 @@ def build_profile(
     is_large = recording.shareable_size > _LARGE_FILE
     forks = may_fork and is_large and not watch and not counting.path_length and usable_cores() > 1
     middle = recording.shareable_size // BATCH_BYTES // 2
+    has_gaps = False
 
     def handed_over(part: Profile) -> Profile:
         if not take_part:
@@ -53,7 +61,9 @@ def build_profile(
         return part._replace(edges=Profile().edges)
 
     def counted(events: Iterator[Event]) -> Iterator[Event]:
+        nonlocal has_gaps
         for event in events:
+            has_gaps |= isinstance(event, Lost | TraceError)
             builder.add(event)
             yield event
 
@@ -68,4 +78,6 @@ def build_profile(
     with fork_map(count, 2 if forks else 1) as halves:
         parts = list(map(handed_over, chain(*halves)))
     profile = parts[0] if len(parts) == 1 else sum_profiles(parts)
-    return profile._replace(embedded=spaces.images.embedded)
+    is_exact = recording.description.is_trace
+    is_short = is_exact and (has_gaps or bool(recording.damage))
+    return profile._replace(embedded=spaces.images.embedded, is_exact=is_exact, is_short=is_short)

@@ -28,6 +28,10 @@ CROSSES_4K = 1 << 34
 CROSSES_2M = 1 << 35
 CONTEXT_SHIFT = 36
 
+# The columns that say how much ran, in all, in the ranges that start at a place. The branch
+# instructions are the jumps, calls and returns, whether taken or not.
+EXECUTED = ("binary", "start", "instructions", "branch_instructions")
+
 
 class Counting(NamedTuple):
     """What to count, and what to keep apart. The defaults give the profile that `merge` stores."""
@@ -52,11 +56,23 @@ class Profile(NamedTuple):
     branches: int = 0
     # False if a filter hid branches from some run, which then gave no ranges.
     contiguous: bool = True
-    # A merged profile stores none of the rest. This is what guests' recordings hold of their files.
+    # This is what guests' recordings hold of their files.
     embedded: EmbeddedFiles | None = None
     # If they were asked for: the contexts by number, and paths as rows of edge numbers and a count.
+    # No file stores them.
     contexts: tuple[Hashable, ...] = ()
     paths: Rows = Rows(VALUE)
+    # It is from counts or complete traces, so each number is how often that thing happened.
+    is_exact: bool = False
+    # It is exact, but part of the program ran unrecorded, so a number may be too low.
+    is_short: bool = False
+    # Only a count, or a sum of counts, has this table of EXECUTED.
+    executed: Rows | None = None
+
+    @property
+    def instructions(self) -> int | None:
+        """How many ran, if this is a count."""
+        return None if self.executed is None else self.executed.total("instructions")
 
     def with_sources(self) -> Rows:
         """The edges whose branch has a known source. The others count only for their range."""
@@ -76,7 +92,7 @@ class Profile(NamedTuple):
 
 
 def were_recorded(edges: Rows) -> Rows:
-    """Flags all edges but those that stand for where a trace starts: see stream/from_trace.py."""
+    """Flags all edges but those that stand for where a trace starts: see stream/gaps.py."""
     return Rows.join(edges[SOURCE], edges["detail"].bits(0, TYPE_BITS).between(0, TYPE_BITS - 1))
 
 
@@ -96,6 +112,7 @@ class BinaryNumbers:
     def renumbered(self, profile: Profile) -> Profile:
         """The same profile, with the binaries numbered here."""
         numbers, edges = list(map(self, profile.binaries)), profile.edges
+        executed = profile.executed
         if numbers != list(range(len(numbers))):
             edges = Rows.join(
                 Rows.of(numbers).take(edges["source_binary"]),
@@ -103,18 +120,34 @@ class BinaryNumbers:
                 Rows.of(numbers).take(edges["target_binary"]),
                 edges["target", "end", "detail", *SUMS],
             ).named(*COLUMNS)
-        return profile._replace(binaries=tuple(self.binaries), edges=edges)
+            if executed is not None:
+                binaries = Rows.of(numbers).take(executed["binary"])
+                executed = Rows.join(binaries, executed[EXECUTED[1:]]).named(*EXECUTED)
+        return profile._replace(binaries=tuple(self.binaries), edges=edges, executed=executed)
 
 
 def sum_profiles(profiles: Iterable[Profile]) -> Profile:
     """Holds only the sum and one profile at a time."""
     numbers, tally, embedded = BinaryNumbers(), Tally(COLUMNS, SUMS), EmbeddedFiles()
+    executed = Tally(EXECUTED, EXECUTED[2:])
     samples = branches = 0
-    contiguous = True
-    for profile in profiles:
-        tally.add(numbers.renumbered(profile).edges)
+    contiguous = is_exact = is_count = True
+    is_short = False
+    for profile in map(numbers.renumbered, profiles):
+        tally.add(profile.edges)
+        if profile.executed is None:
+            is_count = False
+        else:
+            executed.add(profile.executed)
+        is_exact &= profile.is_exact
+        is_short |= profile.is_short
         embedded.update(profile.embedded)
         samples += profile.samples
         branches += profile.branches
         contiguous &= profile.contiguous
-    return Profile(tuple(numbers.binaries), tally.rows(), samples, branches, contiguous, embedded)
+    total = Profile(tuple(numbers.binaries), tally.rows(), samples, branches, contiguous, embedded)
+    return total._replace(
+        is_exact=is_exact,
+        is_short=is_exact and is_short,
+        executed=executed.rows() if is_count else None,
+    )

@@ -57,7 +57,7 @@ class FunctionProfile:
         own = edges.where(edges[SOURCE])
         branches, missed = own.totals_by("leaves", "count"), own.totals_by("leaves", "mispredicts")
         calls, cycles = (
-            self._calls.totals_by("enters", "count"),
+            self.calls.totals_by("enters", "count"),
             edges.totals_by("enters", "cycles"),
         )
         stats = [
@@ -68,7 +68,7 @@ class FunctionProfile:
 
     def call_counts(self) -> list[tuple[Function, Function, int]]:
         """Each caller and callee, with the number of calls."""
-        counted = self._calls["leaves", "enters", "count"].summing("count")
+        counted = self.calls["leaves", "enters", "count"].summing("count")
         functions = self._numbers.values
         return [(functions[caller], functions[callee], n) for caller, callee, n in counted]
 
@@ -131,7 +131,7 @@ class FunctionProfile:
         return part if symbol == part.symbol else self._function(part.binary, symbol, 0)
 
     @cached_property
-    def _calls(self) -> Rows:
+    def calls(self) -> Rows:
         """The edges that enter a function. A loop back to a function's start does not."""
         edges = self._edges.where(self._edges["source"])
         starts = Rows.of(f.start if f.end else ALL_BITS for f in self._numbers.values)

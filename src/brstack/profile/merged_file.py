@@ -1,4 +1,4 @@
-"""Reads and writes the file that `merge` makes. docs/formats.md gives its layout."""
+"""Reads and writes the file that `merge` and `count` make. docs/formats.md gives its layout."""
 
 import os
 import struct
@@ -10,11 +10,11 @@ from typing import NamedTuple
 from brstack.formats.expansion import HELD
 from brstack.model.binary import Binary
 from brstack.model.errors import FormatError
-from brstack.profile.counts import COLUMNS, KEY, Profile
+from brstack.profile.counts import COLUMNS, EXECUTED, KEY, Profile
 from brstack.util.rows import ALL_BITS, Rows
 
 MAGIC = b"BRSTPROF"
-VERSION = 1
+VERSION = 2
 
 # The magic, the version, the checksum of all that follows, and the size of the JSON header.
 _PREAMBLE = struct.Struct("<8sIIQ")
@@ -31,6 +31,11 @@ class MergedProfile(NamedTuple):
 
     profile: Profile
     recordings: tuple[str, ...]
+
+
+def version_of(profile: Profile) -> int:
+    """The oldest version that can hold it: only a count needs the second."""
+    return 1 if profile.executed is None else 2
 
 
 def is_profile_file(path: str) -> bool:
@@ -50,14 +55,19 @@ def encode(merged: MergedProfile) -> bytes:
         "samples": profile.samples,
         "branches": profile.branches,
         "contiguous": profile.contiguous,
+        "exact": profile.is_exact,
+        "short": profile.is_short,
         "traces": len(profile.edges),
         "binaries": list(map(_fields, profile.binaries)),
         "recordings": merged.recordings,
     }
+    tables = profile.edges.sorted(*KEY).data
+    if profile.executed is not None:
+        header["executed"] = len(profile.executed)
+        tables = tables + profile.executed.sorted("binary", "start").data
     text = json.dumps(header).encode()
-    edges = profile.edges.sorted(*KEY)
-    body = text + zstandard.compress(_little_endian(edges.data))
-    return _PREAMBLE.pack(MAGIC, VERSION, zlib.crc32(body), len(text)) + body
+    body = text + zstandard.compress(_little_endian(tables))
+    return _PREAMBLE.pack(MAGIC, version_of(profile), zlib.crc32(body), len(text)) + body
 
 
 def read_profile_file(path: str) -> MergedProfile:
@@ -78,7 +88,9 @@ def read_profile_file(path: str) -> MergedProfile:
             raise ValueError("its checksum is wrong, so it was cut short or altered")
         header = load(body[:size], path, _MOST_VALUES)
         binaries = tuple(map(_binary, header["binaries"]))
-        expected = _number(header["traces"]) * len(COLUMNS) * 8
+        edges_size = _number(header["traces"]) * len(COLUMNS) * 8
+        is_count = version > 1
+        expected = edges_size + (_number(header["executed"]) * len(EXECUTED) * 8 if is_count else 0)
         HELD.check(len(body), expected, path)
         data = bytearray()
         with zstandard.ZstdDecompressor().stream_reader(body[size:]) as stream:
@@ -86,12 +98,20 @@ def read_profile_file(path: str) -> MergedProfile:
                 data += block
         if len(data) != expected:
             raise ValueError("its table is not of the stated size")
+        executed = Rows(EXECUTED, _little_endian(data[edges_size:]))
+        del data[edges_size:]
         edges = Rows(COLUMNS, _little_endian(data))
-        strays = edges["source_binary", "target_binary"].between(len(binaries), ALL_BITS)
-        if any(map(strays.total, strays.columns)) or not binaries:
-            raise ValueError("its table names a binary that it does not list")
+        for numbers in edges["source_binary", "target_binary"], executed["binary"]:
+            strays = numbers.between(len(binaries), ALL_BITS)
+            if any(map(strays.total, strays.columns)) or not binaries:
+                raise ValueError("its table names a binary that it does not list")
         totals = _number(header["samples"]), _number(header["branches"])
         profile = Profile(binaries, edges, *totals, bool(header["contiguous"]))
+        profile = profile._replace(
+            is_exact=bool(header.get("exact")),
+            is_short=bool(header.get("short")),
+            executed=executed if is_count else None,
+        )
         return MergedProfile(profile, tuple(map(str, header["recordings"])))
     except (ValueError, TypeError, KeyError, zstandard.ZstdError) as error:
         raise FormatError(f"{path} is a damaged profile: {error}") from None

@@ -1,0 +1,87 @@
+"""What a count holds, from totals that the test chooses."""
+
+from array import array
+from itertools import chain
+
+import pytest
+from support.synthetic import BASE, mapping, stack, write_recording
+
+import brstack
+from brstack import BranchType
+from brstack.model.counts import Counts
+from brstack.outputs.optimisers.text import bolt_text
+from brstack.profile.counts import sum_profiles
+from brstack.profile.from_counts import CountBuilder
+from brstack.profile.merged_file import MergedProfile, encode, read_profile_file
+from brstack.profile.one_binary import counts_in
+from brstack.symbols.elf import Elf
+from brstack.symbols.spaces import AddressSpaces
+
+CALL, COND, RET = BranchType.CALL.flags, BranchType.COND.flags, BranchType.RET.flags
+
+
+def packed(rows):
+    return array("Q", chain(*rows)).tobytes()
+
+
+def counted(program, pids=(1,), is_short=False):
+    """In each process, `main` calls `work`, whose loop turns ten times, and then exits."""
+    spaces = AddressSpaces({})
+    builder = CountBuilder(spaces)
+    for pid in pids:
+        base = BASE + (pid << 32)
+        spaces.apply(mapping(program.path, base, pid))
+        main, work = base + program.main, base + program.work
+        edges = [(main + 4, work, CALL, 1), (work + 30, main + 9, RET, 1), (work, work, COND, 0)]
+        edges += [(work + 20, work + 8, COND, 4), (work + 20, work + 8, COND, 5)]
+        ranges = [(main, main + 4, 1, 2, 1), (work, work + 20, 1, 6, 1)]
+        ranges += [(work + 8, work + 20, 8, 4, 1), (work + 8, work + 30, 1, 7, 2)]
+        ranges += [(main + 9, main + 15, 1, 2, 0)]
+        builder.add(Counts(pid, packed(edges), packed(ranges)))
+    return builder.finish(is_short)
+
+
+def stored(profile, path):
+    path.write_bytes(encode(MergedProfile(profile, (path.name,))))
+    return path
+
+
+def test_processes_add_up_wherever_they_were_loaded(program):
+    profile = counted(program, pids=(1, 2, 3))
+    assert (profile.branches, profile.instructions) == (3 * 11, 3 * 49)
+    assert profile.executed.total("branch_instructions") == 3 * 12
+    (loop,) = brstack.report(profile, "loops")
+    assert (loop["head"], loop["iterations"], loop["entries"]) == ("work+0x8", 30, 3)
+
+
+def test_bolt_is_told_which_ranges_were_entered_from_another_function(program):
+    main, work = program.main, program.work
+    with Elf.open(program.path) as elf:
+        text = bolt_text(counts_in(counted(program), program.path), elf).decode()
+    assert set(text.splitlines()) == {
+        f"B {main + 4:x} {work:x} 1 0",
+        f"B {work + 20:x} {work + 8:x} 9 0",
+        f"B {work + 30:x} {main + 9:x} 1 0",
+        f"F {work + 8:x} {work + 20:x} 8",
+        f"F {work + 8:x} {work + 30:x} 1",
+        f"f {main:x} {main + 4:x} 1",
+        f"f {main + 9:x} {main + 15:x} 1",
+        f"f {work:x} {work + 20:x} 1",
+    }
+
+
+@pytest.mark.parametrize("is_short", [False, True])
+def test_sum_of_counts_is_a_count(program, tmp_path, is_short):
+    parts = counted(program), counted(program, (1, 2), is_short)
+    paths = [stored(part, tmp_path / str(n)) for n, part in enumerate(parts)]
+    brstack.merge(paths, tmp_path / "sum")
+    total = read_profile_file(str(tmp_path / "sum")).profile
+    assert (total.is_exact, total.is_short, total.instructions) == (True, is_short, 3 * 49)
+
+
+def test_sum_with_samples_is_not_exact_and_keeps_version_1(program, tmp_path):
+    at = BASE + program.main
+    samples = write_recording(tmp_path / "data", mapping(program.path), stack((at, at + 9)))
+    total = sum_profiles([counted(program, is_short=True), brstack.load_profile(samples)])
+    assert (total.is_exact, total.is_short, total.instructions) == (False, False, None)
+    assert stored(total, tmp_path / "sum").read_bytes()[8] == 1
