@@ -78,6 +78,7 @@ def run_trace(job: TraceJob, notify: Notify) -> TraceResult:
     last = None if job.last is None else _size(str(job.last))
     engine = cast(Tracer, choose(request, job.engine, notify))
     description = describe(engine, request, job.command_line)
+    description = description._replace(is_partial=bool(job.function or last))
     keeper = Keeper(request, True, job.cache, notify)
     writer = TraceWriter(job.output, description, last, keeper.saved_names)
     inside = _Inside(job.function, request, description, writer) if job.function else None

@@ -46,6 +46,7 @@ class CallStacks:
         self._execution = execution
         self._table = StackEffects(execution.spans)
         self.labels: list[Label] = self._table.labels
+        self.label_places = self._table.label_places
 
     def __iter__(self) -> Iterator[StackChanges | TraceError]:
         stacks: dict[int, CallStack] = {}

@@ -57,6 +57,8 @@ class StackEffects:
 
     def __init__(self, spans: list[Span], is_wanted: Callable[[bytes], bool] | None = None) -> None:
         self.labels: list[Label] = []
+        # Where each label was first met: an image and an offset in its file, or else an address.
+        self.label_places: list[tuple[Image | None, int]] = []
         self.places, self.effects = bytearray(), bytearray()
         self.has_seen_wanted = False
         self._spans = spans
@@ -100,6 +102,7 @@ class StackEffects:
         if label == len(self.labels):
             binary = space.dso(address).rpartition(b"/")[2]
             self.labels.append(Label(binary.decode(), text.decode()))
+            self.label_places.append((image, region.file_offset(address) if region else address))
         self.has_seen_wanted |= is_wanted
         self.places += _PLACE.pack(address, function, label, is_entry, bool(name), is_wanted)
         return number

@@ -59,6 +59,7 @@ class Description(NamedTuple):
     `build_ids` is keyed by path. `is_trace` says that the runs are a complete trace, not samples.
     `accuracy` comes at a recording's end, so it is known once the events have been read.
     `aux_trace` names the kind of hardware trace that lies undecoded beside any samples.
+    `is_partial` says that a trace was told to keep only one function's calls, or only its end.
     """
 
     events: tuple[SampledEvent, ...] = (SampledEvent(),)
@@ -74,6 +75,7 @@ class Description(NamedTuple):
     is_trace: bool = False
     accuracy: Accuracy = Accuracy()
     aux_trace: str = ""
+    is_partial: bool = False
 
     @property
     def undecoded(self) -> str:

@@ -127,7 +127,34 @@ class TraceError(NamedTuple):
     message: str
 
 
+class Signal(NamedTuple):
+    """A thread got a signal, when its next instruction was the one at `ip`.
+
+    `code` is siginfo's `si_code`, or None if it is not known. For a fault, `ip` is the faulting
+    instruction and `address` is `si_addr`. `sender` is the process that sent it, if one did.
+    """
+
+    time: int
+    pid: int
+    tid: int
+    number: int
+    ip: int
+    code: int | None = None
+    address: int | None = None
+    sender: int | None = None
+
+
+class Ending(NamedTuple):
+    """A process ended: it exited with `status`, or if `signal` is not 0, that killed it."""
+
+    time: int
+    pid: int
+    status: int = 0
+    signal: int = 0
+    dumped_core: bool = False
+
+
 SideBand = Mapping | Comm | Fork | Exit | Lost
 # Only complete traces have these.
-TraceOnly = Code | TraceError
+TraceOnly = Code | TraceError | Signal | Ending
 Event = RunBatch | SideBand | TraceOnly

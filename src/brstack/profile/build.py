@@ -79,5 +79,5 @@ def build_profile(
         parts = list(map(handed_over, chain(*halves)))
     profile = parts[0] if len(parts) == 1 else sum_profiles(parts)
     is_exact = recording.description.is_trace
-    is_short = is_exact and (has_gaps or bool(recording.damage))
+    is_short = is_exact and (has_gaps or recording.description.is_partial or bool(recording.damage))
     return profile._replace(embedded=spaces.images.embedded, is_exact=is_exact, is_short=is_short)

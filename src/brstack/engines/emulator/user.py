@@ -43,7 +43,8 @@ def record(request: Request, program: Program, sink: Sink, notify: Notify) -> in
     options = ["-L", program.sysroot] if program.sysroot else []
     # The plug-in relies on this order, to start QEMU again at an exec.
     options += ["-plugin", qemu.plugin_option(log=log.path), "-0", program.arguments[0]]
-    command = Command((qemu.path, *options, "--", program.files[-1], *program.arguments[1:]))
+    words = qemu.path, *options, "--", program.files[-1], *program.arguments[1:]
+    command = Command(words, request.fixed_addresses)
     with HeldSignals() as signals:
         command.start()
         processes = _Processes(SharedRecorder(request, program.target.machine, log, sink), program)

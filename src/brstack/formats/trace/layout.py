@@ -51,6 +51,7 @@ def require_little_endian() -> None:
 def pack_description(description: Description) -> bytes:
     fields = {name: getattr(description, name) for name in (*_TEXTS, "command_line")}
     fields["filter"] = description.events[0].branch_filter.words
+    fields["partial"] = description.is_partial
     text = json.dumps(fields).encode()
     return FILE_HEADER.pack(MAGIC, VERSION, len(text)) + text
 
@@ -65,7 +66,8 @@ def unpack_description(text: bytes) -> Description:
         raise FormatError("has a damaged description") from None
     name = "branches" if BranchFilter.K in branch_filter else "branches:u"
     event = SampledEvent(name, branch_filter)
-    return Description((event,), command_line=words, format="brstack trace", is_trace=True, **texts)
+    about = Description((event,), command_line=words, format="brstack trace", **texts)
+    return about._replace(is_trace=True, is_partial=bool(fields.get("partial")))
 
 
 def pack_event(runs_before: int, event: Stored) -> str:
@@ -97,14 +99,15 @@ def _event(kind: Any, fields: dict[str, Any]) -> Stored:
     return event
 
 
-def _checked(kind: type, name: str, value: Any) -> Any:
+def _checked(kind: object, name: str, value: Any) -> Any:
     if kind is bytes:
         return bytes.fromhex(value)
     if kind is bool:
         return bool(value)
     if kind is str:
         return as_name(value)
-    least, bits = -name.endswith(("pid", "tid")), 32 if name in _NARROW else 64
-    if kind is not int or type(value) is not int or not least <= value < 1 << bits:
+    least = -(1 << 31) if name == "code" else -name.endswith(("pid", "tid"))
+    bits = 32 if name in _NARROW else 64
+    if kind not in (int, int | None) or type(value) is not int or not least <= value < 1 << bits:
         raise ValueError(name)
     return value

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from brstack.engines.common.output import Output
-from brstack.engines.software.backend import syscalls
+from brstack.engines.software.backend import STAMPS_WAITS, syscalls
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
@@ -178,6 +178,9 @@ class CompleteLog(ThreadLog):
         # A sigreturn's own address and its target, until we know that the thread got to make it.
         self._returning: tuple[int, int] | None = None
         self._edge_time = 0
+        # The latest time stamp since then, which must follow the return's gap.
+        self._held_stamp = 0
+        self._area[STAMPS_WAITS] = True
 
     def resume_at(self, pc: int) -> None:
         self._settle_return()
@@ -196,15 +199,21 @@ class CompleteLog(ThreadLog):
     def _feed(self, logged: LoggedRuns) -> None:
         if logged.branches:
             self._settle_return(has_branched=True)
+        if self._returning:
+            self._held_stamp = self.reader.not_before(0)
+        else:
             self._output.write_logged(logged)
 
     def _settle_return(self, has_branched: bool = False) -> None:
-        if not has_branched:  # branches that followed the return are older than now
-            self._edge_time = self.reader.not_before(time.monotonic_ns())
         returning, self._returning = self._returning, None
         if returning and (has_branched or self.pc != returning[0]):
             self._stop((returning[0] + len(syscalls.INSTRUCTION)) % 2**64)
             self._start(returning[1])
+        if self._held_stamp:
+            self._edge_time, self._held_stamp = self._held_stamp, 0
+            self._write_edge(0)
+        if not has_branched:  # branches that followed the return are older than now
+            self._edge_time = self.reader.not_before(time.monotonic_ns())
 
     def _start(self, pc: int) -> None:
         if not self._is_running:

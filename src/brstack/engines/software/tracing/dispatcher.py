@@ -165,6 +165,7 @@ class Dispatcher:
             if task.log:
                 task.log.mark_gap()
         task.signalled_stack = None
+        self._tracees.endings.write_signal(task)
         if task.log:
             task.log.pc = registers.pc
 
@@ -184,6 +185,7 @@ class Dispatcher:
                 space.code.forget_around(registers.pc)
                 self._run_natively(task, registers, "the code cache could not run part of it")
                 return
+        self._tracees.endings.on_signal(task, registers)
         if departure:
             task.signals_in_a_row = task.signals_in_a_row + 1 if departure.resuming else 0
         self._restart_interrupted_call(task, space, registers)

@@ -183,6 +183,9 @@ class Supervisor:
                 self.wait_status = report.wait_status
             if task:
                 tracees.on_exit(task, is_stopped=False)
+            tracees.endings.on_death(
+                report.tid, report.wait_status, is_command and tracees.has_begun
+            )
         elif task is None:
             tracees.on_stranger(report)
         elif report.event == ptrace.EXEC:

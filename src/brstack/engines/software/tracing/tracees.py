@@ -10,6 +10,7 @@ from brstack.engines.software.backend import Registers, state_translation, sysca
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.tracing import images, privileges, ptrace, unsupported
 from brstack.engines.software.tracing.cache_manager import CacheManager
+from brstack.engines.software.tracing.endings import Endings
 from brstack.engines.software.tracing.file_writers import FileId, FileWriters, writable_descriptors
 from brstack.engines.software.tracing.identity import identity_of
 from brstack.engines.software.tracing.memory import check_descriptor
@@ -25,6 +26,7 @@ class Tracees:
     def __init__(self, mode: Mode, caches: CacheManager, output: Output) -> None:
         self.mode, self.caches, self.output = mode, caches, output
         self.tasks: dict[int, Task] = {}
+        self.endings = Endings(output)
         # By process. Under bursts, one stays while none of its threads is traced.
         self.spaces: dict[int, TracedSpace] = {}
         self.releasing: set[TracedSpace] = set()
@@ -214,9 +216,11 @@ class Tracees:
             space.code.distrust_file(file)
 
     def on_exit(self, task: Task, is_stopped: bool) -> None:
-        if is_stopped and task.space and not task.injection:
-            registers = self.end_boot(task, task.space, Registers.of(task.tid))
-            self.caches.take_out(task, task.space, registers)
+        space, registers = task.space, None
+        if is_stopped and space and not task.injection:
+            registers = self.end_boot(task, space, Registers.of(task.tid))
+            self.caches.take_out(task, space, registers)
+        self.endings.on_exit(task, registers)
         self.remove(task)
         parent = task.parent_pid
         self.output.write(Exit(time.monotonic_ns(), *task.ids, parent, parent))
@@ -231,6 +235,7 @@ class Tracees:
         space = task.space
         if space:
             self.caches.remove(task, space)
+        self.endings.write_signal(task)
         self.mode.remove(task)
         del self.tasks[task.tid]
         if space:

@@ -33,6 +33,8 @@ _NUMBER, _FIRST, _SECOND, _THIRD, _FOURTH = (
 _RESTAMP = """
     rdtsc; shl rdx, 32; or rax, rdx; mov rcx, rax; sub rcx, gs:[STAMP]; mov gs:[STAMP], rax
     cmp rcx, gs:[LONGEST]; cmova rcx, gs:[LONGEST]"""
+# The slot that says whether the thread stamps the time after each wait, as a trace needs.
+STAMPS_WAITS = 0x478
 _WAKE_ATTEMPTS = 4
 _SHORT_NAP_NS, _LONG_NAP_NS = 2_000_000, 50_000_000
 
@@ -58,6 +60,8 @@ def assemble(asm: Assembler) -> None:
     _end_system_call(asm)
     _publish(asm)
     _rewind(asm)
+    asm(f"cmp r10d, {Reason.RETURNED}; jne stamped")
+    _stamp(asm)
     asm(f"""
         cmp r10d, {Reason.DRAIN}; jae decide
         mov rax, gs:[HEAD]; sub rax, gs:[TAIL]
@@ -293,6 +297,23 @@ def _rewind(asm: Assembler) -> None:
     """).now(log=Log.SLOT)
 
 
+def _stamp(asm: Assembler) -> None:
+    """Publishes an empty chunk, so that a wait is not spread over the branches that follow it.
+
+    The branches before the wait were published as it began, and none has come since.
+    """
+    asm(f"""
+    waited:
+        cmp dword gs:[{STAMPS_WAITS}], 0; je stamped
+        mov rsi, gs:[HEAD]; and esi, {layout.RING_SIZE - 1}
+        add rsi, gs:[SELF]; add rsi, {RING}
+        mov rax, gs:[FIRST]; movnti [rsi], rax; mov rax, gs:[STAMP]; movnti [rsi+8], rax
+        xor eax, eax; movnti [rsi+16], rax; mov eax, {layout.CHUNK_HEADER}; movnti [rsi+24], rax
+        sfence; add gs:[HEAD], rax
+    stamped:
+    """)
+
+
 def _wake_supervisor(after: str) -> str:
     """Leaves 0 in eax only if the supervisor said that it was asleep, and was not."""
     return f"""
@@ -342,5 +363,6 @@ def _ask(asm: Assembler) -> None:
         add gs:[SPUN], rcx
     slept:
         mov dword gs:[ASLEEP], 0
-        xor r10d, r10d; jmp decide
+        xor r10d, r10d; cmp dword gs:[{STAMPS_WAITS}], 0; jne waited
+        jmp decide
     """)
