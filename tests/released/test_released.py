@@ -9,6 +9,8 @@ from support.tools import brstack
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/output.txt"))
 TRANSCRIPT = re.compile(r"^\$ brstack (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
+# A line that says what the shares are shares of, which the first release did not print.
+LEGEND = re.compile(r"^# percent: of .*\n", re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +28,8 @@ def empty_build_id_cache(monkeypatch, tmp_path):
     ],
 )
 def test_a_stored_file_gives_the_same_output(release, command, expected):
-    assert brstack(*command.split(), cwd=release).stdout == expected
+    output = brstack(*command.split(), cwd=release).stdout
+    assert LEGEND.sub("", output) == LEGEND.sub("", expected)
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
