@@ -40,7 +40,7 @@ def record(request: Request, sink: Sink) -> int:
             "this kernel does not list a process's children (CONFIG_PROC_CHILDREN); "
             "give --no-inherit, or record a command with -c N"
         )
-    command = Command(request.command) if request.command else None
+    command = Command(request.command, request.fixed_addresses) if request.command else None
     with HeldSignals(HELD_SIGNALS) as signals:
         try:
             supervisor = _prepare(request, pids, command, signals, Output(sink, request.complete))

@@ -115,6 +115,8 @@ class Slot(IntEnum):
     LATE_BUDGET = 0x450  # nothing is published until the budget has fallen to this
     MISSED_SITE = 0x460  # the indirect branch whose target was last not found
     CHUNK = 0x468  # the chunk being written
+    COUNTS = 0x470  # the thread counts its branches, and logs none
+    STAMPS_WAITS = 0x478  # for a trace, an empty chunk gives the time after each wait
     # The addresses that a system call in progress may remap; the end is 0 if there is none.
     REMAP_START = 0x480
     REMAP_END = 0x488
