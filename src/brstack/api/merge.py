@@ -8,12 +8,18 @@ from typing import NamedTuple
 
 from brstack.api.open import Recording
 from brstack.api.paths import Path, as_names
-from brstack.formats.whole_file import check_writable, write_whole
+from brstack.formats.whole_file import write_whole
 from brstack.model.errors import BrstackError, BrstackWarning, FormatError, UsageError, warn
 from brstack.profile.build import build_profile
 from brstack.profile.counts import Counting, Profile, sum_profiles
 from brstack.profile.inputs import Input, Problem, expand, explain, select
-from brstack.profile.merged_file import MergedProfile, encode, is_profile_file, read_profile_file
+from brstack.profile.merged_file import (
+    MergedProfile,
+    check_replaceable,
+    encode,
+    is_profile_file,
+    read_profile_file,
+)
 from brstack.util import progress
 from brstack.util.libraries import needs_library
 from brstack.util.workers import fork_map, usable_cores
@@ -56,7 +62,7 @@ def merge(
     given = as_names(paths)
     target = None if output is None else os.fspath(output)
     if target is not None:
-        _check_output(target)
+        check_replaceable(target)
     # An earlier sum in a folder is replaced. It is added to only when it is named itself.
     names = [name for name in expand(given) if not _same_file(name, target) or name in given]
     if not names:
@@ -71,14 +77,6 @@ def merge(
         recordings = tuple(mark for chosen in counted for mark in chosen.recordings)
         write_whole(target, encode(MergedProfile(profile, recordings)), mode=0o600)
     return MergeResult(profile, [chosen.path for chosen in counted], repeats, failures)
-
-
-def _check_output(path: str) -> None:
-    if path == "-" and os.isatty(1):
-        raise UsageError("will not write a profile to a terminal: redirect the output")
-    check_writable(path)
-    if os.path.isfile(path) and os.path.getsize(path) and not is_profile_file(path):
-        raise UsageError(f"will not replace {path}, which is not a merged profile")
 
 
 def _same_file(path: str, other: str | None) -> bool:

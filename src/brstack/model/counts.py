@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
+from brstack.model.branch import CALLS, JUMPS, RETURNS
 from brstack.model.runs import Buffer
+
+# What counts as a branch instruction. System calls and interrupts do not.
+BRANCHES = CALLS | JUMPS | RETURNS
 
 # The native 64-bit words of each row of `Counts.edges` and of `Counts.ranges`.
 EDGE_WORDS = ("source", "target", "flags", "count")

@@ -32,6 +32,9 @@ CONTEXT_SHIFT = 36
 # instructions are the jumps, calls and returns, whether taken or not.
 EXECUTED = ("binary", "start", "instructions", "branch_instructions")
 
+# By a binary's identity and a function's offset: its size, and its name as the binary has it.
+FunctionNames = dict[Hashable, dict[int, tuple[int, bytes]]]
+
 
 class Counting(NamedTuple):
     """What to count, and what to keep apart. The defaults give the profile that `merge` stores."""
@@ -66,8 +69,9 @@ class Profile(NamedTuple):
     is_exact: bool = False
     # It is exact, but part of the program ran unrecorded, so a number may be too low.
     is_short: bool = False
-    # Only a count, or a sum of counts, has this table of EXECUTED.
+    # Only a count, or a sum of counts, has this table of EXECUTED, and these names.
     executed: Rows | None = None
+    names: FunctionNames | None = None
 
     @property
     def instructions(self) -> int | None:
@@ -130,6 +134,7 @@ def sum_profiles(profiles: Iterable[Profile]) -> Profile:
     """Holds only the sum and one profile at a time."""
     numbers, tally, embedded = BinaryNumbers(), Tally(COLUMNS, SUMS), EmbeddedFiles()
     executed = Tally(EXECUTED, EXECUTED[2:])
+    names: FunctionNames = {}
     samples = branches = 0
     contiguous = is_exact = is_count = True
     is_short = False
@@ -139,6 +144,8 @@ def sum_profiles(profiles: Iterable[Profile]) -> Profile:
             is_count = False
         else:
             executed.add(profile.executed)
+        for identity, functions in (profile.names or {}).items():
+            names.setdefault(identity, {}).update(functions)
         is_exact &= profile.is_exact
         is_short |= profile.is_short
         embedded.update(profile.embedded)
@@ -150,4 +157,5 @@ def sum_profiles(profiles: Iterable[Profile]) -> Profile:
         is_exact=is_exact,
         is_short=is_exact and is_short,
         executed=executed.rows() if is_count else None,
+        names=names if is_count else None,
     )

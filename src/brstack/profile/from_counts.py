@@ -44,7 +44,8 @@ class CountBuilder:
         starts = self._places(counts.pid, ranges["start"])
         rows = Rows.join(starts, _ends(starts, ranges), ranges["count"])
         self._ranges.add(rows.named(*_RANGE))
-        self._executed.add(Rows.join(starts, executed_in(ranges)).named(*EXECUTED))
+        executed = ranges[EXECUTED[2:]].scaled(ranges["count"])
+        self._executed.add(Rows.join(starts, executed).named(*EXECUTED))
 
     def finish(self, is_short: bool) -> Profile:
         edges = self._edges.rows().sorted(*TARGET)
@@ -76,18 +77,6 @@ class CountBuilder:
                 binary = self._numbers(region.image.binary) if region else 0
             cells[2 * row], cells[2 * row + 1] = binary, address - base
         return places
-
-
-def executed_in(ranges: Rows) -> Rows:
-    """Each range's `instructions` and `branch_instructions`, over all of its `count` passes."""
-    totals = ranges["instructions", "branch_instructions"]
-    passes = ranges["count"]
-    cells: cython.pointer[uint64_t] = bytearray_words(totals.data)
-    counts: cython.pointer[uint64_t] = bytearray_words(passes.data)
-    cell: cython.Py_ssize_t
-    for cell in range(2 * len(totals)):
-        cells[cell] *= counts[cell >> 1]
-    return totals
 
 
 @cython.cfunc

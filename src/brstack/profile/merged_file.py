@@ -5,13 +5,15 @@ import struct
 import sys
 import zlib
 from array import array
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from brstack.formats.expansion import HELD
+from brstack.formats.whole_file import check_writable
 from brstack.model.binary import Binary
-from brstack.model.errors import FormatError
-from brstack.profile.counts import COLUMNS, EXECUTED, KEY, Profile
-from brstack.util.rows import ALL_BITS, Rows
+from brstack.model.errors import FormatError, UsageError
+from brstack.profile.counts import COLUMNS, EXECUTED, KEY, FunctionNames, Profile
+from brstack.util.rows import ALL_BITS, Columns, Rows
 
 MAGIC = b"BRSTPROF"
 VERSION = 2
@@ -21,6 +23,14 @@ _PREAMBLE = struct.Struct("<8sIIQ")
 # The header has a value for each recording in the sum.
 _MOST_VALUES = 1 << 23
 _LONGEST_NAME = 1 << 24
+_FUNCTION = ("binary", "start", "size")
+# What follows the header: the key that counts each part's items, and the size of one.
+_PARTS = (
+    ("traces", 8 * len(COLUMNS)),
+    ("executed", 8 * len(EXECUTED)),
+    ("functions", 8 * len(_FUNCTION)),
+    ("names", 1),
+)
 
 
 class MergedProfile(NamedTuple):
@@ -45,6 +55,15 @@ def is_profile_file(path: str) -> bool:
         return file.read(len(MAGIC)) == MAGIC
 
 
+def check_replaceable(path: str) -> None:
+    """Refuses, before the work, an output that cannot be written or holds something else."""
+    if path == "-" and os.isatty(1):
+        raise UsageError("will not write a profile to a terminal: redirect the output")
+    check_writable(path)
+    if os.path.isfile(path) and os.path.getsize(path) and not is_profile_file(path):
+        raise UsageError(f"will not replace {path}, which is not a merged profile or a count")
+
+
 def encode(merged: MergedProfile) -> bytes:
     import json
 
@@ -61,12 +80,14 @@ def encode(merged: MergedProfile) -> bytes:
         "binaries": list(map(_fields, profile.binaries)),
         "recordings": merged.recordings,
     }
-    tables = profile.edges.sorted(*KEY).data
+    tables, names = [profile.edges.sorted(*KEY)], b""
     if profile.executed is not None:
-        header["executed"] = len(profile.executed)
-        tables = tables + profile.executed.sorted("binary", "start").data
+        functions, names = _flattened(profile)
+        tables += profile.executed.sorted("binary", "start"), functions
+        header |= {"executed": len(tables[1]), "functions": len(functions), "names": len(names)}
+    data = b"".join(_little_endian(table.data) for table in tables) + names
     text = json.dumps(header).encode()
-    body = text + zstandard.compress(_little_endian(tables))
+    body = text + zstandard.compress(data)
     return _PREAMBLE.pack(MAGIC, version_of(profile), zlib.crc32(body), len(text)) + body
 
 
@@ -88,9 +109,9 @@ def read_profile_file(path: str) -> MergedProfile:
             raise ValueError("its checksum is wrong, so it was cut short or altered")
         header = load(body[:size], path, _MOST_VALUES)
         binaries = tuple(map(_binary, header["binaries"]))
-        edges_size = _number(header["traces"]) * len(COLUMNS) * 8
         is_count = version > 1
-        expected = edges_size + (_number(header["executed"]) * len(EXECUTED) * 8 if is_count else 0)
+        sizes = [_number(header[key]) * size for key, size in _PARTS[: None if is_count else 1]]
+        expected = sum(sizes)
         HELD.check(len(body), expected, path)
         data = bytearray()
         with zstandard.ZstdDecompressor().stream_reader(body[size:]) as stream:
@@ -98,23 +119,48 @@ def read_profile_file(path: str) -> MergedProfile:
                 data += block
         if len(data) != expected:
             raise ValueError("its table is not of the stated size")
-        executed = Rows(EXECUTED, _little_endian(data[edges_size:]))
-        del data[edges_size:]
-        edges = Rows(COLUMNS, _little_endian(data))
-        for numbers in edges["source_binary", "target_binary"], executed["binary"]:
-            strays = numbers.between(len(binaries), ALL_BITS)
-            if any(map(strays.total, strays.columns)) or not binaries:
-                raise ValueError("its table names a binary that it does not list")
+        rest = [data[start:end] for start, end in pairwise(accumulate(sizes))]
+        del data[sizes[0] :]
+        edges = _table(COLUMNS, data, binaries)
         totals = _number(header["samples"]), _number(header["branches"])
         profile = Profile(binaries, edges, *totals, bool(header["contiguous"]))
-        profile = profile._replace(
-            is_exact=bool(header.get("exact")),
-            is_short=bool(header.get("short")),
-            executed=executed if is_count else None,
-        )
+        is_exact, is_short = bool(header.get("exact")), bool(header.get("short"))
+        profile = profile._replace(is_exact=is_exact, is_short=is_short)
+        if is_count:
+            names = _names(_table(_FUNCTION, rest[1], binaries), bytes(rest[2]), binaries)
+            profile = profile._replace(executed=_table(EXECUTED, rest[0], binaries), names=names)
         return MergedProfile(profile, tuple(map(str, header["recordings"])))
     except (ValueError, TypeError, KeyError, zstandard.ZstdError) as error:
         raise FormatError(f"{path} is a damaged profile: {error}") from None
+
+
+def _table(columns: Columns, data: bytearray, binaries: tuple[Binary, ...]) -> Rows:
+    table = Rows(columns, _little_endian(data))
+    numbers = table[tuple(name for name in columns if name.endswith("binary"))]
+    strays = numbers.between(len(binaries), ALL_BITS)
+    if any(map(strays.total, strays.columns)) or not binaries:
+        raise ValueError("its table names a binary that it does not list")
+    return table
+
+
+def _flattened(profile: Profile) -> tuple[Rows, bytes]:
+    words: list[int] = []
+    names = []
+    for number, binary in enumerate(profile.binaries):
+        for start, (size, name) in sorted((profile.names or {}).get(binary.identity, {}).items()):
+            words += number, start, size
+            names.append(name + b"\0")
+    return Rows.of(words, _FUNCTION), b"".join(names)
+
+
+def _names(functions: Rows, text: bytes, binaries: tuple[Binary, ...]) -> FunctionNames:
+    if text.count(b"\0") != len(functions):
+        raise ValueError("its functions and their names do not match")
+    names: FunctionNames = {}
+    identities = [binary.identity for binary in binaries]
+    for (number, start, size), name in zip(functions, text.split(b"\0"), strict=False):
+        names.setdefault(identities[number], {})[start] = size, name
+    return names
 
 
 def _fields(binary: Binary) -> dict[str, object]:

@@ -136,6 +136,17 @@ class Rows:
                 result.cells[cell] = self.cells[cell] * (flags.cells[row] != 0)
         return result
 
+    def scaled(self, factors: Rows) -> Rows:
+        """The table with each row multiplied by its factor."""
+        _require(factors.width == 1 and factors.count == self.count)
+        result: Rows = _blank(self.columns, self.count)
+        row: cython.Py_ssize_t
+        cell: cython.Py_ssize_t
+        for row in range(self.count):
+            for cell in range(row * self.width, (row + 1) * self.width):
+                result.cells[cell] = self.cells[cell] * factors.cells[row]
+        return result
+
     def differs(self, other: Rows) -> Rows:
         """1 for each word that is not the other table's, and 0 for the rest."""
         _require(other.width == self.width and other.count == self.count)
