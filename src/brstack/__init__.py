@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 # Each public name stands here, for type checkers, and in _COMMANDS or _MODULES.
 if TYPE_CHECKING:
     from brstack.api.annotate import annotate as annotate
+    from brstack.api.count import count as count
+    from brstack.api.count_job import CountResult as CountResult
     from brstack.api.diff import diff as diff
     from brstack.api.doctor import doctor as doctor
     from brstack.api.export import export as export
@@ -41,6 +43,8 @@ if TYPE_CHECKING:
 
 _COMMANDS = "annotate diff doctor export info merge optimize record report script selftest trace"
 _MODULES = {
+    "api.count": "count",
+    "api.count_job": "CountResult",
     "api.open": "open Recording",
     "api.open_trace": "open_trace Trace",
     "api.profile": "load_profile",

@@ -20,6 +20,7 @@ from brstack.outputs.colour import RED, YELLOW
 COMMANDS = {
     "record": "sample a program's branch stacks into perf.data",
     "trace": "keep every branch that a program takes",
+    "count": "count a program's instructions and branches exactly",
     "script": "print a recording's samples as perf does",
     "insns": "list the instructions that a trace executed",
     "calls": "show a trace's call tree",
