@@ -1,13 +1,15 @@
 """Opens a complete trace, for its instructions, calls and layers."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from brstack.api.open import Recording
 from brstack.execution.replay import EVERYTHING, Execution, ThreadChoice
 from brstack.formats.detect import DEFAULT_TRACE, ThreadReader
+from brstack.formats.trace.reader import TraceReader
 from brstack.model.errors import BrstackError, FormatError, UsageError
+from brstack.model.events import Event
 from brstack.symbols.blocks import ProcessImages
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 
@@ -70,6 +72,12 @@ class Trace(Recording):
         return list(
             layers_from(instruction_layer(self.execution(ThreadChoice(self.name, tid), within)))
         )
+
+    def packed_events(self, wants: Callable[[int], bool]) -> Iterator[Event]:
+        """Of a trace file, runs come as PackedRuns, and `wants` picks its chunks by number."""
+        reader = self.reader
+        events = reader.events(wants) if isinstance(reader, TraceReader) else reader.events()
+        return self._while_intact(events)
 
     def execution(self, choice: ThreadChoice, within: range = EVERYTHING) -> Execution:
         if within.step != 1 or not 0 <= within.start < within.stop:

@@ -149,21 +149,21 @@ class ChunkDecoder:
     """
 
     runs = cython.declare(uint64_t, visibility="readonly")
+    # The chunk's table of entries, and one run's sites and then its targets: see log_cursor.pxd.
+    edges = cython.declare(bytearray, visibility="readonly")
+    log = cython.declare(bytearray, visibility="readonly")
     _runs: _Cursor
     _pairs: _ByteReader
     _targets: _ByteReader
-    _edge_storage: bytearray
     _header_storage: bytearray
-    # One run's sites, and then its targets.
-    _log_storage: bytearray
     _run: Header
     _running: set[int]
 
     def __init__(self, running: set[int]) -> None:
         self._running = running
         self._pairs, self._targets = _ByteReader(), _ByteReader()
-        self._log_storage = bytearray((4 + 8) * LONGEST_RUN + 8)
-        self._edge_storage = bytearray(NUMBERS * cython.sizeof(Entry))
+        self.log = bytearray((4 + 8) * LONGEST_RUN + 8)
+        self.edges = bytearray(NUMBERS * cython.sizeof(Entry))
         self._header_storage = bytearray(_BATCH_RUNS * cython.sizeof(Header))
 
     def load(self, data: bytes) -> None:
@@ -195,19 +195,24 @@ class ChunkDecoder:
         index: uint64_t
         for index in range(count):
             run = headers + index
-            # Until here, `ip` is a distance.
-            position = run[0].addr if run[0].flags & _HAS_ADDR else position
-            run[0].addr, run[0].flags = position, run[0].flags & ~_HAS_ADDR
-            if run[0].count:
-                self._read_entries(entry + run[0].first, run[0].count)
-                position = entry[run[0].first + run[0].count - 1].target
-            run[0].ip += position
+            position = self._read_log(run, position)
+            expand(entry + run[0].first, self._cursor(), run[0].count, self.edges)
         self._run.ip = position
         return RunBatch(bytes(self._header_storage[: count * cython.sizeof(Header)]), storage)
 
+    def read_packed(self) -> bytes:
+        """The next run's header. Its branches stay in `log`, until the next run is read."""
+        position: uint64_t = self._run.ip
+        self._read_header()
+        self.runs += 1
+        run: Header = self._run
+        self._run.ip = self._read_log(cython.address(run), position)
+        run.first, run.chain_first = 0, 4 * LONGEST_RUN
+        return new_bytes(cython.cast(cython.p_char, cython.address(run)), cython.sizeof(Header))
+
     @cython.cfunc
     def _read_edges(self, edges: _Cursor) -> cython.void:
-        edge = cython.cast(cython.pointer[Entry], bytearray_start(self._edge_storage))
+        edge = cython.cast(cython.pointer[Entry], bytearray_start(self.edges))
         number: uint64_t = 1
         while edges.at < edges.end and number < NUMBERS:
             edge[number].source = edge[number - 1].target + edges.get_signed()
@@ -241,10 +246,29 @@ class ChunkDecoder:
             self._running.discard(run[0].tid)
 
     @cython.cfunc
-    def _read_entries(self, entry: cython.pointer[Entry], size: uint64_t) -> cython.void:
-        pairs = cython.cast(cython.pointer[uint64_t], bytearray_start(self._log_storage))
-        log = LogCursor(cython.cast(cython.p_uint, pairs), pairs + LONGEST_RUN // 2)
-        self._pairs.read(pairs, size // 2)
-        self._pairs.read(pairs + size // 2, size & 1)
-        self._targets.read(log.target, odd_sites(log.site, size))
-        expand(entry, log, size, self._edge_storage)
+    @cython.inline
+    @cython.exceptval(check=False)
+    def _cursor(self) -> LogCursor:
+        pairs = cython.cast(cython.pointer[uint64_t], bytearray_start(self.log))
+        return LogCursor(cython.cast(cython.p_uint, pairs), pairs + LONGEST_RUN // 2)
+
+    @cython.cfunc
+    def _read_log(self, run: cython.pointer[Header], position: uint64_t) -> uint64_t:
+        """Takes the position that the run before reached, and gives this run's."""
+        position = run[0].addr if run[0].flags & _HAS_ADDR else position
+        run[0].addr, run[0].flags = position, run[0].flags & ~_HAS_ADDR
+        size: uint64_t = run[0].count
+        if size:
+            log = self._cursor()
+            pairs = cython.cast(cython.pointer[uint64_t], log.site)
+            self._pairs.read(pairs, size // 2)
+            self._pairs.read(pairs + size // 2, size & 1)
+            targets: uint64_t = odd_sites(log.site, size)
+            self._targets.read(log.target, targets)
+            last = cython.declare(Entry)
+            log.site += size - 1
+            log.target += targets - (log.site[0] & 1)
+            expand(cython.address(last), log, 1, self.edges)
+            position = last.target
+        run[0].ip += position  # until here, a distance
+        return position

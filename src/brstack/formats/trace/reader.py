@@ -1,6 +1,7 @@
 """Reads a trace file, one chunk at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import count
 
 import zstandard
 
@@ -8,6 +9,7 @@ from brstack.formats.input_file import InputFile
 from brstack.formats.trace import layout
 from brstack.formats.trace.decoder import ChunkDecoder
 from brstack.formats.trace.layout import CHUNK_HEADER, FILE_HEADER, ChunkHeader
+from brstack.formats.trace.packed import PackedRuns
 from brstack.model.errors import FormatError
 from brstack.model.events import Event, Mapping
 
@@ -41,17 +43,18 @@ class TraceReader:
         self._build_ids: dict[str, bytes] = {}
         self._first_pass: _Stream | None = self._begin()
 
-    def events(self) -> Iterator[Event]:
+    def events(self, wants: Callable[[int], bool] | None = None) -> Iterator[Event]:
+        """With `wants`, which picks chunks by their number, runs come as PackedRuns."""
         stream = self._first_pass or self._begin()
         self._first_pass = None
         decoder = ChunkDecoder(set())
         try:
-            while True:
+            for number in count():
                 whole = stream.offset
                 header = ChunkHeader._make(CHUNK_HEADER.unpack(stream.take(CHUNK_HEADER.size)))
                 if header.magic == layout.END:
                     return
-                yield from self._chunk(header, stream, decoder)
+                yield from self._chunk(header, stream, decoder, number, wants)
         except EOFError:
             flaw = "is cut short"
         except (FormatError, zstandard.ZstdError) as error:
@@ -75,7 +78,12 @@ class TraceReader:
         return stream
 
     def _chunk(
-        self, header: ChunkHeader, stream: _Stream, decoder: ChunkDecoder
+        self,
+        header: ChunkHeader,
+        stream: _Stream,
+        decoder: ChunkDecoder,
+        number: int,
+        wants: Callable[[int], bool] | None,
     ) -> Iterator[Event]:
         if header.magic != layout.CHUNK:
             raise FormatError("a chunk does not start where it should")
@@ -84,12 +92,18 @@ class TraceReader:
         stream.event_bytes += len(text)
         self._source.admit(stream.event_bytes)
         placed = layout.unpack_events(text)
-        decoder.load(
-            _decompress(runs, layout.LARGEST_RUNS) if runs else bytes(layout.SECTION_SIZES.size)
-        )
+        # Whoever skips a damaged chunk must still stop at it, so each is checked.
+        data = _decompress(runs, layout.LARGEST_RUNS) if runs else bytes(layout.SECTION_SIZES.size)
+        if is_wanted := not wants or wants(number):
+            decoder.load(data)
+        done = 0
         for runs_before, event in [*placed, (header.runs, None)]:
-            while decoder.runs < min(runs_before, header.runs):
-                yield decoder.read(min(runs_before, header.runs))
+            last = min(runs_before, header.runs)
+            if wants and done < last:
+                yield PackedRuns(decoder if is_wanted else None, number, done, last)
+                done = last
+            while not wants and decoder.runs < last:
+                yield decoder.read(last)
             if isinstance(event, Mapping) and event.build_id:
                 self._build_ids.setdefault(event.path, event.build_id)
             if event:
