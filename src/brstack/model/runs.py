@@ -38,6 +38,8 @@ USER_CONTEXT = 2**64 - 512
 KERNEL_CONTEXT = 2**64 - 128
 # The last word of a chain whose outer frames are missing. perf passes over an empty context.
 CUT = USER_CONTEXT
+# Without hardware, a chain is cut after so many return addresses.
+MOST_CALLERS = 500
 
 
 class Run(NamedTuple):

@@ -42,6 +42,8 @@ class Request(NamedTuple):
     inherit: bool = True
     # Whether the command starts with address randomisation off.
     fixed_addresses: bool = False
+    # Whether each sample has a call chain.
+    call_graph: bool = False
     sysroot: str | None = None
     kernel: str | None = None
     copies: tuple[str, ...] = ()

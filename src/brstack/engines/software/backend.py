@@ -2,16 +2,7 @@
 
 from brstack.engines.software.x86_64 import machine_code, state_translation, syscalls
 from brstack.engines.software.x86_64.registers import Registers
-from brstack.engines.software.x86_64.service import STAMPS_WAITS
 from brstack.engines.software.x86_64.translator import Translator
 from brstack.engines.software.x86_64.tsc import read_ticks
 
-__all__ = [
-    "STAMPS_WAITS",
-    "Registers",
-    "Translator",
-    "machine_code",
-    "read_ticks",
-    "state_translation",
-    "syscalls",
-]
+__all__ = ["Registers", "Translator", "machine_code", "read_ticks", "state_translation", "syscalls"]

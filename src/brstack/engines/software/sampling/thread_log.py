@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from brstack.engines.common.output import Output
-from brstack.engines.software.backend import STAMPS_WAITS, syscalls
+from brstack.engines.software.backend import Registers, state_translation, syscalls
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.layout import Slot
@@ -30,6 +30,7 @@ class Sampling(NamedTuple):
     depth: int
     period: int
     phase: int = 0
+    has_stacks: bool = False
 
 
 class LogSource(NamedTuple):
@@ -77,6 +78,18 @@ class ThreadLog(ABC):
         start = max(self._area.signed(Slot.START), -layout.THREAD_BASE)
         count = max(min(log_end, layout.LOG_SLACK * layout.ENTRY_SIZE) - start, 0)
         self._read_log(min(start, 0), self._area[Slot.FIRST], count // layout.ENTRY_SIZE)
+
+    def take_out(self, departure: state_translation.Departure, registers: Registers) -> None:
+        """The thread has been taken out of the cache."""
+        self.collect(departure.log_end)
+        self.pc = registers.pc
+
+    def not_before(self, time: int) -> None:
+        self.reader.not_before(time)
+
+    def unwind(self) -> None:
+        """The thread is waiting, because it could not unwind its own stack."""
+        return
 
     def add(self, branch: Branch) -> None:
         """Logs a branch that the thread took outside the cache."""
@@ -180,7 +193,7 @@ class CompleteLog(ThreadLog):
         self._edge_time = 0
         # The latest time stamp since then, which must follow the return's gap.
         self._held_stamp = 0
-        self._area[STAMPS_WAITS] = True
+        self._area[Slot.STAMPS_WAITS] = True
 
     def resume_at(self, pc: int) -> None:
         self._settle_return()

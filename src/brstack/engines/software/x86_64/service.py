@@ -33,8 +33,6 @@ _NUMBER, _FIRST, _SECOND, _THIRD, _FOURTH = (
 _RESTAMP = """
     rdtsc; shl rdx, 32; or rax, rdx; mov rcx, rax; sub rcx, gs:[STAMP]; mov gs:[STAMP], rax
     cmp rcx, gs:[LONGEST]; cmova rcx, gs:[LONGEST]"""
-# The slot that says whether the thread stamps the time after each wait, as a trace needs.
-STAMPS_WAITS = 0x478
 _WAKE_ATTEMPTS = 4
 _SHORT_NAP_NS, _LONG_NAP_NS = 2_000_000, 50_000_000
 
@@ -58,6 +56,7 @@ def assemble(asm: Assembler) -> None:
     _notice_interruption(asm)
     _charge_time(asm)
     _end_system_call(asm)
+    asm("cmp dword gs:[COUNTS], 0; jne stamped")  # it has no log, and r11 must come back as it was
     _publish(asm)
     _rewind(asm)
     asm(f"cmp r10d, {Reason.RETURNED}; jne stamped")
@@ -304,7 +303,7 @@ def _stamp(asm: Assembler) -> None:
     """
     asm(f"""
     waited:
-        cmp dword gs:[{STAMPS_WAITS}], 0; je stamped
+        cmp dword gs:[STAMPS_WAITS], 0; je stamped
         mov rsi, gs:[HEAD]; and esi, {layout.RING_SIZE - 1}
         add rsi, gs:[SELF]; add rsi, {RING}
         mov rax, gs:[FIRST]; movnti [rsi], rax; mov rax, gs:[STAMP]; movnti [rsi+8], rax
@@ -363,6 +362,6 @@ def _ask(asm: Assembler) -> None:
         add gs:[SPUN], rcx
     slept:
         mov dword gs:[ASLEEP], 0
-        xor r10d, r10d; cmp dword gs:[{STAMPS_WAITS}], 0; jne waited
+        xor r10d, r10d; cmp dword gs:[STAMPS_WAITS], 0; jne waited
         jmp decide
     """)
