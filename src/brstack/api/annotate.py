@@ -33,7 +33,9 @@ def annotate(
     stats = find_function(functions, function, None if dso is None else os.fspath(dso))
     listing = Listing._make(Annotator(functions, files)(stats))
     files.warn()
-    if not listing.executed:
+    if stats not in functions.hottest:
+        warn(f"{listing.name} was not seen to run; code inlined from it counts in its callers")
+    elif not listing.executed:
         warn(f"all counts are 0: no stack holds two branches in a row around {listing.name}'s code")
     has_lines = any(each.source for block in listing.blocks for each in block.instructions)
     if not has_lines and not functions.symbolizer.image(stats.function.binary).has_unread_lines:

@@ -1,6 +1,7 @@
 """Finds the function that a user's name or address means, or says what they may have meant."""
 
 import re
+from collections.abc import Iterator
 
 from brstack.model.errors import UsageError
 from brstack.profile.functions import Function, FunctionProfile, FunctionStats
@@ -9,20 +10,28 @@ from brstack.symbols.image import ElfImage
 _LISTED = 8
 # How many of the hottest functions are searched for inlined code, and at how many places each.
 _SEARCHED, _PROBES = 20, 1000
+_ADDRESS = re.compile(r"0[xX][0-9a-fA-F]+")
+_EXECUTABLE = 4  # SHF_EXECINSTR
 
 
 def find_function(functions: FunctionProfile, wanted: str | None, dso: str | None) -> FunctionStats:
-    """Takes a name, its last components, or an address within. None means the hottest."""
+    """Takes a name, its last components, or an address within. None means the hottest.
+
+    A function that was not seen to run matches only if no other does.
+    """
     candidates = functions.hottest if dso is None else _within(functions, dso)
     if not candidates:
         raise UsageError("the recording has no branches")
     if wanted is None:
         return candidates[0]
     name = re.sub(r"(?<=.)\+0x[0-9a-f]+$", "", wanted.strip())
-    if re.fullmatch(r"0[xX][0-9a-fA-F]+", name):
-        found = [stats for stats in candidates if _holds(functions, stats.function, int(name, 16))]
-    else:
-        found = _by_name(functions, name, candidates)
+    found = _matching(functions, name, candidates)
+    if not found:
+        hottest = [stats.function for stats in candidates[:_SEARCHED]]
+        if hosts := [functions.name(each) for each in hottest if _inlines(functions, each, name)]:
+            raise UsageError(f"{name} was inlined: annotate {' or '.join(hosts[:3])}")
+        unseen = {f for binary in _binaries(candidates) for f in _likely(functions, binary, name)}
+        found = _matching(functions, name, [FunctionStats(f, 0, 0, 0, 0) for f in sorted(unseen)])
     if len(found) > 1:
         listed = "; ".join(_describe(functions, stats) for stats in found[:_LISTED])
         raise UsageError(
@@ -33,6 +42,39 @@ def find_function(functions: FunctionProfile, wanted: str | None, dso: str | Non
     if not found:
         raise UsageError(_not_found(functions, name, candidates))
     return found[0]
+
+
+def _matching(
+    functions: FunctionProfile, name: str, candidates: list[FunctionStats]
+) -> list[FunctionStats]:
+    if _ADDRESS.fullmatch(name):
+        return [stats for stats in candidates if _holds(functions, stats.function, int(name, 16))]
+    return _by_name(functions, name, candidates)
+
+
+def _likely(functions: FunctionProfile, binary: int, name: str) -> Iterator[Function]:
+    """Those of a binary's functions that the name might mean: demangling all would be slow."""
+    image = functions.symbolizer.image(binary)
+    code = [each for each in image.elf.segments if each.executable] if image.elf else []
+    if _ADDRESS.fullmatch(name):
+        offsets = [int(name, 16) - each.address + each.offset for each in code]
+    else:
+        # A mangled name holds the last word of its function's own name, unless that is an operator.
+        plain = re.split(r"\boperator\b|[<(\[]", name.replace("(anonymous namespace)", ""))[0]
+        word = "".join(re.findall(r"\w+", plain)[-1:]).encode(errors="replace")
+        symbols = image.symbols
+        offsets = [
+            symbols.start(symbol)
+            for symbol in range(1, len(symbols) + 1 if code else 0)
+            if word in b" ".join(symbols.aliases(symbol))
+        ]
+    # Variables have symbols too, and may share a segment with the code.
+    sections = image.elf.sections if image.elf else ()
+    spans = [(each.offset, each.size) for each in sections if each.flags & _EXECUTABLE]
+    spans = spans or [(each.offset, each.file_size) for each in code]
+    for offset in offsets:
+        if any(0 <= offset - start < size for start, size in spans):
+            yield functions.at(binary, offset)
 
 
 def _within(functions: FunctionProfile, dso: str) -> list[FunctionStats]:
@@ -92,19 +134,17 @@ def _describe(functions: FunctionProfile, stats: FunctionStats) -> str:
 def _not_found(functions: FunctionProfile, name: str, candidates: list[FunctionStats]) -> str:
     import difflib
 
-    hottest = [stats.function for stats in candidates[:_SEARCHED]]
-    if hosts := [functions.name(each) for each in hottest if _inlines(functions, each, name)]:
-        return f"{name} was inlined: annotate {' or '.join(hosts[:3])}"
     names = list(dict.fromkeys(functions.name(h.function) for h in candidates if h.function.symbol))
     near = [own for own in names if name.lower() in own.lower()][:3]
     if near := near or difflib.get_close_matches(name, names, cutoff=0.7):
-        return f"no branches were recorded in {name}; did you mean {' or '.join(near)}?"
+        return f"found no function {name}; did you mean {' or '.join(near)}?"
     for image in map(functions.symbolizer.image, _binaries(candidates[:_LISTED])):
         if isinstance(image, ElfImage) and not image.elf and not len(image.symbols):
             return f"cannot look for {name}: {image.why_no_code()}"
+    hottest = ", ".join(functions.name(stats.function) for stats in candidates[:3])
     return (
-        f"no branches were recorded in {name}: it never ran, was inlined, or has no symbol; "
-        f"the hottest functions are {', '.join(map(functions.name, hottest[:3]))}"
+        f"found no function {name}: it may have been inlined, have no symbol, or lie in a binary "
+        f"that never ran; the hottest functions are {hottest}"
     )
 
 
