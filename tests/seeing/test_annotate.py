@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 from support.foreign import TRIPLETS, disassembly
 from support.stepping import same_addresses, single_step
-from support.synthetic import BASE, addresses, compile_program, mapping, stack, write_recording
+from support.synthetic import addresses, compile_program
 from support.tools import BRSTACK, brstack, needs_x86_64, record, run, tool
 
 import brstack as api
@@ -150,33 +150,6 @@ def test_the_text_has_arrows_from_each_jump_to_its_target(trips):
         assert re.match("[┌└├][─┼]*►", lines[rows[target]][lane:])
 
 
-LOOP = """
-    .globl main
-    .type main, @function
-main:   nop
-top:    dec %edi
-back:   jnz top
-leave:  ret
-after:  .fill 20, 1, 0x90
-last:   ret
-    .size main, . - main
-    .section .note.GNU-stack, "", @progbits
-"""
-
-
-@pytest.fixture
-def loop(tmp_path):
-    """Writes a recording of stacks of labels."""
-    program = compile_program(tmp_path, LOOP, suffix=".s")
-    at = {name: BASE + address for name, address in addresses(program).items()}
-
-    def write(*stacks):
-        batches = (stack(*((at[a], at[b], *rest) for a, b, *rest in each)) for each in stacks)
-        return write_recording(tmp_path / "perf.data", mapping(program), *batches)
-
-    return write
-
-
 def test_mispredictions_and_cycles(loop):
     good, bad = PREDICTED | 4 << CYCLES_SHIFT, MISPREDICTED | 22 << CYCLES_SHIFT
     turns = [("back", "top", flags) for flags in (good, good, good, bad)]
@@ -184,6 +157,7 @@ def test_mispredictions_and_cycles(loop):
     text = brstack("annotate", "main", "-i", path).stdout
     # Of four passes, three went on: in 4, 4 and 22 cycles. One of four branches was mispredicted.
     assert re.search(r"75\.0% +25\.0% +10\.0 .* jne", text)
+    assert "# percent: of the function's executed instructions; taken: of the times" in text
     assert "21 instructions not seen to run" in text
     assert brstack("annotate", "main", "--all", "-i", path).stdout.count(" nop") == 21
     blocks = json.loads(brstack("annotate", "main", "--format", "json", "-i", path).stdout)[
@@ -212,6 +186,27 @@ def test_names_that_match_nothing(trips):
     assert "the hottest functions are work" in refusal("zzyzx", cwd=trips)
     assert "the busiest are trips" in refusal("work", "--dso", "libnone.so", cwd=trips)
     assert "no samples of thread 1" in refusal("work", "--tid", "1", cwd=trips)
+
+
+def test_a_function_that_never_ran(tmp_path):
+    source = """
+        int table[9];
+        namespace n { int f(int x) { return x; } int f(long x) { while (x > 8) x /= 3; return x; } }
+        struct S { int operator()(int); }; int S::operator()(int x) { return table[x]; }
+        int main() { return n::f(0); }"""
+    program = compile_program(tmp_path, source, "-g", compiler="g++", suffix=".cpp")
+    api.trace([program], trace := tmp_path / "trace", engine="software")
+    start = addresses(program)["_ZN1n1fEl"]
+    done = brstack("annotate", "n::f(long)", "-i", trace)
+    assert "n::f was not seen to run" in done.stderr and "x /= 3" in done.stdout
+    assert re.search(rf"\n +0 +{start:x} +push", done.stdout) and "..." not in done.stdout
+    assert api.annotate("f", trace, dso="program").calls == 1
+    for name in hex(start + 5), "_ZN1n1fEl", "S::operator()":
+        with pytest.warns(api.BrstackWarning, match="not seen to run"):
+            listing = api.annotate(name, trace, dso="program")
+        assert not listing.executed and (listing.blocks[0].address == start) == (name[0] != "S")
+    with pytest.raises(api.BrstackError, match="found no function table"):
+        api.annotate("table", trace, dso="program")
 
 
 def test_overloads_are_told_apart_by_address_or_mangled_name(tmp_path):

@@ -6,48 +6,16 @@ import re
 from collections import Counter
 
 import pytest
-from support.browser import chromium
+from support.browser import export
 from support.synthetic import BASE, addresses, compile_program, mapping, stack, write_recording
 from support.tools import brstack, corpus, needs_x86_64, record, run, tool
 
 import brstack as api
+from brstack.model.branch import CYCLES_SHIFT, MISPREDICTED, PREDICTED
 from brstack.model.description import BASIC_FIELDS, SampledEvent
 from brstack.model.runs import CUT, USER_CONTEXT
 
 pytestmark = needs_x86_64
-
-
-class Page:
-    def __init__(self, driver):
-        self.driver = driver
-
-    def open(self, path, view=""):
-        self.driver.get("about:blank")
-        self.driver.get(f"{path.as_uri()}#{view}")
-
-    def all(self, selector):
-        return self.driver.find_elements("css selector", selector)
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map(e => e.textContent)"
-        return self.driver.execute_script(script, selector)
-
-    def click(self, selector, text):
-        self.all(selector)[self.texts(selector).index(text)].click()
-        self.driver.execute_async_script("requestAnimationFrame(() => setTimeout(arguments[0]))")
-
-
-@pytest.fixture(scope="module")
-def driver():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def page(driver):
-    yield Page(driver)
-    # An exception in a script, or anything that the policy blocks, is logged.
-    assert driver.get_log("browser") == []
 
 
 @pytest.fixture(scope="module")
@@ -56,17 +24,13 @@ def traced(trips):
     return trips / "trips.html"
 
 
-def export(folder, *arguments, **options):
-    done = brstack("export", "html", "-o", "page.html", *arguments, cwd=folder, **options)
-    return folder / "page.html", done.stderr
-
-
 def flame_weights(path):
     """The flame graph's basis, and each call stack's total."""
-    flames = json.loads(re.search(r'id="data">(.*?)</script>', path.read_text())[1])["flames"]
-    weights, names = Counter(), []
+    data = json.loads(re.search(r'id="data">(.*?)</script>', path.read_text())[1])
+    flames, weights, names = data["flames"], Counter(), []
+    labels = [data["directory"][n][0] if isinstance(n, int) else n for n in flames["labels"]]
     for depth, label, weight in flames["frames"]:
-        names[depth:] = [flames["labels"][label][1]]
+        names[depth:] = [labels[label]]
         weights[";".join(names)] += weight
     return flames["basis"], weights
 
@@ -77,7 +41,7 @@ def ending(weights, tail):
 
 def test_tables_sort_and_search(page, traced):
     page.open(traced)
-    names = "#function-table td:nth-child(4)"
+    names = "#function-table td.function"
     assert page.texts(names)[0] == "work" and "software" in page.texts("dd")
     page.click("#function-table th button", "Calls")
     assert page.texts("#function-table tr:first-child td")[1:4] == ["2,000", "2,000", "third"]
@@ -88,7 +52,8 @@ def test_tables_sort_and_search(page, traced):
     page.click("#branches-view .more", "Show more")
     assert len(page.all("#branches-view tbody tr")) == 200
     page.all("#branches-view input")[0].send_keys("ind_call work")
-    assert page.texts("#branches-view td:nth-child(2)") == ["1,125", "375"]
+    assert page.texts("#branches-view td:nth-child(2)") == ["1,500"]
+    assert page.texts("#branches-view .targets div") == ["75.0% even", "25.0% odd"]
     page.all("#branches-view td a")[0].click()
     page.click("#zoom-in", "+")
     assert "call even, …" in page.texts(".node.chosen text")
@@ -99,16 +64,15 @@ def test_the_graph_conserves_flow_and_leads_to_the_code(page, traced):
     page.click("#function-table a", "work")
     assert Counter(page.texts(".edge title")) >= Counter(["2,000", "2,000", "1,500", "1,500"])
     assert page.texts(".node.chosen text")[1] == "trips.c:12"
-    page.click(".node text", "call third")
+    page.click(".node text", "trips.c:20")
     assert any(text.endswith("<third>") for text in page.texts("#listing .chosen td"))
     assert "trips.c:20  third(i); /* third */" in page.texts("#listing .source td")
     graph = json.loads(page.texts("#function-0")[0])["graph"]
     for number, (_, _, _, lines, *_) in enumerate(graph["nodes"]):
-        times = int(lines[0].split("\N{MULTIPLICATION SIGN}")[1].replace(",", ""))
+        times = int(lines[0][0].split("\N{MULTIPLICATION SIGN}")[1].replace(",", ""))
         assert sum(e[2] for e in graph["edges"] if e[1] == number) + 5 * (number == 0) == times
-        assert (
-            sum(e[2] for e in graph["edges"] if e[0] == number) + 5 * ("return" in lines) == times
-        )
+        returns = times * (["return", None] in lines)
+        assert sum(e[2] for e in graph["edges"] if e[0] == number) + returns == times
 
 
 def test_a_traces_flame_graph_counts_instructions(page, trips, traced):
@@ -124,7 +88,7 @@ def test_a_traces_flame_graph_counts_instructions(page, trips, traced):
     page.click(".frame", "third")
     assert f"{own['third']:,} instructions" in page.texts("#flame-focus")[0]
     assert page.texts(".frame:not(.above)") == ["third"]
-    page.click("#flame-focus a", " Show its code")
+    page.click("#flame-focus a", "Show its code")
     assert page.texts("option:checked")[0].endswith("third")
 
 
@@ -165,14 +129,11 @@ def test_names_stay_text(page, trips, tmp_path):
     run(tool("objcopy"), "--redefine-sym", f"work={HOSTILE.replace('=', ':')}", program)
     brstack("trace", "-o", "perf.data", "--", program, "1200", HOSTILE, "\udcff", cwd=tmp_path)
     path, _ = export(tmp_path, "--functions", "3")
-    for view, place in (
-        ("functions", "td"),
-        ("flames", ".frame"),
-        ("branches", "td"),
-        ("code", "td"),
-    ):
+    places = {"functions": "td a", "flames": ".frame", "branches": "td a", "code": ".whole"}
+    for view, place in places.items():
         page.open(path, view)
-        assert any(HOSTILE.replace("=", ":") in text for text in page.texts(place))
+        texts = page.each(place, "e.title + e.textContent")
+        assert any(HOSTILE.replace("=", ":") in text for text in texts)
         assert not page.all("img, #x") and "<b id=x>" in page.driver.title
     assert any(HOSTILE in text for text in page.texts(".source td"))
     assert b"\x1b" not in path.read_bytes()
@@ -207,14 +168,49 @@ def test_a_binary_cannot_put_other_files_on_the_page(tmp_path):
 def test_a_recording_whose_binaries_are_elsewhere(page, tmp_path):
     path, warnings = export(tmp_path, "-i", corpus() / "perf-data" / "perf.data.branch-4.14")
     page.open(path, "code")
-    assert "Mispredicts" in page.texts("#function-table th") and "Code" not in page.texts("nav a")
-    assert page.texts(".note")[0] in warnings
+    reason = page.texts("#context .note")[0].partition(": ")[2].removesuffix(".")
+    assert "is missing; give it with --" in reason and reason in warnings
+    for tab in "Functions", "Branches":
+        page.click("nav a", tab)
+        assert reason in page.visible(".note")[0] and "Mispredicts" in page.visible("th")
+    assert "perf's text" not in path.read_text()
 
 
 def test_a_recording_with_no_samples(page, tmp_path):
     write_recording(tmp_path / "perf.data")
     page.open(export(tmp_path)[0])
-    assert page.texts(".status")[0].startswith("Showing 0")
+    for tab in "Functions", "Branches", "Code":
+        page.click("nav a", tab)
+        assert page.visible(".missing h2") == ["No samples"] and not page.visible("table")
+        assert "brstack trace -- COMMAND" in page.visible(".missing dt")
+
+
+def test_missing_source_is_explained_beside_the_listing(page, trips, tmp_path):
+    page.open(export(tmp_path, "-i", trips / "perf.data", "--functions", "1")[0], "code")
+    (note,) = page.visible(".note")
+    assert note.startswith(f"No source for {trips / 'trips.c'}") and "--source" in note
+
+
+def test_a_hardware_recording_with_its_binary(page, loop, tmp_path):
+    """As Intel's, it has predictions and cycles, and no types."""
+    good, bad = PREDICTED | 4 << CYCLES_SHIFT, MISPREDICTED | 22 << CYCLES_SHIFT
+    turns = [("back", "top", flags) for flags in (good, good, good, bad)]
+    loop([*turns, ("leave", "_start", good)])
+    page.open(export(tmp_path)[0])
+    (main,) = [row for row in page.rows("#function-table") if row["Function"] == "main"]
+    assert (main["Branches"], main["Mispredicts"], main["Cycles"]) == ("5", "1", "34")
+    page.click("nav a", "Branches")
+    back = page.rows("#branches-view")[0]
+    assert [back[name] for name in ("Type", "Taken rate", "Mispredict rate")] == [
+        "COND",
+        "75.0%",
+        "25.0%",
+    ]
+    page.click("#branches-view td.place a", "main+0x3")
+    (back,) = [row for row in page.rows("#listing") if row["mispredicted"]]
+    assert (back["taken"], back["mispredicted"], back["cycles"]) == ("75.0%", "25.0%", "10.0")
+    assert "mispredicted: of the times that it was taken" in page.texts("#legend")[0]
+    assert page.visible(".note")[0].startswith("No source lines: build program with -g")
 
 
 def test_pipes_and_several_inputs(trips, traced, tmp_path):

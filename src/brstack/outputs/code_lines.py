@@ -1,11 +1,20 @@
 """Lays an annotated function out as lines, for the terminal and for the page alike."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from brstack.profile.annotation import JUMPS, Annotation, BasicBlock, BlockExit, SourceLine
+from brstack.profile.annotation import (
+    JUMPS,
+    Annotation,
+    BasicBlock,
+    BlockExit,
+    BranchTarget,
+    SourceLine,
+)
+
+Shorten = Callable[[str], str]
 
 # Each figure's heading, by its field in a line.
 FIGURES = {
@@ -15,6 +24,12 @@ FIGURES = {
     "mispredicted": "mispredicted",
     "cycles": "cycles",
     "address": "address",
+}
+# What each share is a share of.
+_WHOLES = {
+    "share": "of the function's executed instructions",
+    "taken": "of the times that the branch ran",
+    "mispredicted": "of the times that it was taken",
 }
 # Code that never ran is shown if it is this short, since folding would save nothing.
 _SHORTEST_FOLD = 8
@@ -30,24 +45,32 @@ class Line(NamedTuple):
 
     `kind` is `code`, `source`, `target` or `fold`. `percent` is its block's instructions' share.
 
-    The other fields are cells of text. A block's first instruction has the block's figures.
+    A block's first instruction has the block's figures. `text` is followed by the name of any
+    `target`. `folded` are the lines that this one stands for.
     """
 
     kind: str
     text: str
     percent: float = 0
+    address: str = ""
+    arrows: str = ""
     share: str = ""
     times: str = ""
     taken: str = ""
     mispredicted: str = ""
     cycles: str = ""
-    address: str = ""
-    arrows: str = ""
+    target: BranchTarget | None = None
+    folded: "tuple[Line, ...]" = ()
 
 
-def code_lines(annotation: Annotation, everything: bool = False) -> list[Line]:
-    """Unless `everything` is wanted, long stretches that were not seen to run are folded."""
-    lines = list(_lines(annotation, everything))
+def code_lines(
+    annotation: Annotation, everything: bool = False, shorten: Shorten = str
+) -> list[Line]:
+    """Unless `everything` is wanted, long stretches that were not seen to run are folded.
+
+    `shorten` is given the names of inlined functions.
+    """
+    lines = list(_lines(annotation, everything, shorten))
     rows = {int(line.address, 16): row for row, line in enumerate(lines) if line.address}
     sources: defaultdict[int, list[int]] = defaultdict(list)
     weights: Counter[int] = Counter()
@@ -61,6 +84,12 @@ def code_lines(annotation: Annotation, everything: bool = False) -> list[Line]:
     return [line._replace(arrows=drawn) for line, drawn in zip(lines, arrows, strict=True)]
 
 
+def legend(lines: list[Line]) -> str:
+    """Says what the shares in these lines are shares of."""
+    used = [field for field in _WHOLES if any(getattr(line, field) for line in lines)]
+    return "; ".join(f"{FIGURES[field]}: {_WHOLES[field]}" for field in used)
+
+
 def percentage(fraction: float) -> str:
     """Only all is 100%, and only none is 0%."""
     if fraction in (0, 1):
@@ -68,56 +97,67 @@ def percentage(fraction: float) -> str:
     return "<0.1%" if fraction < 0.001 else ">99.9%" if fraction > 0.999 else f"{fraction:.1%}"
 
 
-def _lines(annotation: Annotation, everything: bool) -> Iterator[Line]:
-    total, source = max(annotation.executed, 1), None
+def _lines(annotation: Annotation, everything: bool, shorten: Shorten) -> Iterator[Line]:
+    total = max(annotation.executed, 1)
+    folds = not everything and any(map(_was_seen, annotation.blocks))
+    shown: list[BasicBlock] = []
     for was_seen, group in groupby(annotation.blocks, _was_seen):
         blocks = list(group)
         size = sum(len(block.instructions) for block in blocks)
-        if not (was_seen or everything) and size >= _SHORTEST_FOLD:
-            yield Line("fold", f"... {size:,} instructions not seen to run")
-            source = None
+        if was_seen or not folds or size < _SHORTEST_FOLD:
+            shown += blocks
             continue
-        for block in blocks:
-            share = block.times * len(block.instructions) / total
-            for statement in block.instructions:
-                if statement.source and statement.source.line and statement.source != source:
-                    source = statement.source
-                    yield Line("source", _source_text(source), 100 * share)
-                line = Line("code", statement.text, 100 * share, address=f"{statement.address:x}")
-                if statement is block.instructions[0]:
-                    shown = percentage(share) if share else ""
-                    line = line._replace(share=shown, times=f"{block.times:,}")
-                if statement is block.instructions[-1] and block.exit:
-                    yield from _exit_lines(line, block, block.exit)
-                else:
-                    yield line
+        yield from _block_lines(shown, total, shorten)
+        folded = tuple(_block_lines(blocks, total, shorten))
+        yield Line("fold", f"... {size:,} instructions not seen to run", folded=folded)
+        shown = []
+    yield from _block_lines(shown, total, shorten)
+
+
+def _block_lines(blocks: list[BasicBlock], total: int, shorten: Shorten) -> Iterator[Line]:
+    source = None
+    for block in blocks:
+        share = block.times * len(block.instructions) / total
+        for statement in block.instructions:
+            if statement.source and statement.source.line and statement.source != source:
+                source = statement.source
+                yield Line("source", _source_text(source, shorten), 100 * share)
+            line = Line("code", statement.text, 100 * share, f"{statement.address:x}")
+            if statement is block.instructions[0]:
+                shown = percentage(share) if share else ""
+                line = line._replace(share=shown, times=f"{block.times:,}")
+            if statement is block.instructions[-1] and block.exit:
+                yield from _exit_lines(line, block, block.exit)
+            else:
+                yield line
 
 
 def _was_seen(block: BasicBlock) -> bool:
     return bool(block.times or (block.exit and block.exit.recorded))
 
 
-def _source_text(source: SourceLine) -> str:
+def _source_text(source: SourceLine, shorten: Shorten) -> str:
     place = f"{source.file.rpartition('/')[2]}:{source.line}"
-    inlined = f"  [inlined {source.inlined}]" if source.inlined else ""
+    inlined = f"  [inlined {shorten(source.inlined)}]" if source.inlined else ""
     return f"{place}  {(source.text or '').strip()}".rstrip() + inlined
 
 
 def _exit_lines(line: Line, block: BasicBlock, exit: BlockExit) -> Iterator[Line]:
-    is_named = exit.is_direct and not exit.targets[0].name.startswith("0x")
     yield line._replace(
-        text=f"{line.text} <{exit.targets[0].name}>" if is_named else line.text,
+        target=exit.targets[0] if exit.is_direct else None,
         taken="" if block.taken_rate is None else percentage(block.taken_rate),
         mispredicted=percentage(exit.mispredicts / exit.recorded) if exit.mispredicts else "",
         cycles=f"{exit.cycles / exit.taken:.1f}" if exit.cycles and exit.taken else "",
     )
     if exit.is_direct or not exit.recorded:
         return
-    for name, _, times in exit.targets[:_MOST_TARGETS]:
-        yield Line("target", f"  → {name}", line.percent, taken=percentage(times / exit.recorded))
+    row = Line("target", "  → ", line.percent)
+    rows = [row._replace(taken=percentage(t.times / exit.recorded), target=t) for t in exit.targets]
+    yield from rows[:_MOST_TARGETS]
     if rest := exit.targets[_MOST_TARGETS:]:
-        share = sum(target.times for target in rest) / exit.recorded
-        yield Line("target", f"  → {len(rest):,} more", line.percent, taken=percentage(share))
+        share = percentage(sum(target.times for target in rest) / exit.recorded)
+        folded = tuple(rows[_MOST_TARGETS:])
+        yield row._replace(text=f"  → {len(rest):,} more", taken=share, folded=folded)
 
 
 def _arrows(sources: dict[int, list[int]], height: int) -> list[str]:

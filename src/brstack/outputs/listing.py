@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from brstack.outputs import colour
-from brstack.outputs.code_lines import FIGURES, Line, code_lines, percentage
+from brstack.outputs.code_lines import FIGURES, Line, code_lines, legend, percentage
 from brstack.profile.annotation import Annotation
 from brstack.util.text import printable
 
@@ -31,6 +31,8 @@ class Listing(Annotation):
         lines = code_lines(self, everything)
         yield f"# {paint(self.name, colour.BOLD)} in {printable(self.path)}\n"
         yield f"# {describe(self)}\n"
+        if wholes := legend(lines):
+            yield f"# {wholes}\n"
         widths = {
             field: max(longest, len(heading))
             for field, heading in FIGURES.items()
@@ -41,7 +43,7 @@ class Listing(Annotation):
         for line in lines:
             style = _style(line)
             figures = "  ".join(getattr(line, name).rjust(width) for name, width in widths.items())
-            yield f"{paint(figures, style)} {line.arrows} {paint(line.text, style)}\n"
+            yield f"{paint(figures, style)} {line.arrows} {paint(_with_target(line), style)}\n"
 
 
 def describe(annotation: Annotation) -> str:
@@ -54,6 +56,13 @@ def describe(annotation: Annotation) -> str:
     return "; ".join(f"{name}: {value}" for name, value in figures.items() if value)
 
 
+def _with_target(line: Line) -> str:
+    if line.target and line.kind == "target":
+        return line.text + line.target.name
+    is_named = line.target and not line.target.name.startswith("0x")
+    return f"{line.text} <{line.target.name}>" if line.target and is_named else line.text
+
+
 def _style(line: Line) -> str:
     return _STYLES.get(line.kind) or (colour.heat(line.percent) if line.percent else colour.DIM)
 
@@ -61,5 +70,5 @@ def _style(line: Line) -> str:
 def _plain(value: object) -> object:
     """json would write a named tuple as a list."""
     if hasattr(value, "_asdict"):
-        return {name: _plain(field) for name, field in value._asdict().items()}
+        return {name: _plain(each) for name, each in value._asdict().items() if name != "place"}
     return list(map(_plain, value)) if isinstance(value, list) else value

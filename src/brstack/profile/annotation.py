@@ -57,11 +57,13 @@ class BranchTarget(NamedTuple):
     """One place that a branch led to.
 
     `times` counts recorded branches. `address` is None outside the annotated function.
+    `place` is the profile's own binary number and offset.
     """
 
     name: str
     address: int | None
     times: int
+    place: tuple[int, int]
 
 
 class BlockExit(NamedTuple):
@@ -130,18 +132,10 @@ class Annotator:
             self.functions.symbolizer.image(function.binary),
         )
         decoder = self.functions.symbolizer.decoder(function.binary)
-        if not profile.contiguous:
-            raise UnsupportedError(
-                "block counts need every taken branch, and this recording was filtered: "
-                "record with -b"
-            )
-        if image.elf and not decoder:
-            raise UnsupportedError(f"cannot disassemble {image.path}: its processor is unknown")
-        if image.elf and function.end <= function.start:
-            raise UnsupportedError(f"{image.path} has no symbols or unwind tables for this code")
-        if not decoder or not image.code(function.start, 1):
+        obstacle = self.obstacle(function)
+        if obstacle or not decoder or not image.code(function.start, 1):
             what = name if function.end else "the code"
-            raise UnsupportedError(f"cannot annotate {what}: {image.why_no_code()}")
+            raise UnsupportedError(f"cannot annotate {what}: {obstacle or image.why_no_code()}")
         parts = self.functions.parts(function)
         if sum(part.end - part.start for part in parts) > _LARGEST_FUNCTION:
             raise UnsupportedError(f"cannot annotate {name}: it is over 4 MiB long")
@@ -155,6 +149,22 @@ class Annotator:
         share = stats.branches / max(profile.branches, 1)
         ignored = sum(code.ignored for code in codes)
         return Annotation(name, image.path, share, stats.calls, blocks, ignored)
+
+    def obstacle(self, function: Function) -> str | None:
+        """Why a function cannot be annotated, as far as that shows without decoding it."""
+        image = self.functions.symbolizer.image(function.binary)
+        if not self.functions.profile.contiguous:
+            return (
+                "block counts need every taken branch, and this recording was filtered: "
+                "record with -b"
+            )
+        if not image.elf:
+            return None if image.code(function.start, 1) else image.why_no_code()
+        if not image.elf.processor:
+            return f"the processor of {image.path} is unknown"
+        if function.end <= function.start:
+            return f"{image.path} has no symbols or unwind tables for this code"
+        return None
 
     @cached_property
     def _ranges(self) -> Rows:
@@ -305,7 +315,8 @@ class _Code:
         own = self._function
         is_inside = binary == own.binary and any(p.start <= offset < p.end for p in self._parts)
         name = self._functions.place_name(binary, offset, own.binary)
-        return BranchTarget(name, self._address(offset) if is_inside else None, times)
+        address = self._address(offset) if is_inside else None
+        return BranchTarget(name, address, times, (binary, offset))
 
     def _statement(self, offset: int) -> Statement:
         (found, code), address = self._instructions[offset], self._address(offset)

@@ -19,7 +19,7 @@ from brstack.util.rows import Rows
 _RETURNS = RETURNS | {BranchType.SYSRET}
 _LONGEST_CALL = 15
 # Stands for a caller, or any other place that is no block of the binary.
-_ELSEWHERE = -1
+ELSEWHERE = -1
 
 
 class Loop(NamedTuple):
@@ -30,6 +30,16 @@ class Loop(NamedTuple):
 
     binary: int
     head: int
+    iterations: int
+    entries: int
+    depth: int
+
+
+class GraphLoop(NamedTuple):
+    """A loop among numbered blocks. Its `body` holds its head, and those of its inner loops."""
+
+    head: int
+    body: set[int]
     iterations: int
     entries: int
     depth: int
@@ -67,8 +77,13 @@ def find_loops(profile: Profile, symbolizer: Symbolizer) -> Iterator[Loop]:
 
 def _loops(binary: int, edges: list[_Edge]) -> Iterator[Loop]:
     starts = sorted({edge.target for edge in edges})
-    inflows = _inflows(starts, edges)
-    waiting = [(set(range(len(starts))), 1)]
+    for head, _, iterations, entries, depth in nested_loops(_inflows(starts, edges)):
+        yield Loop(binary, starts[head], iterations, entries, depth)
+
+
+def nested_loops(inflows: list[dict[int, int]]) -> Iterator[GraphLoop]:
+    """Takes, for each block, how often control came to it from each other, or from ELSEWHERE."""
+    waiting = [(set(range(len(inflows))), 1)]
     while waiting:
         region, depth = waiting.pop()
         for body in _cycles(region, inflows):
@@ -79,7 +94,7 @@ def _loops(binary: int, edges: list[_Edge]) -> Iterator[Loop]:
             # If no entry was sampled, the first block: the busiest may be an inner loop's head.
             head = max(sorted(body), key=entries.__getitem__)
             iterations = sum(inflows[head].values())
-            yield Loop(binary, starts[head], iterations, sum(entries.values()), depth)
+            yield GraphLoop(head, body, iterations, sum(entries.values()), depth)
             waiting.append((body - {head}, depth + 1))
 
 
@@ -94,7 +109,7 @@ def _inflows(starts: list[int], edges: list[_Edge]) -> list[dict[int, int]]:
         falls[last + 1] -= count
         last_run[last] = max(last_run[last], end)
     for target, _, count, source, kind in edges:
-        block, before = bisect_left(starts, target), _ELSEWHERE
+        block, before = bisect_left(starts, target), ELSEWHERE
         if kind in JUMPS:
             before = bisect_right(starts, source) - 1
         elif kind in _RETURNS and block and target - last_run[block - 1] <= _LONGEST_CALL:

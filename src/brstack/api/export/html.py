@@ -32,21 +32,32 @@ def export_html(request: ExportRequest) -> ExportResult:
     description, functions = load_functions(paths, symbols, tid, stacks.watch)
     annotator, profile = Annotator(functions, sources), functions.profile
     annotations: dict[Function, Annotation] = {}
-    # One reason for each binary says enough.
-    refusals: dict[int, str] = {}
+    refusals: dict[Function, str] = {}
+
+    def obstacle(function: Function) -> str:
+        if not function.binary and description.format != "perf script text":
+            return "the recording does not say which file was mapped there"
+        return annotator.obstacle(function) or refusals.get(function, "")
+
     hottest = functions.hottest[: options.functions or _USUAL_FUNCTIONS]
     for stats in progress.each(hottest, "annotating", "functions"):
         try:
             annotations[stats.function] = annotator(stats)
         except BrstackError as error:
-            refusals.setdefault(stats.function.binary, str(error))
-    notes = list(dict.fromkeys([*stacks.notes, *refusals.values()]))
-    for note in notes[:_LISTED]:
+            refusals[stats.function] = str(error)
+    # One reason for each binary says enough, and one binary for each reason.
+    reasons: dict[str, str] = {}
+    for function in refusals:
+        if (name := functions.symbolizer.dso(function.binary)) not in reasons.values():
+            reasons.setdefault(obstacle(function), name)
+    notes = [*stacks.notes, *(f"no code for {name}: {why}" for why, name in reasons.items())]
+    notes = notes[:_LISTED]
+    for note in notes:
         warn(note)
     sources.warn()
     summary = Summary(description, profile.samples, profile.branches, profile.contiguous, (), ())
     title = _title(description.command_line) or ", ".join(map(os.path.basename, paths[:_LISTED]))
-    text = page(title, summary.facts(), functions, annotations, stacks.flames, notes)
+    text = page(title, summary.facts(), functions, annotations, obstacle, stacks.flames, notes)
     write_whole(output, text, sync=False)
     return ExportResult(len(annotations), "annotated functions")
 

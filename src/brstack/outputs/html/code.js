@@ -1,34 +1,64 @@
-// Shows a function's graph beside its code, at an address or else at its hottest block.
-function showCode(number, address) {
-  const details = stored(`function-${number}`);
-  const lines = records("line", details.lines);
-  const figures = data.figures.filter(([field]) => lines.some((line) => line[field]));
-  const hottest = lines
-    .filter((line) => line.address)
-    .reduce((best, line) => (line.percent > best.percent ? line : best), { percent: 0 });
-  const graph = flowGraph(details.graph, (first) => choose(first, false, true));
+const FEW_CALLS = 4;
+// The function in the Code tab, so that a link within it only moves.
+let shown = {};
 
-  function choose(at, scrollsGraph, scrollsCode) {
-    const node = graph.mark(at, scrollsGraph);
-    const row = (wanted) => lines.findIndex((line) => line.address === wanted);
-    const [first, last] = [row(node?.first ?? at), row(node?.last ?? at)];
-    lines.forEach((line, i) => line.element.classList.toggle("chosen", first <= i && i <= last));
-    if (scrollsCode) lines[row(at)]?.element.scrollIntoView({ block: "center" });
-  }
+// Each row of `data.calls` is a site, a callee and a count.
+function callList(heading, calls, placeOf, total) {
+  const item = (call) => html("span", {}, link(placeOf(call)), ` ×${grouped(call[2])}`);
+  const rest = calls.reduce((sum, call) => sum - call[2], total);
+  const items = unfolding(calls, FEW_CALLS, item);
+  if (rest > 0) items.push(html("span", { class: "quiet" }, `rare sites ×${grouped(rest)}`));
+  return items.length ? html("p", { class: "calls" }, html("b", {}, heading), items) : "";
+}
 
-  for (const line of lines) {
-    const cells = figures.map(([field]) => html("td", { class: "number" }, line[field]));
-    cells.push(html("td", { class: "arrows" }, line.arrows), html("td", {}, line.text));
-    const kind = line.kind === "code" && !line.percent ? "code cold" : line.kind;
-    line.element = styled(html("tr", { class: kind }, cells), heat(line.percent, hottest.percent));
-    if (line.address) line.element.onclick = () => choose(line.address, true, false);
-  }
-  const heads = figures.map(([, heading]) => html("th", { class: "number" }, heading));
-  const head = html("thead", {}, html("tr", {}, heads, html("th", { colspan: 2 })));
-  const body = html("tbody", {}, lines.map((line) => line.element));
-  byId("listing").replaceChildren(html("table", {}, head, body));
-  byId("about").textContent = details.about;
+function whyNoCode(entry) {
+  if (!entry) return ["This page does not know that function: it was not seen to run, or the link is for another build."];
+  const obstacle = data.obstacles[entry.obstacle];
+  if (obstacle) return [`No code for this function: ${obstacle}.`];
+  const command = `brstack annotate 0x${entry.start} --dso ${data.binary_names[entry.binary].replace(/ \(.*/, "")}`;
+  return [
+    `This page has the code of only the ${data.annotated} hottest functions. Make it again with a larger `,
+    ...[html("code", {}, "--functions"), ", or list this one with ", html("code", {}, command)],
+  ];
+}
+
+// Returns a function that chooses an address, or the hottest block if given none.
+function drawFunction(number) {
+  const entry = entries[number];
+  const details = byId(`function-${number}`) && stored(`function-${number}`);
+  const note = details ? details.note && [details.note] : whyNoCode(entry);
+  const others = entry && !details ? [number] : [];
+  const options = [...Array(data.annotated).keys(), ...others].map((value) => html("option", { value }, entries[value].name));
+  byId("chosen").replaceChildren(...options);
   byId("chosen").value = number;
-  const start = /^[0-9a-f]+$/.test(address ?? "") ? address : hottest.address;
-  if (start) choose(start, true, true);
+  byId("about").textContent = [data.binary_names[entry?.binary], details?.about].filter(Boolean).join("; ");
+  byId("context").replaceChildren(
+    entry?.whole ? html("p", { class: "whole" }, entry.whole) : "",
+    note && html("p", { class: "note" }, note),
+    callList("Called from", data.calls.filter((call) => call[1] === number), (call) => call[0], entry?.calls),
+    details ? "" : callList("Mostly calls", data.calls.filter((call) => call[0][0] === number), (call) => [call[1]], 0),
+  );
+  byId("panes").hidden = !details;
+  if (!details) return () => {};
+
+  // Choosing a block replaces the address, so that Back leaves the function.
+  function choose(address, from) {
+    const node = graph.mark(address, from !== byId("graph"));
+    listing.mark(address, node?.first ?? address, node?.last ?? address, from !== byId("listing"));
+    history.replaceState(null, "", hashOf([number, address]));
+    byId("code-tab").href = location.hash;
+  }
+
+  const graph = flowGraph(details.graph, choose);
+  const listing = codeListing(number, details.lines, choose);
+  byId("legend").textContent = details.legend;
+  return (address) => choose(/^[0-9a-f]+$/.test(address ?? "") ? address : details.hottest);
+}
+
+function showCode(binary, name, address) {
+  const key = `${binary}/${name}`;
+  const number = binary ? entries.findIndex((entry) => key.endsWith(entry.start) && keyOf(entry) === key) : 0;
+  if (shown.number !== number) shown = { number, choose: drawFunction(number) };
+  byId("code-tab").href = location.hash;
+  shown.choose(address);
 }

@@ -34,3 +34,32 @@ function records(kind, rows) {
 function heat(percent, hottest) {
   return { "--hot": hottest ? 0.6 * Math.sqrt(percent / hottest) : 0 };
 }
+
+// Only all is 100%, and only none is 0%.
+function percentage(percent, digits = 1) {
+  const least = 10 ** -digits;
+  if (percent === 0 || percent === 100) return `${percent}%`;
+  if (percent < least) return `<${least.toFixed(digits)}%`;
+  return percent > 100 - least ? `>${100 - least}%` : `${percent.toFixed(digits)}%`;
+}
+
+// The first few items, and a button that shows the rest.
+function unfolding(items, few, show) {
+  if (items.length <= few + 1) return items.map(show);
+  const more = html("button", { class: "plain" }, `${grouped(items.length - few)} more`);
+  more.onclick = () => {
+    const rest = items.slice(few).map(show);
+    more.replaceWith(...rest);
+    rest[0].querySelector("a").focus();
+  };
+  return [...items.slice(0, few).map(show), more];
+}
+
+// A pane is one stop for the Tab key. While it has the focus, each of these keys does its action.
+function onKeys(pane, actions) {
+  pane.onkeydown = (event) => {
+    if (!actions[event.key] || event.altKey || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    actions[event.key]();
+  };
+}

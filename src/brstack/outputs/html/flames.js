@@ -1,70 +1,109 @@
 const FRAME_HEIGHT = 18;
-const NARROWEST_FRAME = 0.001;
-const BASES = {
-  instructions: "Widths are executed instructions, from the complete trace.",
-  samples: "Widths are samples, from their call stacks.",
-};
+const CHARACTER_WIDTH = 6.7;
+// As fractions of the width: the least that is drawn, and that a chosen frame gets.
+const [NARROWEST_FRAME, NARROWEST_CHOSEN] = [0.001, 0.1];
 
-function flameGraph({ basis, labels, frames: rows, pages }) {
-  const [graph, search] = [byId("flame-graph"), byId("flame-search")];
-  const frames = [];
+// A label is a function's number, or else the text of a frame that is no function.
+function flameFrames({ labels, frames: rows }) {
   const path = [];
-  for (const [depth, label, weight] of rows) {
-    const parent = path[depth - 1];
-    const [binary, name] = labels[label];
+  return rows.map(([depth, at, weight]) => {
+    const [parent, label] = [path[depth - 1], labels[at]];
+    const entry = typeof label === "number" ? entries[label] : null;
     const start = parent ? parent.filled : 0;
+    const [name, whole] = [entry?.name ?? label, entry ? placeName([label], true) : label];
+    path[depth] = { depth, label, entry, name, whole, weight, start, parent, filled: start, children: [] };
     if (parent) parent.filled += weight;
-    path[depth] = { depth, binary, name, weight, start, parent, filled: start, page: pages[label] };
-    frames.push(path[depth]);
-  }
-  const binaries = [...new Set(frames.map((frame) => frame.binary))];
-  const share = (weight) => `${((100 * weight) / frames[0].weight).toFixed(2)}%`;
-  let focus = frames[0];
+    parent?.children.push(path[depth]);
+    return path[depth];
+  });
+}
 
-  function describe({ name, binary, weight }) {
-    return `${name}${binary && ` (${binary})`}: ${grouped(weight)} ${basis}, ${share(weight)} of all`;
+// A name that has no room starts at its method, followed by any arguments that tell it apart.
+function caption({ name, entry }, characters) {
+  const method = entry ? name.lastIndexOf(`::${entry.word}`) : -1;
+  if (characters < 4) return "";
+  return name.length < characters || method < 0 ? name : `…${name.slice(method + 2)}${name.slice(0, method).match(/<….*…>/) ?? ""}`;
+}
+
+function flameGraph(flames) {
+  const [graph, search] = [byId("flame-graph"), byId("flame-search")];
+  const frames = flameFrames(flames);
+  const share = (weight) => `${percentage((100 * weight) / frames[0].weight, 2)} of all ${flames.basis}`;
+  const overlap = (a, b) => a.start < b.start + b.weight && b.start < a.start + a.weight;
+  // `zoomed` fills the width. `chosen` is the one that is described, and that the keys move.
+  let [zoomed, chosen, matches] = [frames[0], frames[0], []];
+
+  function describe({ name, entry, weight }) {
+    const binary = entry ? ` (${data.binary_names[entry.binary]})` : "";
+    return `${name}${binary}: ${grouped(weight)} ${flames.basis}, ${share(weight)}`;
   }
 
-  function box(frame, isFound) {
-    const isAbove = frame.depth < focus.depth;
-    const width = Math.min(frame.weight / focus.weight, 1);
-    const classes = `frame${isAbove ? " above" : ""}${isFound ? " found" : ""}`;
-    const element = html("div", { class: classes, title: describe(frame) }, width > 0.015 ? frame.name : "");
-    element.onclick = () => draw(frame);
+  function box(frame, room) {
+    const isAbove = frame.depth < zoomed.depth;
+    const width = Math.min(frame.weight / zoomed.weight, 1);
+    const states = { frame: true, above: isAbove, found: frame.isFound, chosen: frame === chosen, plain: !frame.entry };
+    const classes = Object.keys(states).filter((state) => states[state]).join(" ");
+    const title = describe({ ...frame, name: frame.whole });
+    const element = html("div", { class: classes, title }, caption(frame, width * room));
+    element.onclick = () => draw(frame, frame);
     return styled(element, {
-      left: `${isAbove ? 0 : (100 * (frame.start - focus.start)) / focus.weight}%`,
+      left: `${isAbove ? 0 : (100 * (frame.start - zoomed.start)) / zoomed.weight}%`,
       width: `${100 * width}%`,
       top: `${frame.depth * FRAME_HEIGHT}px`,
-      "--hue": (binaries.indexOf(frame.binary) * 67 + 310 + (frame.name.length % 5) * 4) % 360,
+      // Purple is kept for matches.
+      "--hue": (((frame.entry?.binary ?? 0) * 71 + 130) % 190) + (frame.name.length % 5) * 4,
     });
   }
 
-  function draw(chosen) {
-    focus = chosen;
-    const word = search.value.toLowerCase();
-    const boxes = [];
-    let [deepest, matched] = [0, 0];
-    for (const frame of frames) {
-      const isFound = word !== "" && frame.name.toLowerCase().includes(word);
-      frame.isCounted = isFound || frame.parent?.isCounted;
-      if (isFound && !frame.parent?.isCounted) matched += frame.weight;
-      const overlaps =
-        frame.start < focus.start + focus.weight && focus.start < frame.start + frame.weight;
-      if (overlaps && frame.weight >= NARROWEST_FRAME * focus.weight) {
-        boxes.push(box(frame, isFound));
-        deepest = Math.max(deepest, frame.depth);
-      }
-    }
+  function draw(newZoomed, newChosen) {
+    [zoomed, chosen] = [newZoomed, newChosen];
+    const visible = frames.filter((frame) => overlap(frame, zoomed) && frame.weight >= NARROWEST_FRAME * zoomed.weight);
+    const deepest = Math.max(...visible.map((frame) => frame.depth));
+    const room = graph.clientWidth / CHARACTER_WIDTH;
     graph.replaceChildren();
-    styled(fill(graph, {}, boxes), { height: `${(deepest + 1) * FRAME_HEIGHT}px` });
-    byId("flame-focus").replaceChildren(
-      describe(focus),
-      word && `; highlighted: ${share(matched)}`,
-      focus.page === null ? "" : html("a", { href: `#code/${focus.page}` }, " Show its code"),
-    );
+    styled(fill(graph, {}, visible.map((frame) => box(frame, room))), { height: `${(deepest + 1) * FRAME_HEIGHT}px` });
+    graph.querySelector(".chosen").scrollIntoView({ block: "nearest" });
+    byId("flame-focus").replaceChildren(describe(chosen), " ", chosen.entry ? link([chosen.label], "Show its code") : "");
+    const matched = matches.reduce((sum, frame) => sum + (frame.parent?.isWithinMatch ? 0 : frame.weight), 0);
+    const place = matches.includes(chosen) ? `${matches.indexOf(chosen) + 1} of ` : "";
+    const count = `${place}${grouped(matches.length)} ${matches.length === 1 ? "match" : "matches"}`;
+    byId("flame-matches").textContent = search.value && (matches.length ? `${count}, with ${share(matched)}` : "No match");
+    byId("flame-previous").disabled = byId("flame-next").disabled = !matches.length;
   }
 
-  byId("flame-basis").textContent = `${BASES[basis]} Click a frame to zoom.`;
-  search.oninput = () => draw(focus);
-  draw(focus);
+  // Zooms no more than it must for the frame to be read.
+  function reveal(frame) {
+    if (!frame) return;
+    let around = frame;
+    while (around !== zoomed && around.parent?.weight * NARROWEST_CHOSEN <= frame.weight) around = around.parent;
+    draw(around, frame);
+  }
+
+  const step = (by) => reveal(matches.at((Math.max(matches.indexOf(chosen), -(by > 0)) + by) % matches.length));
+  const sibling = (by) => reveal(chosen.parent?.children[chosen.parent.children.indexOf(chosen) + by]);
+
+  search.oninput = () => {
+    const word = search.value.toLowerCase();
+    for (const frame of frames) {
+      frame.isFound = word !== "" && frame.whole.toLowerCase().includes(word);
+      frame.isWithinMatch = frame.isFound || frame.parent?.isWithinMatch;
+    }
+    matches = frames.filter((frame) => frame.isFound).sort((a, b) => b.weight - a.weight);
+    zoomed = frames[0];
+    reveal(matches[0] ?? frames[0]);
+  };
+  search.onkeydown = (event) => {
+    if (event.key === "Enter") step(event.shiftKey ? -1 : 1);
+  };
+  byId("flame-previous").onclick = () => step(-1);
+  byId("flame-next").onclick = () => step(1);
+  onKeys(graph, {
+    ArrowUp: () => reveal(chosen.parent),
+    ArrowDown: () => reveal(chosen.children[0]),
+    ArrowLeft: () => sibling(-1),
+    ArrowRight: () => sibling(1),
+    Enter: () => draw(chosen, chosen),
+    Escape: () => draw(frames[0], frames[0]),
+  });
+  draw(zoomed, chosen);
 }

@@ -2,20 +2,32 @@
 
 import base64
 import hashlib
+from collections.abc import Callable
 from importlib import resources
 
 import jinja2
 
-from brstack.outputs.code_lines import FIGURES, Line, code_lines
-from brstack.outputs.html.graph import Edge, Node, flow_graph
-from brstack.outputs.html.tables import binary_table, branch_table, function_table
-from brstack.outputs.listing import describe
+from brstack.execution.stack_effects import Label
+from brstack.outputs.code_lines import FIGURES, Line
+from brstack.outputs.html import details, tables
+from brstack.outputs.html.directory import Directory, Entry
+from brstack.outputs.html.graph import Edge, Node
 from brstack.profile.annotation import Annotation
 from brstack.profile.flames import Flames, label_of
 from brstack.profile.functions import Function, FunctionProfile
+from brstack.util.numbering import Numbering
 from brstack.util.text import printable
 
-_SCRIPTS = ("dom.js", "table.js", "flames.js", "graph.js", "code.js", "main.js")
+_SCRIPTS = (
+    "dom.js",
+    "links.js",
+    "table.js",
+    "flames.js",
+    "graph.js",
+    "listing.js",
+    "code.js",
+    "main.js",
+)
 
 
 def page(
@@ -23,45 +35,59 @@ def page(
     facts: list[tuple[str, str]],
     functions: FunctionProfile,
     annotations: dict[Function, Annotation],
+    obstacle: Callable[[Function], str],
     flames: Flames | None,
     notes: list[str],
 ) -> bytes:
-    pages = {function: number for number, function in enumerate(annotations)}
-    labelled = {label_of(functions, function): pages[function] for function in reversed(pages)}
-    data = {
-        "functions": function_table(functions, pages)._asdict(),
-        "branches": branch_table(functions, pages)._asdict(),
-        "binaries": binary_table(functions)._asdict(),
-        "flames": flames and flames._asdict() | {"pages": list(map(labelled.get, flames.labels))},
-        "fields": {"line": Line._fields, "node": Node._fields, "edge": Edge._fields},
+    """`obstacle` says why a function cannot be annotated, and is empty if it can."""
+    directory = Directory(functions)
+    # The annotated functions come first, so a function's number also says whether it is one.
+    annotated = list(map(directory.number, annotations))
+    labelled: dict[Label, Function | None] = {}
+    for function, *_ in functions.hottest if flames else ():
+        label = label_of(functions, function)
+        labelled[label] = None if label in labelled else function
+    labels = [
+        directory.number(found) if (found := labelled.get(each)) else each.name
+        for each in (flames.labels if flames else ())
+    ]
+    data: dict[str, object] = {
+        "functions": tables.function_table(directory)._asdict(),
+        "branches": tables.branch_table(directory)._asdict(),
+        "binaries": tables.binary_table(directory)._asdict(),
+        "calls": tables.call_sites(directory),
+        "flames": flames and flames._asdict() | {"labels": labels},
+        "annotated": len(annotated),
+    }
+    listings = [details.listing(annotation, directory) for annotation in annotations.values()]
+    obstacles: Numbering[str] = Numbering()
+    entries = directory.entries(lambda function: obstacles(obstacle(function)))
+    for listing, annotation in zip(listings, annotations.values(), strict=True):
+        listing["graph"] = details.graph(annotation, directory, entries)
+    data |= {
+        "directory": entries,
+        "binary_names": directory.binaries(),
+        "obstacles": list(map(printable, obstacles.values)),
+        "fields": {
+            kind.__name__.lower(): kind._fields for kind in (Entry, tables.Column, Line, Node, Edge)
+        },
         "figures": list(FIGURES.items()),
     }
     style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     text = environment.from_string(_read("page.html")).render(
         title=printable(title),
         facts=facts,
-        notes=map(printable, notes),
+        notes=[printable(note[0].upper() + note[1:]) for note in notes],
         data=data,
-        annotations=annotations.values(),
-        details=map(_details, annotations.values()),
+        details=listings,
         style=style,
         script=script,
         style_hash=_hash(style),
         script_hash=_hash(script),
     )
-    return text.encode()
-
-
-def _details(annotation: Annotation) -> dict[str, object]:
-    return {
-        "about": f"{printable(annotation.path.rpartition('/')[2])}; {describe(annotation)}",
-        "lines": [
-            line._replace(percent=float(f"{line.percent:.2g}")) for line in code_lines(annotation)
-        ],
-        "graph": flow_graph(annotation)._asdict(),
-    }
+    return text.encode(errors="replace")
 
 
 def _read(name: str) -> str:

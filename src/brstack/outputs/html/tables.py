@@ -1,73 +1,121 @@
-"""The page's tables of functions, branches and binaries."""
+"""The page's tables of functions, branches, binaries and calls."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from brstack.outputs.html.directory import Directory, Place
+from brstack.outputs.html.sites import hottest_sites
 from brstack.profile.counts import SOURCE, TARGET
-from brstack.profile.functions import Function, FunctionProfile
-from brstack.profile.grouping import Value
 from brstack.profile.symbolizer import type_name
-from brstack.util.rows import Rows
 
 _MOST_ROWS = 10_000
+_MOST_CALLS = 30_000
+
+# How table.js shows a cell. A share has a bar, and a rate has none.
+Kind = Literal["share", "rate", "count", "type", "function", "binary", "place", "targets"]
+
+
+class Column(NamedTuple):
+    """`about` says what the figures count, or what they are a share of."""
+
+    heading: str
+    kind: Kind
+    about: str = ""
 
 
 class Table(NamedTuple):
-    """One of the page's sortable tables.
+    """One of the page's sortable tables. Its first column is a share of `whole`.
 
-    A row has a value for each heading, and then a link or None. `total` counts rows cut too.
+    `total` counts the rows that were left out too.
     """
 
-    headings: list[str]
-    rows: list[list[Value]]
+    columns: list[Column]
+    rows: list[list[object]]
     total: int
+    whole: str
 
 
-def function_table(functions: FunctionProfile, pages: dict[Function, int]) -> Table:
-    scale = 100 / max(functions.profile.branches, 1)
-    rows: list[list[Value]] = [
+_BRANCHES = "taken branches"
+_BRANCH_SHARE = Column("% of branches", "share", "Of all the recorded taken branches; not of time")
+_BINARY = Column("Binary", "binary")
+
+
+def function_table(directory: Directory) -> Table:
+    functions = directory.functions
+    columns = [
+        _BRANCH_SHARE,
+        Column("Branches", "count", "Taken in the function itself"),
+        Column("Calls", "count", "Recorded calls of it, and tail calls"),
+        Column("Mispredicts", "count", "Of its taken branches"),
+        Column("Cycles", "count", "Between its recorded branches"),
+        Column("Function", "function"),
+        _BINARY,
+    ]
+    rows: list[list[object]] = [
         [
-            round(branches * scale, 4),
-            *(branches, calls, mispredicts, cycles),
-            functions.name(function),
-            functions.symbolizer.dso(function.binary),
-            f"code/{pages[function]}" if function in pages else None,
+            _percent(branches, functions.profile.branches),
+            *(branches, calls, mispredicts, cycles, directory.number(function), function.binary),
         ]
         for function, branches, calls, mispredicts, cycles in functions.hottest[:_MOST_ROWS]
     ]
-    headings = ["Share", "Branches", "Calls", "Mispredicts", "Cycles", "Function", "Binary"]
-    return Table(headings, rows, len(functions.hottest))
+    return Table(columns, rows, len(functions.hottest), _BRANCHES)
 
 
-def branch_table(functions: FunctionProfile, pages: dict[Function, int]) -> Table:
-    symbolizer, edges = functions.symbolizer, functions.profile.with_sources()
-    sums = "count", "mispredicts"
-    edges = Rows.join(edges[*SOURCE, *TARGET], symbolizer.types(edges), edges[sums]).summing(*sums)
-    scale = 100 / max(functions.profile.branches, 1)
-    rows: list[list[Value]] = []
-    hottest = edges.sorted("count", descending=True).head(_MOST_ROWS)
-    for binary, source, other, target, kind, count, missed in hottest:
-        page = pages.get(functions.at(binary, source))
-        rows.append(
-            [
-                *(round(count * scale, 4), count, missed, type_name(kind)),
-                functions.place_name(binary, source, binary),
-                functions.place_name(other, target, binary),
-                symbolizer.dso(binary),
-                None if page is None else f"code/{page}/{functions.address(binary, source):x}",
-            ]
-        )
-    headings = ["Share", "Taken", "Mispredicts", "Type", "From", "To", "Binary"]
-    return Table(headings, rows, len(edges))
+def branch_table(directory: Directory) -> Table:
+    columns = [
+        _BRANCH_SHARE,
+        Column("Taken", "count", "How often it was taken, to any target"),
+        Column("Taken rate", "rate", "Of the times that it ran"),
+        Column(
+            "Rarer way", "count", "How often it went its less usual way: sort to find hard ones"
+        ),
+        Column("Mispredicts", "count", "As the hardware reported them"),
+        Column("Mispredict rate", "rate", "Of the times that it was taken"),
+        Column("Type", "type"),
+        Column("Branch", "place"),
+        Column("Targets", "targets", "Each with its share of the times that the branch was taken"),
+        _BINARY,
+    ]
+    sites, total = hottest_sites(directory.functions, _MOST_ROWS)
+    whole = directory.functions.profile.branches
+    rows: list[list[object]] = [
+        [
+            *(_percent(times, whole), times),
+            _percent(left, reached) if reached else None,
+            min(left, reached - left) if reached else None,
+            *(missed, _percent(missed, times) if missed else None),
+            *(type_name(kind), directory.place(binary, offset)),
+            [(*directory.place(other, target), count) for other, target, count in targets],
+            binary,
+        ]
+        for binary, offset, kind, times, missed, left, reached, targets in sites
+    ]
+    return Table(columns, rows, total, _BRANCHES)
 
 
-def binary_table(functions: FunctionProfile) -> Table:
+def binary_table(directory: Directory) -> Table:
+    functions = directory.functions
     branches: Counter[int] = Counter()
     for stats in functions.hottest:
         branches[stats.function.binary] += stats.branches
-    scale = 100 / max(functions.profile.branches, 1)
-    rows: list[list[Value]] = [
-        [round(count * scale, 4), count, functions.symbolizer.dso(binary), None]
+    rows: list[list[object]] = [
+        [_percent(count, functions.profile.branches), binary]
         for binary, count in branches.most_common(_MOST_ROWS)
     ]
-    return Table(["Share", "Branches", "Binary"], rows, len(branches))
+    return Table([_BRANCH_SHARE, _BINARY], rows, len(branches), _BRANCHES)
+
+
+def call_sites(directory: Directory) -> list[tuple[Place, int, int]]:
+    """The busiest sites, each with its callee's number and a count."""
+    calls = directory.functions.calls[*SOURCE, *TARGET, "count"].summing("count")
+    busiest = calls.sorted("count", descending=True).head(_MOST_CALLS)
+    return [
+        (directory.place(binary, source), directory.place(other, target)[0], count)
+        for binary, source, other, target, count in busiest
+    ]
+
+
+def _percent(part: int, whole: int) -> float:
+    """Only all is 100, and only none is 0."""
+    exact = 100 * part / max(whole, 1)
+    return exact if exact in (0, 100) else min(float(f"{exact:.4g}"), 99.99)
