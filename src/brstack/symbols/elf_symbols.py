@@ -3,6 +3,7 @@
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 from brstack.arch.processors import EM_AARCH64, EM_ARM, EM_PPC64, EM_RISCV
 from brstack.model.errors import FormatError, warn
@@ -12,6 +13,7 @@ from brstack.symbols.go_symbols import GoFunctions, go_table
 from brstack.symbols.plt import Stubs
 from brstack.symbols.table import (
     GLOBAL,
+    INDIRECT_BIT,
     LABELS_TOO,
     NOTHING,
     SOURCE,
@@ -76,7 +78,24 @@ def read_symbols(
             return stubs.name(at, table)
         return format_name(go.name(at)) if go else b""
 
-    table = SymbolTable(rows, name_of, strings, format_name)
+    def resolvers() -> Rows:
+        return rows.where(rows["rank"].bits(INDIRECT_BIT, 1))
+
+    @cache
+    def implemented() -> dict[int, list[int]]:
+        from brstack.symbols.indirect import implementations
+
+        found: dict[int, list[int]] = {}
+        for offset, name in implementations(code, resolvers()) if code else ():
+            found.setdefault(offset, []).append(name)
+        return found
+
+    table = SymbolTable(rows, name_of, strings, format_name, implemented)
+    if code and not has_all and (indirect := resolvers()):
+        from brstack.symbols.indirect import implementation_symbols
+
+        rows += implementation_symbols(code, indirect, table)
+        table = SymbolTable(rows, name_of, strings, format_name, implemented)
     return table
 
 

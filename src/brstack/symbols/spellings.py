@@ -13,10 +13,12 @@ _LONGEST_ENDING = 256
 def spellings(symbols: SymbolTable, index: int) -> set[bytes]:
     """Each of its aliases: mangled, demangled, with parameters, and without a version.
 
-    A cold part also goes by its function's names. A PLT stub does not.
+    A cold part also goes by its function's names, and so does each implementation of an indirect
+    function. A PLT stub does not.
     """
     found = set()
-    for name in {*symbols.aliases(index), *symbols.aliases(symbols.whole(index))}:
+    whole = symbols.whole(index)
+    for name in {*symbols.aliases(index), *symbols.aliases(whole), *symbols.indirect_names(whole)}:
         found.add(name)
         if not name.endswith(b"@plt"):
             plain = name.partition(b"@")[0]

@@ -18,6 +18,8 @@ SYMBOL_COLUMNS = ("start", "size", "name", "rank")
 GLOBAL = 1
 WEAK = 2
 SOURCE = 16
+# This bit marks the resolver of an indirect function.
+INDIRECT_BIT = 8
 
 # What a section's symbols may be.
 NOTHING = 0
@@ -38,7 +40,8 @@ class SymbolTable:
     program's symbols never are.
 
     `strings` are ELF string tables. A `name` whose upper half numbers one of them is a place in it,
-    and `spell` turns what is there into text.
+    and `spell` turns what is there into text. `implemented` gives, by the offset of each
+    implementation of an indirect function, that function's names.
     """
 
     table: Rows
@@ -58,6 +61,7 @@ class SymbolTable:
     # Each index's first row in `symbols`.
     firsts: cython.pointer[uint64_t]
     wholes: cython.pointer[uint64_t]
+    implemented: Callable[[], dict[int, list[int]]]
 
     def __init__(
         self,
@@ -65,13 +69,14 @@ class SymbolTable:
         format_name: Callable[[int], bytes],
         strings: Sequence[bytes] = (),
         spell: Callable[[bytes], bytes] = bytes,
+        implemented: Callable[[], dict[int, list[int]]] = dict,
     ) -> None:
         if symbols.columns != SYMBOL_COLUMNS:
             raise ValueError("not a table of symbols")
         self.table = symbols.sorted("start")
         self.symbols = cython.cast(cython.pointer[Symbol], bytearray_words(self.table.data))
         self.format_name, self.strings, self.spell = format_name, tuple(strings), spell
-        self.hashes = bytearray()
+        self.hashes, self.implemented = bytearray(), implemented
         total: uint64_t = len(symbols)
         self.store = bytearray(40 * (total + 2))
         self.starts = bytearray_words(self.store)
@@ -156,6 +161,10 @@ class SymbolTable:
         self.check(index)
         rows = range(self.firsts[index], self.firsts[index + 1])
         return [self.raw(self.symbols[row].name) for row in rows]
+
+    def indirect_names(self, index: cython.Py_ssize_t) -> list[bytes]:
+        """Those of the indirect functions that the symbol is an implementation of."""
+        return [self.raw(name) for name in self.implemented().get(self.start(index), ())]
 
     def mangled(self, index: cython.Py_ssize_t) -> bytes:
         self.check(index)
@@ -411,6 +420,7 @@ def scan_elf_symbols(
         output[kept].name = source << 32 | name
         binding: uint64_t = word >> 36 & 15
         output[kept].rank = (0 if binding else file << 32) | source << 4 | binding
+        output[kept].rank |= (kind == 10) << 8
         kept += 1
     del result[cython.sizeof(Symbol) * kept :]
     return Rows(SYMBOL_COLUMNS, result)
