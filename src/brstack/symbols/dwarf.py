@@ -21,13 +21,13 @@ _USED_SECTIONS = frozenset(
 class Dwarf:
     """One file's DWARF, open in libdw. Raises OSError or FormatError."""
 
-    def __init__(self, elf: Elf) -> None:
+    def __init__(self, elf: Elf, sections: frozenset[str] = _USED_SECTIONS) -> None:
         self.handle = self._elf = None
         self._libdw = libdw = library()
         self._headers = elf
         with open_regular(elf.name) as file:
             self._elf = libdw.elf_begin(file.fileno(), _ELF_C_READ_MMAP_PRIVATE, None)
-            self._hide_unused_sections(elf)
+            self._hide_unused_sections(elf, sections)
             self.handle = libdw.dwarf_begin_elf(self._elf, _DWARF_C_READ, None)
             libdw.elf_cntl(self._elf, _ELF_C_FDDONE)
         if not self.handle:
@@ -63,11 +63,11 @@ class Dwarf:
                     return memoryview(contents).cast("B")
         return memoryview(b"")
 
-    def _hide_unused_sections(self, elf: Elf) -> None:
+    def _hide_unused_sections(self, elf: Elf, used: frozenset[str]) -> None:
         """libdw would decompress them all, and open whatever path `.gnu_debugaltlink` gives."""
         header = _SectionHeader()
         for number, section in enumerate(elf.sections):
-            if "debug" in section.name and section.name not in _USED_SECTIONS:
+            if "debug" in section.name and section.name not in used:
                 handle = self._libdw.elf_getscn(self._elf, number)
                 if self._libdw.gelf_getshdr(handle, header):
                     header[1] = SHT_NOBITS

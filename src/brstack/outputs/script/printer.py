@@ -13,6 +13,7 @@ from cython.cimports.brstack.util.memo import Cell, Memo, claim, clear, find, re
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
+from brstack.model import runs
 from brstack.model.runs import MODE_KERNEL, MODE_USER, Buffer, RunBatch
 from brstack.outputs.script.addresses import AddressText, RunText, TaskText
 from brstack.outputs.script.options import ScriptOptions
@@ -24,10 +25,9 @@ _MOST_TEXT = cython.declare(int64_t, 32 << 20)
 _MOST_ADDRESSES = cython.declare(uint64_t, 250_000)
 _TASK_SLOTS = cython.declare(uint64_t, 1024)
 _HALF = cython.declare(uint64_t, 0xFFFFFFFF)
-# In a call chain, the numbers from the first of these up say whose addresses follow.
-_FIRST_CONTEXT = cython.declare(uint64_t, 2**64 - 4095)
-_USER_CONTEXT = cython.declare(uint64_t, 2**64 - 512)
-_KERNEL_CONTEXT = cython.declare(uint64_t, 2**64 - 128)
+_FIRST_CONTEXT = cython.declare(uint64_t, runs.FIRST_CONTEXT)
+_USER_CONTEXT = cython.declare(uint64_t, runs.USER_CONTEXT)
+_KERNEL_CONTEXT = cython.declare(uint64_t, runs.KERNEL_CONTEXT)
 _KERNEL = cython.declare(uint64_t, MODE_KERNEL)
 _USER = cython.declare(uint64_t, MODE_USER)
 
