@@ -9,6 +9,7 @@ from brstack.formats import saved_names
 from brstack.formats.detect import ThreadReader, reader_for
 from brstack.formats.input_file import InputFile
 from brstack.formats.perf_data.reader import PerfDataReader
+from brstack.model.binary import Stamp
 from brstack.model.description import Description
 from brstack.model.embedded import EmbeddedFiles
 from brstack.model.errors import FormatError, UsageError, warn
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     import pyarrow
 
     from brstack.stream.filter import RunFilter
+    from brstack.symbols.images import Images
     from brstack.symbols.spaces import AddressSpaces
 
 Filter = str | BranchFilter | None
@@ -52,6 +54,8 @@ class Recording:
         self._source = InputFile(path)
         self._symbols = symbols
         self._spaces: AddressSpaces | None = None
+        # Those of the latest address spaces, once names have been asked for.
+        self._images: Images | None = None
         self.name = self._source.name
         try:
             self.reader = reader_for(self._source, symbols, self._WANTS_TRACE)
@@ -90,11 +94,17 @@ class Recording:
         return self.reader.mapped_size if isinstance(self.reader, PerfDataReader) else 0
 
     def share(
-        self, wants: Callable[[int], bool], spaces: "AddressSpaces | None" = None
+        self,
+        wants: Callable[[int], bool],
+        spaces: "AddressSpaces | None" = None,
+        watch: Callable[[Iterator[Event]], Iterator[Event]] = iter,
     ) -> Iterator[Event]:
-        """A shareable recording's events. A batch is empty unless `wants` takes its number."""
+        """A shareable recording's events. A batch is empty unless `wants` takes its number.
+
+        `watch` passes on the batches as they are numbered. Later they may be divided.
+        """
         assert isinstance(self.reader, PerfDataReader)
-        return self._refined(self.reader.events(wants), None, spaces)
+        return self._refined(watch(self.reader.events(wants)), None, spaces)
 
     def batches(self, branch_filter: Filter = None) -> Iterator[RunBatch]:
         """The samples, some thousands of branches at a time. A batch is the caller's to keep.
@@ -145,16 +155,28 @@ class Recording:
         from brstack.symbols.spaces import AddressSpaces
 
         about = self.description
-        return AddressSpaces(about.build_ids, self._symbols, about.os_release, self._embedded)
+        spaces = AddressSpaces(
+            about.build_ids, self._symbols, about.os_release, self._embedded, self._stamp()
+        )
+        self._images = spaces.images
+        return spaces
+
+    def _stamp(self) -> Stamp | None:
+        """None for a bundle, whose author has named its files."""
+        about, here = self.description, os.uname()
+        if about.format.endswith("bundle"):
+            return None
+        is_local = (about.hostname, about.os_release) == (here.nodename, here.release)
+        is_file = self._source.path != "-" and os.path.isfile(self._source.path)
+        written = os.stat(self._source.path).st_mtime_ns if is_file else 0
+        # An emulated machine has inodes of its own.
+        return Stamp(is_local=is_local and about.engine != "emulator", recorded_by=written)
 
     @cached_property
     def _embedded(self) -> EmbeddedFiles:
-        from brstack.symbols.generated import perf_map_path
-
         reader = self.reader
         embedded = reader.embedded if isinstance(reader, PerfDataReader) else EmbeddedFiles()
-        for pid, jitdump in saved_names.read(self._source).items():
-            embedded.generated[perf_map_path(pid)] = jitdump
+        saved_names.read(self._source, embedded)
         return embedded
 
     def require_branches(self) -> None:
@@ -214,6 +236,10 @@ class Recording:
 
                 events = from_trace.as_samples(events, branch_filter=stack or BranchFilter.ANY)
             events = _warning_of_errors(events, self.name)
+        elif self._images and self._is_timed_like_jitdump:
+            from brstack.symbols.reuse import with_reuses
+
+            events = with_reuses(events, spaces.images if spaces else self._images)
         if branch_filter is None and spaces is None:
             return events
         spaces = spaces or self.address_spaces()
@@ -225,6 +251,12 @@ class Recording:
         self.require_branches()
         machine = self.description.arch or os.uname().machine
         return _filtered(events, RunFilter(branch_filter, spaces, machine))
+
+    @property
+    def _is_timed_like_jitdump(self) -> bool:
+        """A stream is no good, as its runtime may still be writing."""
+        is_whole = self._source.is_regular or self._source.is_mapped
+        return is_whole and all(event.is_monotonic for event in self.description.events)
 
     def _latest_spaces(self) -> "AddressSpaces":
         if self._spaces is None:

@@ -102,7 +102,7 @@ def _print(
     from brstack.outputs.script.ordered_workers import print_in_order
 
     def print_share(worker: "OrderedWorker") -> None:
-        printer(worker.write).print(worker.in_turn(recording.share(worker.wants, spaces)))
+        printer(worker.write).print(recording.share(worker.wants, spaces, worker.in_turn))
 
     print_in_order(print_share, workers, output)
 

@@ -1,19 +1,27 @@
 """Takes hold of the binaries that are mapped, and copies them to perf's build-id cache."""
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
+from brstack.engines.common.held_files import Held
 from brstack.engines.common.process_files import mapped_file
-from brstack.engines.common.request import Notify
+from brstack.engines.common.request import Notify, Request
 from brstack.formats.background import Background
-from brstack.keeping.descriptors import Held
 from brstack.model.errors import FormatError
 from brstack.model.events import Mapping
 from brstack.symbols import build_id_cache
 from brstack.symbols.checksum import checksum
 from brstack.symbols.elf import Elf
+from brstack.symbols.files import VDSO, own_vdso
+from brstack.symbols.kernel import KERNEL, read_own
+
+
+def may_look_here(request: Request) -> bool:
+    """A command starts out with our own view of the files, and our own rights."""
+    return not (request.pids or request.all_cpus)
 
 
 class Build:
@@ -27,13 +35,15 @@ class Build:
 class Builds:
     """A file is held from when it is mapped, since it may be gone by its first sample.
 
+    Where that could block an unmount, it is copied at once instead. But a whole machine maps much
+    that never runs, so then it is sought again at its first sample.
+
     The copying has a thread of its own. A guest's processes are not this machine's, and their files
     are copies of those at the same paths here.
     """
 
-    def __init__(self, cache: str, may_look_here: bool, is_guest: bool, notify: Notify) -> None:
-        self._may_look_here, self._is_guest, self._notify = may_look_here, is_guest, notify
-        self._cache = cache
+    def __init__(self, cache: str, request: Request, notify: Notify) -> None:
+        self._cache, self._request, self._notify = cache, request, notify
         self._waiting: WeakValueDictionary[bytes, Build] = WeakValueDictionary()
         self._kept: set[bytes] = set()
         self._checksums: dict[tuple[int, ...], bytes] = {}
@@ -62,6 +72,11 @@ class Builds:
             build = self._waiting[key] = Build(mapping, None)
         if build.file is None:
             build.mapping, build.file = mapping, self._hold(mapping)
+            if build.file and build.file.blocks_unmount(mapping.pid):
+                if not self._request.all_cpus:
+                    self.keep(build)
+                    return None
+                build.file = None
         return build
 
     def keep(self, build: Build) -> None:
@@ -72,6 +87,29 @@ class Builds:
             self._background.add(partial(self._copy, file, build.mapping.path, build.key), 1)
         build.file = None
 
+    def with_vdso_id(self, mapping: Mapping) -> Mapping:
+        """Every 64-bit process has the same vDSO, which lasts only as long as its kernel."""
+        for vdso in own_vdso() if mapping.start >> 32 else ():
+            if self._cache and vdso.build_id and vdso.build_id not in self._kept:
+                contents = partial(vdso.read, 0, vdso.size)
+                self._keep_of_kernel(VDSO, vdso.build_id, contents)
+            return mapping._replace(build_id=vdso.build_id)
+        return mapping
+
+    def keep_kallsyms(self, build_id: bytes) -> None:
+        if self._cache and build_id and build_id not in self._kept:
+            self._keep_of_kernel(KERNEL, build_id, partial(read_own, "/proc/kallsyms"))
+
+    def _keep_of_kernel(self, name: str, build_id: bytes, contents: Callable[[], bytes]) -> None:
+        def copy() -> None:
+            try:
+                build_id_cache.keep_of_kernel(self._cache, name, build_id, contents())
+            except OSError as error:
+                self._failures.append(f"{name} ({error.strerror})")
+
+        self._kept.add(build_id)
+        self._background.add(copy, 1)
+
     def finish(self) -> None:
         self._background.finish()
         if self._failures:
@@ -79,9 +117,9 @@ class Builds:
             self._notify(f"{self._cache} did not take {self._failures[0]}{more}")
 
     def _find(self, mapping: Mapping) -> AbstractContextManager[str]:
-        if self._is_guest:
+        if self._request.kernel:
             return nullcontext(mapping.path)
-        return mapped_file(mapping, may_look_here=self._may_look_here)
+        return mapped_file(mapping, may_look_here=may_look_here(self._request))
 
     def _hold(self, mapping: Mapping) -> Held | None:
         with suppress(OSError), self._find(mapping) as path:

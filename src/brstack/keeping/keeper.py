@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from brstack.engines.common.request import Notify, Request
 from brstack.formats import saved_names
-from brstack.keeping.builds import Build, Builds
+from brstack.keeping.builds import Build, Builds, may_look_here
 from brstack.model.events import Comm, Event, Exit, Fork, Mapping
 from brstack.model.runs import RunBatch
 from brstack.stream.pages import PAGE_SHIFT, PageFinder
+from brstack.symbols.files import VDSO
+from brstack.symbols.kernel import KERNEL
 
 if TYPE_CHECKING:
     from brstack.keeping.runtime import Runtime
@@ -39,9 +41,8 @@ class Keeper:
     def __init__(self, request: Request, identifies: bool, cache: str, notify: Notify) -> None:
         self._identifies, self._caches = identifies, identifies and bool(cache)
         self._is_trace, self._is_guest = request.complete, bool(request.kernel)
-        # A command starts out with our own view of the files, and our own rights.
-        self._may_look_here = not (request.pids or request.all_cpus)
-        self._builds = Builds(cache, self._may_look_here, self._is_guest, notify)
+        self._may_look_here = may_look_here(request)
+        self._builds = Builds(cache if identifies else "", request, notify)
         self._processes: dict[int, _Process] = {}
         self._threads: dict[int, set[int]] = {}
         self._names: dict[int, bytes] = {}
@@ -58,6 +59,8 @@ class Keeper:
                 self._sampled(pid, page)
         elif isinstance(event, Mapping) and event.pid > 0 and event.protection & _PROT_EXEC:
             return self._map(event)
+        elif isinstance(event, Mapping) and event.path.startswith(KERNEL) and not self._is_guest:
+            self._builds.keep_kallsyms(event.build_id)
         elif isinstance(event, Fork) and event.pid != event.parent_pid and not event.is_synthetic:
             self._forget(event.pid)
             if parent := self._processes.get(event.parent_pid):
@@ -81,6 +84,10 @@ class Keeper:
 
     def saved_names(self) -> bytes:
         """What is to end a file: the names of the generated code that it has samples in."""
+        return saved_names.pack(self.generated_names())
+
+    def generated_names(self) -> dict[int, bytes]:
+        """Each process's, as a jitdump. Those of a process that has ended are given only once."""
         names, self._names = self._names, {}
         runtimes = {each for p in self._processes.values() for each in p.runtimes.values()}
         for runtime in runtimes:
@@ -88,7 +95,7 @@ class Keeper:
                 runtime.look()
             if dump := runtime.names():
                 names[runtime.pid] = dump
-        return saved_names.pack(names)
+        return names
 
     def finish(self) -> None:
         """Waits for the copies."""
@@ -96,8 +103,10 @@ class Keeper:
 
     def _map(self, mapping: Mapping) -> Mapping:
         pid, is_file = mapping.pid, mapping.path.startswith("/") and mapping.path[1:2] != "/"
-        if is_file and self._identifies and not mapping.build_id and not self._is_guest:
+        if is_file and self._identifies and not mapping.build_id:
             mapping = self._builds.with_checksum(mapping)
+        elif mapping.path == VDSO and self._identifies and not self._is_guest:
+            mapping = self._builds.with_vdso_id(mapping)
         if mapping.build_id or mapping.checksum:
             build = self._builds.waiting(mapping) if is_file and self._caches else None
             if build and self._is_trace:
@@ -138,7 +147,6 @@ class Keeper:
             self._forget(event.pid)
 
     def _forget(self, pid: int) -> None:
-        """Lets go of a process's files at once, or their file system could not be unmounted."""
         self._watched.pop(pid, None)
         self._threads.pop(pid, None)
         process = self._processes.pop(pid, None)

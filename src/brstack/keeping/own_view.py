@@ -1,7 +1,7 @@
 """Lets a recorder that follows a process's code read it from that process's own files."""
 
+from brstack.engines.common.held_files import Held
 from brstack.engines.common.process_files import mapped_file
-from brstack.keeping.descriptors import Held
 from brstack.model.binary import UNKNOWN
 from brstack.model.events import Mapping
 

@@ -10,6 +10,8 @@ class EmbeddedFiles:
         # By the path of a process's perf map: its saved jitdump, and where it wrote one itself.
         self.generated: dict[str, bytes] = {}
         self.jitdump_paths: dict[str, str] = {}
+        # The perf maps whose code is looked up as it was at each sample's time.
+        self.timed: set[str] = set()
         self._contents: dict[bytes, bytes] = {}
         # Stretches of code by address, and their addresses in order.
         self._code: dict[bytes, tuple[dict[int, bytes], list[int]]] = {}
@@ -46,6 +48,7 @@ class EmbeddedFiles:
             self._contents |= other._contents
             self.generated |= other.generated
             self.jitdump_paths |= other.jitdump_paths
+            self.timed |= other.timed
             for build_id, (known, _) in other._code.items():
                 self.add_code(build_id, known.items())
 

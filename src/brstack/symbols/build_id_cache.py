@@ -35,6 +35,13 @@ def cache_kallsyms(build_id: bytes, text: bytes) -> None:
             _write(f"{folder}/kallsyms", lambda file: file.write(text))
 
 
+def keep_of_kernel(root: str, name: str, build_id: bytes, contents: bytes) -> None:
+    """For `[vdso]` or `[kernel.kallsyms]`. An earlier copy of the latter may lack some modules."""
+    path = f"{_entry(root, name, build_id)}/{name.strip('[]').removeprefix('kernel.')}"
+    if contents and contents != read_regular(path):
+        _write(path, lambda file: file.write(contents))
+
+
 def keep_binary(root: str, source: str, path: str, key: bytes) -> None:
     """Copies the file at `source`, which was mapped as `path`. `key` is its id or its checksum.
 

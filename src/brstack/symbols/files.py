@@ -3,7 +3,9 @@
 import os
 from collections.abc import Callable, Iterator
 from functools import cache, cached_property
+from typing import BinaryIO
 
+from brstack.model.binary import Stamp
 from brstack.model.errors import FormatError, warn
 from brstack.symbols import build_id_cache
 from brstack.symbols.checksum import checksum
@@ -56,7 +58,7 @@ class BuildFiles:
 
     `paths` are where the recorded machine may have kept the binary. Without a recorded build id,
     the first of them with the recorded `checksum` sets it, or with no checksum the first that
-    exists. `vdso` is the recording's own copy of that, if any.
+    suits the `stamp`. `contents` is the binary itself, where no path leads to it.
     """
 
     def __init__(
@@ -65,11 +67,13 @@ class BuildFiles:
         paths: list[str],
         build_id: bytes,
         options: SymbolOptions,
-        vdso: bytes = b"",
+        contents: bytes | BinaryIO = b"",
         checksum: bytes = b"",
+        stamp: Stamp | None = None,
     ) -> None:
-        self._checksum = checksum
-        self._vdso = vdso
+        # With --symfs, the user has said where the recorded files are.
+        self._checksum, self._stamp = checksum, None if options.symfs else stamp
+        self._contents = contents
         self._name = name
         self._root = (options.symfs or "").rstrip("/")
         self._paths = paths
@@ -105,11 +109,11 @@ class BuildFiles:
 
     @cached_property
     def _at_path(self) -> list[Elf]:
-        if self._name == VDSO:
+        if self._contents or self._name == VDSO:
             try:
-                return [Elf(self._vdso, VDSO)]
+                return [Elf(self._contents, self._name)]
             except FormatError:
-                return _own_vdso()
+                return own_vdso() if self._name == VDSO else []
         return [elf for path in self._paths if (elf := self._open(self._root + path))]
 
     def _first(self, wanted: Callable[[Elf], bool]) -> Elf | None:
@@ -135,7 +139,7 @@ class BuildFiles:
         name = os.path.basename(self._name)
         named = [self._open(path) for path in self._given if os.path.basename(path) == name]
         if not self._checksum:
-            return next(filter(None, named + self._at_path), None)
+            return next(filter(None, named), None) or next(filter(self._suits, self._at_path), None)
         others = [f"{cache_folder(self._checksum)}/elf"]
         others += [f"{self._root}/{name}"] if self._root else []
         found = *map(self._open, self._given), *self._at_path, *map(self._open, others)
@@ -144,6 +148,13 @@ class BuildFiles:
         return next(
             iter(debug_files + [e for e in found if e and checksum(e) == self._checksum]), None
         )
+
+    def _suits(self, elf: Elf) -> bool:
+        if self._stamp is None or self._name == VDSO:
+            return True
+        from brstack.symbols.stamps import may_be_recorded
+
+        return may_be_recorded(elf, self._stamp)
 
     def _by_build_id(self, build_id: bytes) -> Iterator[Elf | None]:
         yield from map(self._open, self._given)
@@ -198,6 +209,7 @@ class BuildFiles:
                     f"not using {other.name!r}, whose code is not what was recorded: "
                     "give that build with --binary or --symfs"
                 )
+            if not self._build_id:
                 break
             found = f"build id {other.build_id.hex()}" if other.build_id else "no build id"
             warn(
@@ -217,7 +229,7 @@ def _original_layout(segments: tuple[Segment, ...]) -> Iterator[Segment]:
 
 
 @cache
-def _own_vdso() -> list[Elf]:
+def own_vdso() -> list[Elf]:
     try:
         with open("/proc/self/maps", "rb") as maps, open("/proc/self/mem", "rb", 0) as memory:
             for line in maps:

@@ -129,12 +129,11 @@ class ElfImage(Image):
     @cached_property
     def files(self) -> BuildFiles:
         # Whatever now stands at a deleted file's path is another build, unless its id says not.
-        unknowable = self.binary.deleted and not (self.build_id or self.binary.checksum)
+        binary = self.binary
+        unknowable = binary.deleted and not (self.build_id or binary.checksum)
         paths = [self.path] if self.path.startswith("/") and not unknowable else []
-        contents = self.embedded.file(self.build_id)
-        return BuildFiles(
-            self.path, paths, self.build_id, self.options, contents, self.binary.checksum
-        )
+        contents, checks = self.embedded.file(self.build_id), (binary.checksum, binary.stamp)
+        return BuildFiles(self.path, paths, self.build_id, self.options, contents, *checks)
 
     @property
     def elf(self) -> Elf | None:

@@ -2,13 +2,14 @@
 
 import os
 import re
+from functools import cache
 
 from brstack.model.binary import Binary
 from brstack.model.embedded import EmbeddedFiles
 from brstack.model.errors import UsageError
 from brstack.symbols.elf import Elf
 from brstack.symbols.files import VDSO
-from brstack.symbols.generated_image import JitImage
+from brstack.symbols.generated_image import GeneratedCode, JitImage
 from brstack.symbols.image import ElfImage, FunctionImage, Image
 from brstack.symbols.kernel import KERNEL, KernelImage, ModuleImage
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
@@ -32,6 +33,7 @@ class Images:
         self._release = release
         self._images: dict[Binary, Image] = {}
         self._kernel: KernelImage | None = None
+        self.generated = cache(lambda path: GeneratedCode(path, options, self.embedded))
 
     def __getitem__(self, binary: Binary) -> Image:
         if binary not in self._images:
@@ -48,7 +50,7 @@ class Images:
         if binary.in_kernel:
             return ModuleImage(binary, self._options, lambda: self._kernel)
         if re.fullmatch(r"/tmp/perf-\d+\.map", path):
-            return JitImage(binary, self._options, self.embedded)
+            return JitImage(binary, self._options, self.generated(path))
         # With no build id, only the kernel's release says that the vDSO here is the recorded one.
         if path == VDSO and (binary.build_id or self._release == os.uname().release):
             return ElfImage(binary, self._options, self.embedded)

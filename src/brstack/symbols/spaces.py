@@ -1,16 +1,18 @@
 """Follows a recording's mappings, forks and names, to know each process at each moment."""
 
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from collections.abc import Mapping as Table
 from functools import cache, partial
+from itertools import count
 
-from brstack.model.binary import Binary
+from brstack.model.binary import Binary, Stamp
 from brstack.model.embedded import EmbeddedFiles
 from brstack.model.events import KERNEL_PID, Comm, Event, Exit, Fork, Mapping
 from brstack.model.runs import MODE_KERNEL, MODE_MASK, MODE_USER
 from brstack.symbols.files import VDSO, canonical_id
-from brstack.symbols.generated import JITDUMP_PATH, perf_map_path
+from brstack.symbols.generated import JITDUMP_PATH, Reuse, perf_map_path
+from brstack.symbols.generated_image import JitImage
 from brstack.symbols.image import Image
 from brstack.symbols.images import Images
 from brstack.symbols.kernel import KERNEL
@@ -29,7 +31,8 @@ _KEPT_AFTER_EXIT = 4096
 class AddressSpaces:
     """Every process's mappings and every thread's name, as of the latest event.
 
-    `build_ids` holds the recording's ids by path, and may grow while it is read.
+    `build_ids` holds the recording's ids by path, and may grow while it is read. `stamp` says when
+    and where it was made; without that, a file that has no id is taken to be the one at its path.
     """
 
     def __init__(
@@ -38,7 +41,14 @@ class AddressSpaces:
         options: SymbolOptions = DEFAULT_OPTIONS,
         release: str = "",
         embedded: EmbeddedFiles | None = None,
+        stamp: Stamp | None = None,
     ) -> None:
+        self._stamp = stamp
+        # By path and inode, the files that have no id, each with its version.
+        self._stamps: dict[tuple[str, int], list[tuple[Stamp, int]]] = {}
+        self._versions: defaultdict[str, Iterator[int]] = defaultdict(count)
+        # The processes in which generated code has replaced other code.
+        self._reusing: set[int] = set()
         self.images = Images(options, release, embedded)
         self.kernel = Space()
         self._nowhere = Space()
@@ -122,20 +132,42 @@ class AddressSpaces:
             is_code = mapping.protection & _PROT_EXEC
             name = perf_map_path(mapping.pid) if is_code else mapping.path
             region = Region(start, end, 0, self._source(Binary(b"", name)))
-            if is_code:
+            if isinstance(mapping, Reuse):
+                self._reusing.add(mapping.pid)
+                source = self._source(Binary(b"", name, version=mapping.generation))
+                region = Region(start, end, 0, source)
+            elif is_code and mapping.pid in self._reusing:
+                self._spaces[mapping.pid] = _with_gaps_filled(space, region)
+                return
+            elif is_code:
                 region = _text_under(region, space.peek(start), space.peek(max(start - 1, 0)))
         else:
             base = start if path == VDSO else (start - mapping.offset) & ALL_BITS
-            binary = Binary(canonical_id(mapping.build_id), path, deleted=path != mapping.path)
-            region = Region(
-                start, end, base, self._source(binary._replace(checksum=mapping.checksum))
-            )
+            region = Region(start, end, base, self._source(self._binary_of(mapping)))
             if path.endswith(".dump") and JITDUMP_PATH.fullmatch(path):
                 self.images.embedded.jitdump_paths[perf_map_path(mapping.pid)] = path
             before = space.peek(max(start - 1, 0))
             if before and before.base == 0 and before.image.path.startswith("/tmp/perf-"):
                 space = space.with_region(_text_under(before, None, region))
         self._spaces[mapping.pid] = space.with_region(region)
+
+    def _binary_of(self, mapping: Mapping) -> Binary:
+        path = mapping.path.removesuffix(_DELETED)
+        build_id, is_deleted = canonical_id(mapping.build_id), path != mapping.path
+        binary = Binary(build_id, path, deleted=is_deleted, checksum=mapping.checksum)
+        if self._stamp is None or build_id or mapping.checksum or mapping.path in self._build_ids:
+            return binary
+        same = self._stamps.setdefault((path, mapping.inode), [])
+        # A mapping that was read from /proc has no generation.
+        for stamp, version in reversed(same):
+            if not mapping.generation or stamp.generation in (0, mapping.generation):
+                return binary._replace(stamp=stamp, version=version)
+        stamp = self._stamp._replace(inode=mapping.inode, generation=mapping.generation)
+        if mapping.protection & _PROT_EXEC:
+            stamp = stamp._replace(offset=mapping.offset, size=mapping.size)
+        version = next(self._versions[path]) if mapping.inode else 0
+        same.append((stamp, version))
+        return binary._replace(stamp=stamp, version=version)
 
     def _map_kernel(self, mapping: Mapping) -> None:
         start, end = mapping.start, min(mapping.start + mapping.size, ALL_BITS)
@@ -168,9 +200,22 @@ class AddressSpaces:
         path = KERNEL if binary.path.startswith(KERNEL) else binary.path
         if binary.deleted and path + _DELETED in self._build_ids:
             path += _DELETED
-        if binary.build_id or binary.checksum:
-            return self.images[binary]
-        return self.images[binary._replace(build_id=canonical_id(self._build_ids.get(path, b"")))]
+        listed = canonical_id(self._build_ids.get(path, b""))
+        if listed and not (binary.build_id or binary.checksum):
+            binary = binary._replace(build_id=listed, stamp=None, version=0)
+        return self.images[binary]
+
+
+def _with_gaps_filled(space: Space, anonymous: Region) -> Space:
+    """Memory is announced again whenever its protection changes, and then keeps its code."""
+    at = anonymous.start
+    while at < anonymous.end:
+        _, last, old = space.extent(at)
+        end = min(last + 1, anonymous.end)
+        if old is None or not isinstance(old.image, JitImage):
+            space = space.with_region(anonymous.spanning(at, end))
+        at = end
+    return space
 
 
 def _text_under(anonymous: Region, replaced: Region | None, beside: Region | None) -> Region:

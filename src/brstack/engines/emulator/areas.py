@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from brstack.engines.common import procfs
+from brstack.engines.common.process_files import mapped_file
 from brstack.model.errors import FormatError
 from brstack.model.events import Mapping
 from brstack.symbols.elf import Elf
@@ -23,7 +24,7 @@ class CodeArea(NamedTuple):
     is_the_file: bool
 
 
-def code_area(line: bytes, shift: int, address: int) -> CodeArea:
+def code_area(line: bytes, shift: int, address: int, pid: int = 0) -> CodeArea:
     """The part of an area, given as a line of /proc/PID/maps, that has code at `address`."""
     area = procfs.parse_area(os.fsdecode(line))
     mapping = area.mapping(0, 0)._replace(start=area.start - shift)
@@ -31,7 +32,8 @@ def code_area(line: bytes, shift: int, address: int) -> CodeArea:
     mapping = mapping._replace(protection=mapping.protection | mmap.PROT_EXEC)
     if mapping.path == procfs.ANONYMOUS:
         return CodeArea(mapping._replace(offset=mapping.start), False)
-    with suppress(OSError, FormatError), Elf.open(mapping.path) as image:
+    found = mapped_file(area.mapping(0, pid), may_look_here=True)
+    with suppress(OSError, FormatError), found as path, Elf.open(path) as image:
         mapping = _narrowed(mapping, image, address - mapping.start + mapping.offset)
         return CodeArea(mapping._replace(build_id=image.build_id), "w" not in area.permissions)
     return CodeArea(mapping, False)

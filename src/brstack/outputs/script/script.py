@@ -61,7 +61,8 @@ class Script:
                 self._printer.print_batch(event)
                 continue
             self._printer.forget_tasks()
-            if isinstance(event, SideBand) and isinstance(event, self._options.shown_events):
+            # What a reader has made up is of a class of its own.
+            if isinstance(event, SideBand) and type(event) in self._options.shown_events:
                 self._print_side_band(event)
 
     def _stack_writer(self, write: Callable[[memoryview], object]) -> StackWriter | None:
