@@ -30,6 +30,7 @@ _WHOLES = {
     "share": "of the function's executed instructions",
     "taken": "of the times that the branch ran",
     "mispredicted": "of the times that it was taken",
+    "cycles": "on average since the last taken branch",
 }
 # Code that never ran is shown if it is this short, since folding would save nothing.
 _SHORTEST_FOLD = 8

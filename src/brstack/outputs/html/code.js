@@ -36,7 +36,7 @@ function drawFunction(number) {
     entry?.whole ? html("p", { class: "whole" }, entry.whole) : "",
     note && html("p", { class: "note" }, note),
     callList("Called from", data.calls.filter((call) => call[1] === number), (call) => call[0], entry?.calls),
-    details ? "" : callList("Mostly calls", data.calls.filter((call) => call[0][0] === number), (call) => [call[1]], 0),
+    details ? "" : callList("Main callees", data.calls.filter((call) => call[0][0] === number), (call) => [call[1]], 0),
   );
   byId("panes").hidden = !details;
   if (!details) return () => {};

@@ -1,18 +1,21 @@
 """What the Code tab shows of one annotated function: its lines, its graph and what they lack."""
 
+from functools import lru_cache
+
 from brstack.outputs.code_lines import Line, code_lines, legend
 from brstack.outputs.html.directory import Directory, Entry, Place
 from brstack.outputs.html.graph import flow_graph
-from brstack.outputs.html.short_names import short_name
+from brstack.outputs.html.short_names import last_word
 from brstack.outputs.listing import describe
 from brstack.profile.annotation import Annotation, BranchTarget
 from brstack.util.text import printable
 
 _LISTED = 3
+_LONGEST_NAME = 28
 
 
 def listing(annotation: Annotation, directory: Directory) -> dict[str, object]:
-    lines = code_lines(annotation, shorten=short_name)
+    lines = code_lines(annotation, shorten=_inlined_name)
     hottest = max(annotation.blocks, key=lambda block: block.times * len(block.instructions))
     return {
         "about": describe(annotation),
@@ -28,9 +31,16 @@ def graph(annotation: Annotation, directory: Directory, entries: list[Entry]) ->
 
     def link(target: BranchTarget) -> tuple[str, Place]:
         number, address = place = directory.place(*target.place)
-        return entries[number].name if entries[number].size else f"0x{address}", place
+        name, brief, *_ = entry = entries[number]
+        name = brief if brief and len(name) > _LONGEST_NAME else name
+        return name if entry.size else f"0x{address}", place
 
     return flow_graph(annotation, link)._asdict()
+
+
+@lru_cache(1024)
+def _inlined_name(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else "…" * ("::" in name) + last_word(name)
 
 
 def _cells(line: Line, directory: Directory) -> list[object]:

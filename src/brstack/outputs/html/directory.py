@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from brstack.outputs.html.short_names import last_word, short_names
+from brstack.outputs.html.short_names import brief_name, last_word, short_names
 from brstack.profile.functions import Function, FunctionProfile
 from brstack.util.numbering import Numbering
 from brstack.util.text import printable
@@ -16,11 +16,12 @@ Place = tuple[int, str]
 class Entry(NamedTuple):
     """One function, as the page's scripts know it.
 
-    Its links are made of `binary`, `word` and `start`, which no recording changes. `whole` is
-    empty unless `name` was shortened. `obstacle` numbers the reason why it can have no listing.
+    Its links are made of `binary`, `word` and `start`, which no recording changes. `brief` and
+    `whole` are empty if the same as `name`. `obstacle` numbers the reason why it has no listing.
     """
 
     name: str
+    brief: str
     binary: int
     word: str
     start: str
@@ -67,7 +68,9 @@ class Directory:
             word = last_word(self.functions.name(function))
             whole = "" if short[whole] == whole else whole
             facts = calls.get(function, 0), obstacle(function)
-            entries.append(Entry(name, binary, word, address, end - start, whole, *facts))
+            brief = brief_name(name, word)
+            names = name, "" if brief == name else brief
+            entries.append(Entry(*names, binary, word, address, end - start, whole, *facts))
         return entries
 
     def _whole_names(self) -> dict[Function, str]:

@@ -10,19 +10,12 @@ function flameFrames({ labels, frames: rows }) {
     const [parent, label] = [path[depth - 1], labels[at]];
     const entry = typeof label === "number" ? entries[label] : null;
     const start = parent ? parent.filled : 0;
-    const [name, whole] = [entry?.name ?? label, entry ? placeName([label], true) : label];
+    const [name, whole] = [entry?.name ?? label, entry ? placeName([label], Infinity) : label];
     path[depth] = { depth, label, entry, name, whole, weight, start, parent, filled: start, children: [] };
     if (parent) parent.filled += weight;
     parent?.children.push(path[depth]);
     return path[depth];
   });
-}
-
-// A name that has no room starts at its method, followed by any arguments that tell it apart.
-function caption({ name, entry }, characters) {
-  const method = entry ? name.lastIndexOf(`::${entry.word}`) : -1;
-  if (characters < 4) return "";
-  return name.length < characters || method < 0 ? name : `…${name.slice(method + 2)}${name.slice(0, method).match(/<….*…>/) ?? ""}`;
 }
 
 function flameGraph(flames) {
@@ -44,7 +37,8 @@ function flameGraph(flames) {
     const states = { frame: true, above: isAbove, found: frame.isFound, chosen: frame === chosen, plain: !frame.entry };
     const classes = Object.keys(states).filter((state) => states[state]).join(" ");
     const title = describe({ ...frame, name: frame.whole });
-    const element = html("div", { class: classes, title }, caption(frame, width * room));
+    const caption = width * room < 4 ? "" : frame.entry ? fitted(frame.entry, width * room) : frame.name;
+    const element = html("div", { class: classes, title }, caption);
     element.onclick = () => draw(frame, frame);
     return styled(element, {
       left: `${isAbove ? 0 : (100 * (frame.start - zoomed.start)) / zoomed.weight}%`,

@@ -35,7 +35,7 @@ function drawNode({ x, y, width, height, lines, percent, depth }, hottest) {
     lines.map(([text, place], index) => {
       const line = svg("text", { x, y: top + index * TEXT_HEIGHT }, text);
       if (!place) return line;
-      return svg("a", { href: hashOf(entering(place)), tabindex: -1 }, svg("title", {}, placeName([place[0]], true)), line);
+      return svg("a", { href: hashOf(entering(place)), tabindex: -1 }, svg("title", {}, placeName([place[0]], Infinity)), line);
     }),
   );
   return styled(group, heat(percent, hottest));

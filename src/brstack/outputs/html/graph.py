@@ -155,7 +155,7 @@ def _text(
     lines.append((f"{_start(group):x}  \N{MULTIPLICATION SIGN}{times:,}", None))
     source = group[0].instructions[0].source
     if source and source.line:
-        lines.append((_tail(f"{source.file.rpartition('/')[2]}:{source.line}"), None))
+        lines.append((f"{_cut(source.file.rpartition('/')[2])}:{source.line}", None))
     if loop:
         trips = f": {loop.iterations / loop.entries:,.1f} trips" if loop.entries else ""
         lines.append((f"loop{trips}", None))
@@ -169,7 +169,7 @@ def _text(
     for exit in leaving[:_MOST_CALLS]:
         name, place = link(exit.targets[0])
         verb, others = "call" if exit.type in _CALLS else "jump", ", …" * (len(exit.targets) > 1)
-        lines.append((f"{verb} {_tail(name)}{others}", place))
+        lines.append((f"{verb} {_cut(name)}{others}", place))
     if rest := len(leaving[_MOST_CALLS:]):
         lines.append((f"and {rest} more", None))
     if exits and exits[-1].type == BranchType.RET.name:
@@ -177,9 +177,8 @@ def _text(
     return lines
 
 
-def _tail(name: str) -> str:
-    """A method's own name comes last."""
-    return "…" + name[1 - _LONGEST_NAME :] if name[_LONGEST_NAME:] else name
+def _cut(name: str) -> str:
+    return name[: _LONGEST_NAME - 1] + "…" if name[_LONGEST_NAME:] else name
 
 
 def _start(group: list[BasicBlock]) -> int:

@@ -21,13 +21,18 @@ function offsetIn({ start, size }, address) {
   return offset < 0 || offset >= size ? ` at 0x${address}` : `+0x${offset.toString(16)}`;
 }
 
-function placeName([number, address], isWhole) {
+// The longest of a function's names that fits in so many characters, or else the shortest.
+function fitted({ whole, name, brief }, room) {
+  return [whole, name].find((each) => each && each.length <= room) ?? (brief || name);
+}
+
+function placeName([number, address], room) {
   const entry = entries[number];
   if (address && (!entry.size || entry.name.startsWith("0x"))) return `0x${address}`;
-  return ((isWhole && entry.whole) || entry.name) + (address ? offsetIn(entry, address) : "");
+  return (room ? fitted(entry, room) : entry.name) + (address ? offsetIn(entry, address) : "");
 }
 
 function link(place, text = placeName(place)) {
-  const title = `${placeName(place, true)} in ${data.binary_names[entries[place[0]].binary]}`;
+  const title = `${placeName(place, Infinity)} in ${data.binary_names[entries[place[0]].binary]}`;
   return html("a", { href: hashOf(place), title }, text);
 }

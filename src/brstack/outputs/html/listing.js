@@ -1,3 +1,5 @@
+const TARGET_ROOM = 48;
+
 // Draws a function's lines. `mark` on the result picks out an address, and unfolds it if need be.
 function codeListing(number, rows, choose) {
   const pane = byId("listing");
@@ -9,13 +11,14 @@ function codeListing(number, rows, choose) {
 
   function target({ kind, target: place }) {
     const isInside = place[0] === number && place[1] !== entries[number].start;
-    const anchor = isInside ? link(place, offsetIn(entries[number], place[1]).trim()) : link(entering(place));
+    const to = isInside ? place : entering(place);
+    const anchor = link(to, isInside ? offsetIn(entries[number], to[1]).trim() : placeName(to, TARGET_ROOM));
     anchor.tabIndex = -1;
     return kind === "code" ? [" <", anchor, ">"] : anchor;
   }
 
   function draw(line) {
-    const cells = figures.map(([field]) => html("td", { class: "number" }, line[field] ?? ""));
+    const cells = figures.map(([field]) => html("td", { class: `number is-${field}` }, line[field] ?? ""));
     const text = html("td", { class: "text", title: line.text }, line.text, line.target ? target(line) : []);
     const classes = `${line.kind}${line.percent ? "" : " cold"}${line.folded ? " folded" : ""}`;
     line.element = html("tr", { class: classes }, cells, html("td", { class: "arrows" }, line.arrows ?? ""), text);
@@ -62,8 +65,8 @@ function codeListing(number, rows, choose) {
     if (shouldScroll) line?.element.scrollIntoView({ block: "center" });
   }
 
-  const heads = figures.map(([, heading]) => html("th", { class: "number" }, heading));
-  const head = html("thead", {}, html("tr", {}, heads, html("th", { colspan: 2 })));
+  const heads = figures.map(([field, heading]) => html("th", { class: `number is-${field}` }, heading));
+  const head = html("thead", {}, html("tr", {}, heads, html("th", { class: "arrows" }), html("th", {})));
   pane.replaceChildren(html("table", {}, head, html("tbody", {}, lines.map(draw))));
   onKeys(pane, {
     ArrowUp: () => step(-1),

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Mapping
 
 _LONGEST_WHOLE = 60
 _SEPARATOR = re.compile(r"(\boperator(?:\(\)|<=>|<<=?|>>=?|->\*?|[<>]=?)|->|[<>(),])")
+_TELLING = re.compile(r"<[^<>]*(?:…\w|\w…)[^<>]*>")
 
 # A piece of a name, and whether it lies within brackets.
 _Token = tuple[str, bool]
@@ -18,9 +19,9 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
     for name in short:
         if len(name) > _LONGEST_WHOLE:
             tokens = _tokens(name)
-            alike[_joined(tokens)][name] = tokens
+            alike[_joined(tokens, {})][name] = tokens
     # Each group of names agrees before `start`, and is split at the first token where it does not.
-    waiting = [(group, 0, frozenset[int]()) for group in alike.values()]
+    waiting = [(group, 0, dict[int, str]()) for group in alike.values()]
     while waiting:
         group, start, kept = waiting.pop()
         if len(group) == 1:
@@ -30,15 +31,21 @@ def short_names(names: Iterable[str]) -> dict[str, str]:
         columns = zip(*(tokens[start:] for tokens in group.values()), strict=False)
         shortest = min(map(len, group.values()))
         at = next((at for at, each in enumerate(columns, start) if len(set(each)) > 1), shortest)
-        parts: defaultdict[tuple[_Token, ...], dict[str, list[_Token]]] = defaultdict(dict)
+        parts: defaultdict[str, dict[str, list[_Token]]] = defaultdict(dict)
         for name, tokens in group.items():
-            parts[tuple(tokens[at : at + 1])][name] = tokens
-        waiting += [(part, at + 1, kept | {at}) for part in parts.values()]
+            parts[tokens[at][0] if at < len(tokens) else ""][name] = tokens
+        words = [text.rpartition("::")[2] for text in parts]
+        telling = words if len(set(words)) == len(words) else parts
+        for text, part in zip(telling, parts.values(), strict=True):
+            waiting.append((part, at + 1, kept | {at: text.strip()}))
     return short
 
 
-def short_name(name: str) -> str:
-    return short_names([name])[name]
+def brief_name(short: str, word: str) -> str:
+    """For where room is scarce: a short name from its `last_word` on, and what tells it apart."""
+    scope, found, rest = short.rpartition(f"::{word}")
+    telling = _TELLING.search(scope)
+    return f"…{word}{rest}{telling[0] if telling else ''}" if found else short
 
 
 def last_word(name: str) -> str:
@@ -59,11 +66,11 @@ def _tokens(name: str) -> list[_Token]:
     return tokens
 
 
-def _joined(tokens: list[_Token], kept: Collection[int] = ()) -> str:
+def _joined(tokens: list[_Token], kept: Mapping[int, str]) -> str:
     pieces = [""]
     for at, (text, is_inside) in enumerate(tokens):
         if not is_inside or at in kept:
-            pieces.append(text.strip() if is_inside else text)
+            pieces.append(kept[at] if is_inside else text)
         elif pieces[-1] != "…":
             pieces.append("…")
     return "".join(pieces)

@@ -13,9 +13,9 @@ const CELLS = {
   count: { show: grouped },
   type: { show: String, text: String },
   binary: { show: (number) => data.binary_names[number], text: (number) => data.binary_names[number] },
-  function: { show: (number) => link([number]), text: (number) => placeName([number], true) },
-  place: { show: link, text: (place) => placeName(place, true) },
-  targets: { show: targetList, text: (targets) => targets.map((each) => placeName(each, true)).join(" ") },
+  function: { show: (number) => link([number]), text: (number) => placeName([number], Infinity) },
+  place: { show: link, text: (place) => placeName(place, Infinity) },
+  targets: { show: targetList, text: (targets) => targets.map((each) => placeName(each, Infinity)).join(" ") },
 };
 
 // A sortable, searchable table. A column of figures that are all 0 is left out.
