@@ -5,7 +5,10 @@ from pathlib import Path
 
 import brstack
 
-ORDER = "model util arch symbols stream formats engines keeping execution profile outputs api cli"
+ORDER = (
+    "model util arch symbols unwinding stream formats engines keeping execution profile outputs "
+    "api cli"
+)
 
 
 def test_no_package_imports_a_later_one():

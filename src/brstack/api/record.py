@@ -18,6 +18,7 @@ def record(
     period: int | None = None,
     frequency: int | None = None,
     depth: int | None = None,
+    call_graph: bool = False,
     pids: Iterable[int] = (),
     inherit: bool = True,
     all_cpus: bool = False,
@@ -48,7 +49,7 @@ def record(
     arguments = arguments_of(command)
     settings = period, frequency, depth, tuple(pids), all_cpus, event, duration
     request = Request(arguments, BranchFilter.parse(words), *settings, inherit=inherit)
-    request = request.emulated(sysroot, kernel, copy, append)
+    request = request._replace(call_graph=call_graph).emulated(sysroot, kernel, copy, append)
     path = absolute(output)
     job = Job(request, path, engine, build_ids, switch_output, switch_max_files, arguments)
     job = job._replace(cache=cache_root() if build_id_cache else "")

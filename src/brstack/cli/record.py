@@ -15,6 +15,7 @@ from brstack.symbols.build_id_cache import cache_root
 EXAMPLES = """
 brstack record -- ./app input             # bursts, at little cost
 brstack record -c 10007 -- gzip -k big    # exact and repeatable
+brstack record -g -- ./app                # with call stacks
 brstack record -j any_call,u -- ./app     # only calls
 brstack record -p 1234 --duration 30      # a running process
 """
@@ -29,6 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     which("-j", "--branch-filter", default="any", metavar="LIST", help="such as any_call,cond,u")
     add("-F", "--freq", type=int, metavar="HZ", help="bursts, or samples, per CPU-second")
     add("-c", "--count", type=int, metavar="N", help="sample after every N-th taken branch")
+    add("-g", "--call-graph", action="store_true", help="give each sample its call stack")
     add("--depth", type=int, metavar="N", help="the most branches in a sample (32)")
     add("-p", "--pid", type=numbers, default=(), metavar="PID,...", help="running processes")
     add("--no-inherit", action="store_true", help="leave out their descendants, or the command's")
@@ -63,6 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
         all_cpus=arguments.all_cpus,
         event=arguments.event,
         duration=arguments.duration,
+        call_graph=arguments.call_graph,
     )
     job = Job(
         with_emulator_options(request, arguments),

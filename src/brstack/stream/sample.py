@@ -2,6 +2,7 @@
 """Takes branch-stack samples from one thread's taken branches, as `-c N` defines them."""
 
 from functools import cache
+from typing import Protocol
 
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
@@ -40,6 +41,21 @@ def needs_every_branch(branch_filter: BranchFilter) -> bool:
     return BranchFilter.STACK in branch_filter or BranchFilter.ANY not in branch_filter
 
 
+class Chains(Protocol):
+    """Adds to `chains` the call chains of the samples after the first `done`.
+
+    Until then, a sample's `chain_first` counts the branches up to its end, from the phase on.
+    """
+
+    def fill(
+        self, runs: RunBatch, fed: range, samples: bytearray, done: int, chains: bytearray
+    ) -> None:
+        """The samples end in the fed runs."""
+
+    def mark_gap(self, samples: bytearray, done: int, chains: bytearray) -> None:
+        """There is at most one, which ends at the gap."""
+
+
 @cython.final
 @cython.cclass
 class Sampler:
@@ -51,6 +67,7 @@ class Sampler:
     _period: uint64_t
     _depth: uint64_t
     _phase: uint64_t
+    _position: uint64_t
     _types: uint32_t
     _kinds: uint64_t
     _follows_calls: cython.bint
@@ -65,12 +82,20 @@ class Sampler:
     _latest: Header
     _headers: bytearray
     _entries: bytearray
+    _chains: bytearray
+    _call_chains: Chains | None
     most_bytes = cython.declare(cython.Py_ssize_t, visibility="public")
 
     def __init__(
-        self, branch_filter: BranchFilter, depth: int, period: int, phase: int = 0
+        self,
+        branch_filter: BranchFilter,
+        depth: int,
+        period: int,
+        phase: int = 0,
+        call_chains: Chains | None = None,
     ) -> None:
         self._period, self._depth, self._phase = period, depth, phase
+        self._position, self._call_chains = phase, call_chains
         self.most_bytes = 1 << 20
         self._follows_calls = BranchFilter.STACK in branch_filter
         self._types = sum(1 << each for each in _selected_types(int(branch_filter)))
@@ -81,11 +106,11 @@ class Sampler:
         self._history = max(depth, _CALL_HISTORY if self._follows_calls else 128)
         self._storage = bytearray(2 * self._history * cython.sizeof(Entry))
         self._stack = cython.cast(cython.pointer[Entry], cython.cast(cython.p_char, self._storage))
-        self._headers, self._entries = bytearray(), bytearray()
+        self._headers, self._entries, self._chains = bytearray(), bytearray(), bytearray()
 
     @property
     def is_full(self) -> bool:
-        return len(self._entries) >= self.most_bytes
+        return len(self._entries) + len(self._chains) >= self.most_bytes
 
     @property
     def count(self) -> int:
@@ -99,14 +124,24 @@ class Sampler:
         count: cython.Py_ssize_t = len(runs)
         header = cython.cast(cython.pointer[Header], cython.address(headers[0]))
         entry = cython.cast(cython.pointer[Entry], cython.address(entries[0]))
-        while first < count and not self.is_full:
-            self._feed_run(header + first, entry + header[first].first)
-            first += 1
-        return first
+        done = self.count
+        end: cython.Py_ssize_t = first
+        while end < count and not self.is_full:
+            self._feed_run(header + end, entry + header[end].first)
+            end += 1
+        if self._call_chains is not None:
+            self._call_chains.fill(runs, range(first, end), self._headers, done, self._chains)
+        return end
 
-    @cython.ccall
-    def mark_gap(self) -> cython.void:
+    def mark_gap(self) -> None:
         """Ends the stack. What the next sample would have had of it becomes a short sample."""
+        done = self.count
+        self._end_stack()
+        if self._call_chains is not None:
+            self._call_chains.mark_gap(self._headers, done, self._chains)
+
+    @cython.cfunc
+    def _end_stack(self) -> cython.void:
         due: uint64_t = self._fresh
         if self._period > self._depth:
             due = min(due, self._depth - min(self._period - self._phase, self._depth))
@@ -134,14 +169,15 @@ class Sampler:
 
     def take(self) -> RunBatch:
         """The samples so far."""
-        batch = RunBatch(self._headers, self._entries)
-        self._headers, self._entries = bytearray(), bytearray()
+        batch = RunBatch(self._headers, self._entries, self._chains)
+        self._headers, self._entries, self._chains = bytearray(), bytearray(), bytearray()
         return batch
 
     @cython.cfunc
     def _feed_run(self, run: cython.pointer[Header], entry: cython.pointer[Entry]) -> cython.void:
         if run[0].period > run[0].count:
             self._phase = (self._phase + run[0].period - run[0].count) % self._period
+            self._position += run[0].period - run[0].count
             self._held = self._fresh = 0
         ip: uint64_t = self._latest.ip
         self._latest = run[0]
@@ -155,11 +191,12 @@ class Sampler:
             entry += 1
             left -= count
             self._phase += count
+            self._position += count
             if self._phase == self._period:
                 self._phase = 0
                 self._sample(self._depth)
         if run[0].flags & _STOPS:
-            self.mark_gap()
+            self._end_stack()
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -219,6 +256,7 @@ class Sampler:
         header.period = self._period
         header.first = len(self._entries) // cython.sizeof(Entry)
         header.count = min(most, self._held)
+        header.chain_first = self._position if self._call_chains is not None else 0
         append(self._headers, cython.address(header), cython.sizeof(Header))
         newest = self._stack + (self._held - header.count)
         append(self._entries, newest, header.count * cython.sizeof(Entry))

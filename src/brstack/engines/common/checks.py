@@ -22,4 +22,4 @@ def check_without_hardware(request: Request, engine: str) -> None:
         raise UnsupportedError(
             f"the {engine} engine counts taken branches, not `{request.event}`; drop -e"
         )
-    check_depth(request.depth or 0)
+    check_depth(request.depth or 0, request.call_graph)

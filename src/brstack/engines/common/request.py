@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from brstack.model.description import BASIC_FIELDS
 from brstack.model.events import Event
 from brstack.model.filters import BranchFilter
 
@@ -48,6 +49,12 @@ class Request(NamedTuple):
     kernel: str | None = None
     copies: tuple[str, ...] = ()
     kernel_arguments: str = ""
+
+    @property
+    def fields(self) -> frozenset[str]:
+        """What its samples are to hold, as a SampledEvent names them."""
+        optional = {"cpu": self.all_cpus, "callchain": self.call_graph}
+        return BASIC_FIELDS.union(name for name, is_wanted in optional.items() if is_wanted)
 
     def emulated(
         self, sysroot: _Path | None, kernel: _Path | None, copies: Iterable[_Path], append: str

@@ -22,6 +22,8 @@ def check(request: Request) -> None:
     """Raises an error that gives the cause and the remedy, if the request cannot be honoured."""
     if request.pids:
         raise UnsupportedError("the emulator engine cannot record a running process; drop -p")
+    if request.call_graph:
+        raise UnsupportedError("the emulator engine cannot unwind a stack; drop -g")
     check_without_hardware(request, NAME)
     if not request.kernel:
         if _F.K in request.branch_filter:

@@ -21,7 +21,7 @@ from brstack.engines.hardware.kernel import (
 )
 from brstack.formats.perf_data.abi import AttrFlag, Sample
 from brstack.formats.perf_data.attr import Attr
-from brstack.model.description import BASIC_FIELDS, SampledEvent
+from brstack.model.description import SampledEvent
 from brstack.model.errors import UnsupportedError, UsageError
 from brstack.model.filters import KINDS, LEVELS, BranchFilter
 
@@ -162,9 +162,9 @@ def _hardware_filters(wanted: BranchFilter, host: Host) -> Iterator[BranchFilter
 def _sampled_event(
     request: Request, trigger: Trigger, encoding: Encoding, branch_filter: BranchFilter
 ) -> SampledEvent:
-    fields = BASIC_FIELDS | {"cpu"} if request.all_cpus else BASIC_FIELDS
     rate = request.period, request.frequency
-    return SampledEvent(trigger.name, branch_filter, *rate, encoding.type, encoding.config, fields)
+    event = encoding.type, encoding.config
+    return SampledEvent(trigger.name, branch_filter, *rate, *event, request.fields)
 
 
 def _event(

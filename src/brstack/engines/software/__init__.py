@@ -32,6 +32,10 @@ def check(request: Request) -> None:
             f"the software engine starts at most {HIGHEST_FREQUENCY} bursts a second; "
             "lower -F, or use -c N"
         )
+    if request.call_graph:
+        from brstack.unwinding import call_frames
+
+        call_frames.library()
     if refusal := permission.yama_refusal(is_child=not request.pids):
         raise UnsupportedError(refusal)
 
@@ -39,7 +43,8 @@ def check(request: Request) -> None:
 def describe(request: Request) -> SampledEvent:
     frequency = None if request.period else request.frequency or DEFAULT_FREQUENCY
     branch_filter = request.branch_filter | _F.U | _F.SAVE_TYPE
-    return SampledEvent(branch_filter=branch_filter, period=request.period, frequency=frequency)
+    event = SampledEvent(branch_filter=branch_filter, period=request.period, frequency=frequency)
+    return event._replace(fields=request.fields)
 
 
 def record(request: Request, sink: Sink, notify: Notify) -> int:

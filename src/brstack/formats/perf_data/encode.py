@@ -14,12 +14,13 @@ from brstack.model.events import KERNEL_PID, Comm, Fork, Lost, Mapping, SideBand
 
 _ID_MASK = 0xFFFFFFFF
 # A sample's size must fit in 16 bits.
-_DEEPEST = 2700
+_DEEPEST, _DEEPEST_WITH_CHAIN = 2700, 2500
 
 
-def check_depth(depth: int) -> None:
-    if depth > _DEEPEST:
-        raise UsageError(f"a perf.data sample holds at most {_DEEPEST} branches; lower --depth")
+def check_depth(depth: int, has_chain: bool = False) -> None:
+    most = _DEEPEST_WITH_CHAIN if has_chain else _DEEPEST
+    if depth > most:
+        raise UsageError(f"a perf.data sample holds at most {most} branches; lower --depth")
 
 
 def record(kind: int, body: bytes = b"", misc: int = 0) -> bytes:

@@ -138,7 +138,10 @@ class Bursts:
         # Samples that are closer than their depth would show nothing more.
         spacing = prime_spacing(max(period / burst.weight, self._sampling.depth))
         sampling = self._sampling._replace(period=spacing, phase=random.randrange(spacing))
-        source = LogSource(task.ids, view, area, self._clock, self._output)
+        assert task.space
+        source = LogSource(
+            task.ids, view, area, self._clock, self._output, task.space.code, registers.sp
+        )
         share = 1 if burst.is_opening else self._controller.usual_share
         task.log = burst.log = BurstLog(source, sampling, period, burst.weight, share)
         tick = self._clock.reading()[2]

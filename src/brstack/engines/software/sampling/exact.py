@@ -45,7 +45,10 @@ class Exact:
 
     def begin(self, task: Task, view: CacheView, area: ThreadArea, registers: Registers) -> None:
         if task.log is None:
-            source = LogSource(task.ids, view, area, self._clock, self._output)
+            assert task.space
+            source = LogSource(
+                task.ids, view, area, self._clock, self._output, task.space.code, registers.sp
+            )
             task.log = SampledLog(source, self._sampling) if self._sampling else CompleteLog(source)
         task.log.resume_at(registers.next_pc)
         area[Slot.BUDGET] = area[Slot.LATE_BUDGET] = NEVER

@@ -3,17 +3,21 @@
 
 import cython
 from cython.cimports.brstack.model.layout import Header
+from cython.cimports.brstack.util.arrays import append
 from cython.cimports.brstack.util.bits import bytearray_start, new_bytes, prefetch
 from cython.cimports.libc.stdint import uint64_t
 from cython.cimports.libc.string import memcpy
 
 from brstack.engines.software.cache import layout
+from brstack.model.runs import MOST_CALLERS
 from brstack.stream.logged import LoggedRuns
 
 _RING_SIZE = cython.declare(uint64_t, layout.RING_SIZE)
 _MOST_ENTRIES = cython.declare(uint64_t, layout.LOG_ENTRIES + layout.LOG_SLACK)
 _LARGEST_CHUNK = cython.declare(uint64_t, layout.LARGEST_CHUNK)
 _CHUNK_HEADER = cython.declare(uint64_t, layout.CHUNK_HEADER)
+_STACK_CHUNK = cython.declare(uint64_t, layout.STACK_CHUNK)
+_MOST_STACK_WORDS = cython.declare(uint64_t, MOST_CALLERS + 1)
 
 _MOST_RUNS = layout.RING_SIZE // layout.CHUNK_HEADER + 1
 _headers = cython.declare(bytearray, bytearray(_MOST_RUNS * cython.sizeof(Header)))
@@ -36,6 +40,8 @@ class LogReader:
     # So many branches at the start of each period are left out, even if the thread kept them.
     skip = cython.declare(uint64_t, visibility="public")
     period = cython.declare(uint64_t, visibility="public")
+    # The unwound stacks among the chunks that were last read, as CallChains takes them.
+    stacks = cython.declare(bytearray, visibility="readonly")
 
     def __init__(self, header: bytes, position: int) -> None:
         memcpy(cython.address(self._model), cython.cast(cython.p_char, header), len(header))
@@ -57,6 +63,7 @@ class LogReader:
         time: uint64_t = clock[1]
         scale: cython.double = clock[2]
         self._runs = self._count = 0
+        self.stacks = bytearray()
         done: uint64_t = 0
         index: cython.int
         while done < min(size, _RING_SIZE):
@@ -64,11 +71,15 @@ class LogReader:
             # Each header is a wait for memory, and the next chunk is likely as long as this one.
             for index in range(-2, 3):
                 prefetch(chunk + (chunk[3] // 4 + 8 * index))
+            length: uint64_t = min(max(chunk[3], _CHUNK_HEADER), _LARGEST_CHUNK)
+            done += length
+            if chunk[2] == _STACK_CHUNK:
+                self._add_stack(chunk, (length - _CHUNK_HEADER) // 8)
+                continue
             age: cython.double = (ticks - min(chunk[1], ticks)) * scale
             self.not_before(time - cython.cast(uint64_t, min(age, time)))
             start: cython.size_t = cython.cast(cython.size_t, chunk) + _CHUNK_HEADER
             self._add(ring, start - ring, chunk[0], min(chunk[2], _MOST_ENTRIES))
-            done += min(max(chunk[3], _CHUNK_HEADER), _LARGEST_CHUNK)
         return self._runs_at(ring, tables), tail + done
 
     def read_log(
@@ -115,6 +126,13 @@ class LogReader:
         self.position += header[0].period
         self._count += count - seen
         self._runs += 1
+
+    @cython.cfunc
+    def _add_stack(self, chunk: cython.p_ulong, words: uint64_t) -> cython.void:
+        words = min(max(words, 1), _MOST_STACK_WORDS)
+        append(self.stacks, chunk, 8)
+        append(self.stacks, cython.address(words), 8)
+        append(self.stacks, chunk + _CHUNK_HEADER // 8, 8 * words)
 
     @cython.cfunc
     def _runs_at(self, address: int, tables: tuple[bytearray, bytes]) -> LoggedRuns:

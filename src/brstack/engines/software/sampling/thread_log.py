@@ -4,7 +4,7 @@ import random
 import struct
 import time
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from brstack.engines.common.output import Output
 from brstack.engines.software.backend import Registers, state_translation, syscalls
@@ -19,6 +19,9 @@ from brstack.model.filters import BranchFilter
 from brstack.model.runs import CONTIGUOUS, MODE_USER, STARTS, STOPS, TRACED, Run, RunBatch
 from brstack.stream.logged import LoggedRuns, expanded
 from brstack.stream.sample import Sampler, needs_every_branch
+
+if TYPE_CHECKING:
+    from brstack.engines.software.tracing.codemap import CodeMap
 
 NEVER = 1 << 62
 # Leaving out fewer entries than this between samples saves nothing.
@@ -39,13 +42,16 @@ class LogSource(NamedTuple):
     area: ThreadArea
     clock: Clock
     output: Output
+    code: "CodeMap"
+    # The thread's stack pointer, as it first enters the cache.
+    stack_pointer: int
 
 
 class ThreadLog(ABC):
     """The supervisor's end of one thread's log."""
 
     def __init__(self, source: LogSource, flags: int, first: int) -> None:
-        ids, self._view, self._area, self._clock, self._output = source
+        ids, self._view, self._area, self._clock, self._output = source[:5]
         self._model = Run(time.monotonic_ns(), *ids, flags=flags)
         self.reader = LogReader(bytes(RunBatch.from_runs([self._model]).headers), first)
         # The next instruction that the thread will run, while that is known.
@@ -69,15 +75,14 @@ class ThreadLog(ABC):
             ring, clock = area.address + layout.RING, self._clock.reading()
             size = min(backlog, most)
             runs, tail = self.reader.read_ring(ring, area[Slot.TAIL], size, self._tables, clock)
-            self._feed(runs)
+            self._feed_ring(runs)
             area[Slot.TAIL] = tail
 
     def collect(self, log_end: int) -> None:
         """Takes all that a thread has logged, once it has been taken out of the cache."""
         self.drain()
-        start = max(self._area.signed(Slot.START), -layout.THREAD_BASE)
-        count = max(min(log_end, layout.LOG_SLACK * layout.ENTRY_SIZE) - start, 0)
-        self._read_log(min(start, 0), self._area[Slot.FIRST], count // layout.ENTRY_SIZE)
+        start, count = self._unpublished(log_end)
+        self._read_log(start, self._area[Slot.FIRST], count)
 
     def take_out(self, departure: state_translation.Departure, registers: Registers) -> None:
         """The thread has been taken out of the cache."""
@@ -115,6 +120,15 @@ class ThreadLog(ABC):
     @abstractmethod
     def _feed(self, logged: LoggedRuns) -> None: ...
 
+    def _feed_ring(self, logged: LoggedRuns) -> None:
+        self._feed(logged)
+
+    def _unpublished(self, log_end: int) -> tuple[int, int]:
+        """Where those entries start, and how many there are."""
+        start = max(self._area.signed(Slot.START), -layout.THREAD_BASE)
+        size = max(min(log_end, layout.LOG_SLACK * layout.ENTRY_SIZE) - start, 0)
+        return min(start, 0), size // layout.ENTRY_SIZE
+
     def _read_log(self, offset: int, first: int, count: int) -> None:
         self.reader.not_before(time.monotonic_ns())
         self._feed(self.reader.read_log(self._area.address + offset, first, count, self._tables))
@@ -124,11 +138,28 @@ class ThreadLog(ABC):
 class SampledLog(ThreadLog):
     def __init__(self, source: LogSource, sampling: Sampling) -> None:
         super().__init__(source, MODE_USER, sampling.phase)
-        branch_filter, depth, period, phase = sampling
-        self._sampler = Sampler(branch_filter, depth, period, phase)
+        branch_filter, depth, period, phase, has_stacks = sampling
         if not needs_every_branch(branch_filter) and period - depth >= _WORTH_SKIPPING:
             self._area[Slot.PERIOD] = self.reader.period = period
             self._area[Slot.SKIP] = self.reader.skip = period - depth
+        self._stacks = None
+        if has_stacks:
+            from brstack.engines.software.sampling.stacks import SampledStacks
+
+            self._stacks = SampledStacks(source, self.reader)
+        chains = self._stacks.chains if self._stacks else None
+        self._sampler = Sampler(branch_filter, depth, period, phase, chains)
+
+    def take_out(self, departure: state_translation.Departure, registers: Registers) -> None:
+        if self._stacks and self._is_sampling:
+            self.drain()
+            self._stacks.add_stopped(registers, self._unpublished(departure.log_end)[1])
+        super().take_out(departure, registers)
+
+    def unwind(self) -> None:
+        if self._stacks:
+            self.drain()
+            self._stacks.add_waiting()
 
     def return_from_handler(self) -> None:
         super().return_from_handler()
@@ -142,6 +173,16 @@ class SampledLog(ThreadLog):
         if len(samples):
             self._output.write(samples)
         return bool(len(samples))
+
+    @property
+    def _is_sampling(self) -> bool:
+        """Not so while a burst warms up."""
+        return self._area.signed(Slot.BUDGET) <= self._area.signed(Slot.LATE_BUDGET)
+
+    def _feed_ring(self, logged: LoggedRuns) -> None:
+        if self._stacks:
+            self._stacks.chains.add_stacks(self.reader.stacks)
+        self._feed(logged)
 
     def _feed(self, logged: LoggedRuns) -> None:
         runs, fed = expanded(logged), 0
@@ -167,8 +208,7 @@ class BurstLog(SampledLog):
         return (self._taken + self._sampler.count) * self._branches_each
 
     def collect(self, log_end: int) -> None:
-        is_warm = self._area.signed(Slot.BUDGET) <= self._area.signed(Slot.LATE_BUDGET)
-        super().collect(log_end if is_warm else -layout.THREAD_BASE)
+        super().collect(log_end if self._is_sampling else -layout.THREAD_BASE)
 
     def flush(self) -> bool:
         """For samples that cannot wait, as their code is about to be unmapped."""

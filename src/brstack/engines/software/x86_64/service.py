@@ -9,7 +9,7 @@ import resource
 
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import RING, Reason
-from brstack.engines.software.x86_64 import syscalls
+from brstack.engines.software.x86_64 import stack_walk, syscalls
 from brstack.engines.software.x86_64.assembler import Assembler
 from brstack.engines.software.x86_64.state import STOLEN, Flags, Log, Pc, saved_slot
 
@@ -57,6 +57,7 @@ def assemble(asm: Assembler) -> None:
     _charge_time(asm)
     _end_system_call(asm)
     asm("cmp dword gs:[COUNTS], 0; jne stamped")  # it has no log, and r11 must come back as it was
+    stack_walk.assemble(asm, _RESTAMP)
     _publish(asm)
     _rewind(asm)
     asm(f"cmp r10d, {Reason.RETURNED}; jne stamped")
@@ -362,6 +363,6 @@ def _ask(asm: Assembler) -> None:
         add gs:[SPUN], rcx
     slept:
         mov dword gs:[ASLEEP], 0
-        xor r10d, r10d; cmp dword gs:[STAMPS_WAITS], 0; jne waited
-        jmp decide
     """)
+    stack_walk.resume(asm)
+    asm("xor r10d, r10d; cmp dword gs:[STAMPS_WAITS], 0; jne waited; jmp decide")

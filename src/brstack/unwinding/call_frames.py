@@ -1,0 +1,209 @@
+"""One binary's call frame information: how to get from a frame to its caller's, by address."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from ctypes import c_int, c_size_t, c_uint64, c_void_p
+from enum import IntEnum
+from functools import cache
+from typing import NamedTuple
+
+from brstack.model.errors import FormatError
+from brstack.symbols import libdw
+from brstack.symbols.dwarf import Dwarf
+from brstack.symbols.elf import Elf
+from brstack.unwinding.expressions import BREGX, CALL_FRAME_CFA, PLUS_UCONST, Expression, evaluate
+
+# DWARF's numbers for the frame pointer, the stack pointer and the return address.
+FP, SP, PC = 6, 7, 16
+
+
+class Kind(IntEnum):
+    """A frame's CFA is the stack pointer that its caller had before the call."""
+
+    # The CFA is an offset from one of these, and the return address lies just below it.
+    FROM_SP = 0
+    FROM_FP = 1
+    # The thread's entry, which has no caller.
+    OUTERMOST = 2
+    UNKNOWN = 3
+    # Only the expressions say.
+    COMPUTED = 4
+    SIGNAL = 5
+
+
+class Rule(NamedTuple):
+    """`saved_fp` is how far below the return address the caller's frame pointer is, if saved."""
+
+    kind: Kind
+    offset: int = 0
+    saved_fp: int = 0
+
+
+UNKNOWN = Rule(Kind.UNKNOWN)
+_OUTERMOST = Rule(Kind.OUTERMOST)
+_CFA = -1
+_BELOW_CFA = (CALL_FRAME_CFA, 0, 0), (PLUS_UCONST, 2**64 - 8, 0)
+_OPERATION = struct.Struct("B7xQQ8x")
+_ELF_C_READ, _ELF_C_FDDONE = 1, 6
+_DEBUG_FRAME = frozenset({".debug_frame", ".zdebug_frame"})
+# glibc's loader starts with two calls that have no unwind information, within so many bytes.
+_ENTRY_SIZE = 64
+_PLT_ENTRY, _PLT_PUSHED, _PLT_HEADER_PUSHED = 16, 11, 6
+
+_P = c_void_p
+_PROTOTYPES: dict[str, tuple[type | None, ...]] = {
+    "elf_memory": (_P, _P, c_size_t),
+    "dwarf_getcfi_elf": (_P, _P),
+    "dwarf_getcfi": (_P, _P),
+    "dwarf_cfi_end": (c_int, _P),
+    "dwarf_cfi_addrframe": (c_int, _P, c_uint64, _P),
+    "dwarf_frame_info": (c_int, _P, _P, _P, _P),
+    "dwarf_frame_cfa": (c_int, _P, _P, _P),
+    "dwarf_frame_register": (c_int, _P, c_int, _P, _P, _P),
+}
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """Raises UnsupportedError if libdw is not installed."""
+    found = libdw.library()
+    for name, (result, *parameters) in _PROTOTYPES.items():
+        function = getattr(found, name)
+        function.restype, function.argtypes = result, parameters
+    return found
+
+
+_free: Callable[[c_void_p], object] = ctypes.CDLL(None).free
+
+
+class CallFrames:
+    """Reads `.eh_frame` through libdw, or else `.debug_frame`. Addresses are the ELF ones."""
+
+    def __init__(self, source: int | bytes) -> None:
+        """Takes an image, or a descriptor that it does not keep. Any other file has no rules."""
+        self._libdw = dw = library()
+        self._source, self._elf, self._own_table = source, None, None
+        self._rules: dict[int, Rule] = {}
+        self._expressions: dict[tuple[int, int], Expression] = {}
+        self._tables: list[int] = []
+        self._entry = self._plt = range(0)
+        self._frame, self._operations, self._count = c_void_p(), c_void_p(), c_size_t()
+        self._results = ctypes.addressof(self._operations), ctypes.addressof(self._count)
+        self._room, self._is_signal = ctypes.create_string_buffer(3 * _OPERATION.size), c_int()
+        if isinstance(source, bytes):
+            self._elf = dw.elf_memory(source, len(source))
+        else:  # not mapped, since a file that shrank would then kill the recorder
+            self._elf = dw.elf_begin(source, _ELF_C_READ, None)
+        self._own_table = self._elf and dw.dwarf_getcfi_elf(self._elf)
+        self._tables += [self._own_table] if self._own_table else []
+        if isinstance(source, int):
+            dw.elf_cntl(self._elf, _ELF_C_FDDONE)
+            with suppress(OSError, FormatError), Elf.open(f"/proc/self/fd/{source}") as elf:
+                self._read_headers(elf)
+
+    def __del__(self) -> None:
+        if self._elf:
+            _free(self._frame)
+            self._libdw.dwarf_cfi_end(self._own_table)
+            self._libdw.elf_end(self._elf)
+
+    def rule_at(self, address: int) -> Rule:
+        rule = self._rules.get(address)
+        if rule is None:
+            try:
+                rule = self._read_rule(address) if self._select(address) else self._assumed(address)
+            except LookupError:
+                rule = UNKNOWN
+            self._rules[address] = rule
+        return rule
+
+    def cfa_at(self, address: int) -> Expression:
+        return self.location_at(address, _CFA)
+
+    def location_at(self, address: int, register: int) -> Expression:
+        """Where the caller's value of a register is. Empty if this frame has not changed it."""
+        found = self._expressions.get((address, register))
+        if found is None:
+            found = self._expression(register) if self._select(address) else ()
+            self._expressions[address, register] = found
+        return found
+
+    def loads_return_address(self, address: int) -> bool:
+        """Whether the code is leaving for some other frame than its caller's, as longjmp does."""
+        is_computed = self.rule_at(address).kind is Kind.COMPUTED
+        return is_computed and self.location_at(address, PC) != _BELOW_CFA
+
+    def _read_headers(self, elf: Elf) -> None:
+        self._entry = range(elf.entry, elf.entry + _ENTRY_SIZE * bool(elf.entry))
+        if plt := elf.section(".plt"):
+            self._plt = range(plt.address, plt.address + plt.size)
+        if any(map(elf.section, _DEBUG_FRAME)):
+            self._dwarf = Dwarf(elf, _DEBUG_FRAME)
+            self._tables += filter(None, [self._libdw.dwarf_getcfi(self._dwarf.handle)])
+
+    def _select(self, address: int) -> bool:
+        """Has libdw work out the frame at an address, for the calls that follow."""
+        _free(self._frame)
+        self._frame.value = None
+        frame = ctypes.addressof(self._frame)
+        return any(not self._libdw.dwarf_cfi_addrframe(t, address, frame) for t in self._tables)
+
+    def _expression(self, register: int) -> Expression:
+        if register == _CFA:
+            failed = self._libdw.dwarf_frame_cfa(self._frame, *self._results)
+        else:
+            arguments = self._frame, register, self._room, *self._results
+            failed = self._libdw.dwarf_frame_register(*arguments)
+        if failed:
+            raise LookupError
+        if not self._count.value:
+            return ()
+        size = self._count.value * _OPERATION.size
+        return tuple(_OPERATION.iter_unpack(ctypes.string_at(self._operations, size)))
+
+    def _read_rule(self, address: int) -> Rule:
+        returns = self._expression(PC)
+        if not returns:
+            # libdw gives no operations for "the same" either, but then no pointer to them.
+            return _OUTERMOST if self._operations.value else UNKNOWN
+        if returns != _BELOW_CFA:
+            signal = ctypes.addressof(self._is_signal)
+            self._libdw.dwarf_frame_info(self._frame, None, None, signal)
+            return Rule(Kind.SIGNAL if self._is_signal.value else Kind.COMPUTED)
+        base, offset = _as_offset(self._expression(_CFA), address)
+        match self._expression(FP):
+            case ():
+                saved_fp = 0
+            case (first, (code, distance, _)) if (first, code) == (_BELOW_CFA[0], PLUS_UCONST):
+                saved_fp = 2**64 - 8 - distance
+            case _:
+                saved_fp = -1
+        if base not in (SP, FP) or saved_fp < 0:
+            return Rule(Kind.COMPUTED)
+        return Rule(Kind.FROM_SP if base == SP else Kind.FROM_FP, offset, saved_fp)
+
+    def _assumed(self, address: int) -> Rule:
+        """For code with no unwind information whose shape the ABI fixes. lld gives its PLT none."""
+        if address in self._plt:
+            within = address - self._plt.start
+            is_header = within < _PLT_ENTRY
+            has_pushed = within % _PLT_ENTRY >= (_PLT_HEADER_PUSHED if is_header else _PLT_PUSHED)
+            return Rule(Kind.FROM_SP, 8 * (1 + is_header + has_pushed))
+        return _OUTERMOST if address in self._entry else UNKNOWN
+
+
+def _as_offset(cfa: Expression, address: int) -> tuple[int | None, int]:
+    """A register and an offset, if the CFA is that at this address. A PLT's is, by arithmetic."""
+    if len(cfa) == 1 and cfa[0][0] == BREGX:
+        return cfa[0][1:]
+    no_memory: dict[int, int] = {}
+    try:
+        low, high = (
+            evaluate(cfa, {SP: sp, PC: address}.__getitem__, no_memory.__getitem__) - sp
+            for sp in (0, 2**40 - 1)
+        )
+    except LookupError:
+        return None, 0
+    return SP if low == high else None, low
