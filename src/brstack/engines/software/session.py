@@ -77,6 +77,7 @@ def _prepare(
             f"{unsupported.SHARED_MEMORY_LIMITS}, or the container's seccomp profile"
         ) from None
     sampling = Sampling(request.branch_filter, request.depth or DEFAULT_DEPTH, request.period or 0)
+    sampling = sampling._replace(has_stacks=request.call_graph)
     is_launched = not pids
     if request.period or request.complete:
         mode: Mode = Exact(None if request.complete else sampling, clock, output)

@@ -14,6 +14,8 @@ Offsets are from the start of the code, whose address differs from process to pr
 
 from enum import IntEnum
 
+from brstack.model.runs import MOST_CALLERS
+
 PAGE = 4096
 MOST_THREADS = 4096
 MOST_MODULES = 4096
@@ -72,7 +74,10 @@ RING = RECENT_PADS + RECENT_PADS_SIZE
 # A chunk that starts near the end runs on past it, and the next starts that far in.
 RING_SIZE = 1 << 18
 CHUNK_HEADER = 32
-LARGEST_CHUNK = CHUNK_HEADER + (LOG_ENTRIES + LOG_SLACK + 2) * (4 + 8)
+# A chunk with this count of sites holds the return addresses on the stack, after so many branches.
+STACK_CHUNK = 2**32 - 1
+# The most that a thread publishes at once: a stack, and then its log.
+LARGEST_CHUNK = 2 * CHUNK_HEADER + 8 * (MOST_CALLERS + 1) + (LOG_ENTRIES + LOG_SLACK + 2) * (4 + 8)
 
 THREAD_BASE = PAGE + LOG_ENTRIES * ENTRY_SIZE  # a thread may step back from the start of its log
 THREAD_SIZE = THREAD_BASE + RING + RING_SIZE + (LARGEST_CHUNK + PAGE - 1 & -PAGE)
@@ -131,6 +136,13 @@ class Slot(IntEnum):
     ASLEEP = 0x4C8
     LEFT = 0x4D0
     NUDGED = 0x4D8  # the ring wants emptying, but the thread is not waiting for that
+    STACKS_FROM = 0x500  # the stack is unwound from this point of each period on; 0 for never
+    # The thread reads its stack only between these, since it must not fault.
+    STACK_LOW = 0x508
+    STACK_HIGH = 0x510
+    STACK_POSITION = 0x518  # how many branches came before the stack being unwound
+    SET_ASIDE = 0x520  # one more than its reason for the service, while it asks for UNWIND
+    KEPT_REGISTERS = 0x528  # six more registers, for the supervisor to unwind with
 
 
 class Reason(IntEnum):
@@ -147,5 +159,6 @@ class Reason(IntEnum):
     INDIRECT_MISS = 8
     STALE = 9
     SYSCALL = 10
+    UNWIND = 11
     # The supervisor has seen the request, and will answer by stopping the thread.
     HELD = 255

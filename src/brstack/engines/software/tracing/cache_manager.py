@@ -115,8 +115,7 @@ class CacheManager:
         if registers and view.holds(registers.pc):
             departure = state_translation.leave(view, area, registers, space.code.memory)
         if task.log and registers and departure:
-            task.log.collect(departure.log_end)
-            task.log.pc = registers.pc
+            task.log.take_out(departure, registers)
         elif task.log:
             task.log.pc = area[Slot.PC] if area[Slot.LEFT] else task.log.pc
             task.log.drain()

@@ -112,6 +112,11 @@ class CodeMap:
             translator.translate(self, self._source(region, address), view.base, address, indirect)
         )
 
+    def region_at(self, tid: int, address: int, may_learn: bool) -> CodeRegion | None:
+        """To learn of new code may drain the logs and stop other threads."""
+        self._tid = tid
+        return self._region(address) or (self._learn(address) if may_learn else None)
+
     def forget(self, start: int, end: int) -> bool:
         """Returns whether we knew of any code in the range."""
         self.sections.forget(start, end)

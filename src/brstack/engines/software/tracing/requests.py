@@ -40,6 +40,10 @@ def _answer(
         can_go_on = tracees.mode.extend(task, space)
     elif reason == Reason.SYSCALL:
         can_go_on = _is_harmless_call(task, space, area)
+    elif reason == Reason.UNWIND:
+        can_go_on = view.is_ready and not space.is_moving
+        if can_go_on and task.log:
+            task.log.unwind()
     elif reason >= Reason.MISS:
         can_go_on = _translate(task, space, view, area, reason)
     elif reason == Reason.REPORT:
