@@ -8,7 +8,7 @@ from support.synthetic import BASE, mapping, stack, write_recording
 
 import brstack
 from brstack import BranchType
-from brstack.model.counts import Counts
+from brstack.model.counts import Alias, Counts
 from brstack.outputs.optimisers.text import bolt_text
 from brstack.profile.counts import sum_profiles
 from brstack.profile.from_counts import CountBuilder
@@ -85,3 +85,28 @@ def test_sum_with_samples_is_not_exact_and_keeps_version_1(program, tmp_path):
     total = sum_profiles([counted(program, is_short=True), brstack.load_profile(samples)])
     assert (total.is_exact, total.is_short, total.instructions) == (False, False, None)
     assert stored(total, tmp_path / "sum").read_bytes()[8] == 1
+
+
+def test_pieces_under_an_alias_are_joined_where_no_branch_explains_the_rest(program):
+    spaces, main = AddressSpaces({}), (1 << 50) + program.main
+    builder = CountBuilder(spaces)
+    spaces.apply(mapping(program.path))
+    builder.add_alias(Alias(1, BASE, BASE + (1 << 20), -2, 1 << 50))
+    spaces.apply(mapping(program.path, path="/another", build_id=b"other"))
+    # Two system calls, of which the second once never returns; then an exit, before other code.
+    pieces = [
+        (main, main + 4, 5, 2, 0),
+        (main + 5, main + 9, 5, 2, 0),
+        (main + 30, main + 39, 1, 3, 0),
+    ]
+    ranges = [(main + 10, main + 20, 4, 3, 1), (main + 40, main + 50, 4, 1, 1)]
+    builder.add(
+        Counts(-2, packed([(main + 20, main + 40, COND, 4)]), packed(ranges), packed(pieces))
+    )
+    profile = builder.finish(False)
+    found = [
+        (a - program.main, b - program.main, n)
+        for a, b, n in counts_in(profile, program.path).ranges
+    ]
+    assert found == [(0, 9, 1), (0, 20, 4), (30, 39, 1), (40, 50, 4)]
+    assert profile.instructions == 39

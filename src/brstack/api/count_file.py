@@ -5,12 +5,13 @@ import os
 from brstack.engines.common.request import Notify, Request
 from brstack.formats.whole_file import write_whole
 from brstack.keeping.keeper import Keeper
-from brstack.model.counts import Counts
+from brstack.model.counts import Alias, Counts
 from brstack.model.errors import UsageError
 from brstack.model.events import Event
 from brstack.profile.from_counts import CountBuilder
 from brstack.profile.function_names import names_in
 from brstack.profile.merged_file import MergedProfile, check_replaceable, encode
+from brstack.symbols.generated import perf_map_path
 from brstack.symbols.spaces import AddressSpaces
 
 
@@ -33,11 +34,16 @@ class CountFile:
     def write_counts(self, counts: Counts) -> None:
         self._builder.add(counts)
 
+    def write_alias(self, alias: Alias) -> None:
+        self._builder.add_alias(alias)
+
     def end_round(self) -> None:
         self._keeper.sweep()
 
     def finish(self, is_short: bool) -> None:
         images = self._spaces.images
+        for pid, jitdump in self._keeper.generated_names().items():
+            images.embedded.generated[perf_map_path(pid)] = jitdump
         # The names of a binary that is gone, or is in a container, come from the cache's copy.
         self._keeper.finish()
         profile = self._builder.finish(is_short)

@@ -8,7 +8,7 @@ from brstack.engines.choose import Emulator, Tracer, choose
 from brstack.engines.common.counter import Counter
 from brstack.engines.common.request import Notify, Request
 from brstack.model.branch import CALLS, type_number
-from brstack.model.counts import BRANCHES, EDGE_WORDS, RANGE_WORDS, Counts
+from brstack.model.counts import BRANCHES, EDGE_WORDS, RANGE_WORDS, Alias, Counts
 from brstack.model.errors import UsageError, warn
 from brstack.model.events import Event, Exit, Fork, Lost, TraceError
 from brstack.util.rows import Rows
@@ -67,7 +67,7 @@ class _Totals:
             self._file.write(event)
 
     def write_counts(self, counts: Counts) -> None:
-        ranges = Rows(RANGE_WORDS, bytearray(counts.ranges))
+        ranges = Rows(RANGE_WORDS, bytearray().join((counts.ranges, counts.pieces)))
         executed = ranges["instructions", "branch_instructions"].scaled(ranges["count"])
         self.instructions += executed.total("instructions")
         self.branches += executed.total("branch_instructions")
@@ -77,6 +77,10 @@ class _Totals:
             self.calls += count * (type_number(flags) in CALLS)
         if self._file:
             self._file.write_counts(counts)
+
+    def write_alias(self, alias: Alias) -> None:
+        if self._file:
+            self._file.write_alias(alias)
 
     def end_round(self) -> None:
         if self._file:

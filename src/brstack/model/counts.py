@@ -27,8 +27,26 @@ class Counts(NamedTuple):
 
     A range's instructions are those of one pass. Its branch instructions are the jumps, calls and
     returns among them, whether taken or not.
+
+    `pieces` are the first parts of ranges that the engine had to cut where there was no gap, as at
+    a system call. Their rows are as for ranges, and end at their last byte.
     """
 
     pid: int
     edges: Buffer
     ranges: Buffer
+    pieces: Buffer = b""
+
+
+class Alias(NamedTuple):
+    """From now on, `other_pid` has at `address` whatever `pid` now has from `start` up to `end`.
+
+    This is only for `Counts`, so that an engine can give those of all processes under one made-up
+    pid, once the processes are gone. A later alias replaces what it overlaps.
+    """
+
+    pid: int
+    start: int
+    end: int
+    other_pid: int
+    address: int

@@ -1,13 +1,17 @@
 # cython: boundscheck=False
 """Turns an engine's `Counts` into a profile, by giving each address its place."""
 
+from collections.abc import Callable
+
 import cython
 from cython.cimports.brstack.profile.cells import EdgeRow
 from cython.cimports.brstack.util.bits import bytearray_words
 from cython.cimports.libc.stdint import uint64_t
 
+from brstack.model.binary import UNKNOWN
 from brstack.model.branch import TYPE_BITS
-from brstack.model.counts import EDGE_WORDS, RANGE_WORDS, Counts
+from brstack.model.counts import EDGE_WORDS, RANGE_WORDS, Alias, Counts
+from brstack.model.runs import Buffer
 from brstack.profile.counts import (
     COLUMNS,
     EXECUTED,
@@ -17,8 +21,11 @@ from brstack.profile.counts import (
     BinaryNumbers,
     Profile,
 )
+from brstack.profile.cut_ranges import joined
+from brstack.symbols.image import Image
+from brstack.symbols.space import Region, Space
 from brstack.symbols.spaces import AddressSpaces
-from brstack.util.rows import Rows, Tally
+from brstack.util.rows import ALL_BITS, Rows, Tally
 
 _EDGE = (*TARGET, *SOURCE, "detail", "count")
 _RANGE = ("binary", "start", "end", "count")
@@ -31,6 +38,20 @@ class CountBuilder:
         self._spaces, self._numbers = spaces, BinaryNumbers()
         self._edges, self._ranges = Tally(_EDGE, ("count",)), Tally(_RANGE, ("count",))
         self._executed = Tally(EXECUTED, EXECUTED[2:])
+        self._pieces = Tally(_RANGE, ("count",))
+        self._aliases: dict[int, Space] = {}
+
+    def add_alias(self, alias: Alias) -> None:
+        space, other = self._space(alias.pid), self._aliases.get(alias.other_pid) or Space()
+        at, shift, unknown = alias.start, alias.address - alias.start, self._spaces.images[UNKNOWN]
+        while at < alias.end:
+            _, last, region = space.extent(at)
+            end = min(last + 1, alias.end)
+            base = (shift + (region.base if region else 0)) & ALL_BITS
+            source = _giving(region.image if region else unknown)
+            other = other.with_region(Region(at + shift, end + shift, base, source))
+            at = end
+        self._aliases[alias.other_pid] = other
 
     def add(self, counts: Counts) -> None:
         edges = Rows(EDGE_WORDS, bytearray(counts.edges))
@@ -38,21 +59,25 @@ class CountBuilder:
         ends = [self._places(counts.pid, edges[end]) for end in ("target", "source")]
         kinds = edges["flags"].bits(0, TYPE_BITS)
         self._edges.add(Rows.join(*ends, kinds, edges["count"]).named(*_EDGE))
+        self._add_ranges(counts.pid, counts.ranges, self._ranges)
+        self._add_ranges(counts.pid, counts.pieces, self._pieces)
 
-        ranges = Rows(RANGE_WORDS, bytearray(counts.ranges))
+    def _add_ranges(self, pid: int, data: Buffer, tally: Tally) -> None:
+        ranges = Rows(RANGE_WORDS, bytearray(data))
         ranges = ranges.where(ranges["count"])
-        starts = self._places(counts.pid, ranges["start"])
+        starts = self._places(pid, ranges["start"])
         rows = Rows.join(starts, _ends(starts, ranges), ranges["count"])
-        self._ranges.add(rows.named(*_RANGE))
+        tally.add(rows.named(*_RANGE))
         executed = ranges[EXECUTED[2:]].scaled(ranges["count"])
         self._executed.add(Rows.join(starts, executed).named(*EXECUTED))
 
     def finish(self, is_short: bool) -> Profile:
         edges = self._edges.rows().sorted(*TARGET)
         branches = edges.total("count")
+        ranges = joined(self._pieces.rows(), self._ranges.rows(), edges[*TARGET, "count"])
         return Profile(
             tuple(self._numbers.binaries),
-            _paired(edges, self._ranges.rows().sorted("binary", "start")),
+            _paired(edges, ranges.sorted("binary", "start")),
             branches=branches,
             embedded=self._spaces.images.embedded,
             is_exact=True,
@@ -60,8 +85,11 @@ class CountBuilder:
             executed=self._executed.rows(),
         )
 
+    def _space(self, pid: int) -> Space:
+        return self._aliases.get(pid) or self._spaces.of(pid)
+
     def _places(self, pid: int, addresses: Rows) -> Rows:
-        space = self._spaces.of(pid)
+        space = self._space(pid)
         places = Rows.join(addresses, addresses).named("binary", "offset")
         cells: cython.pointer[uint64_t] = bytearray_words(places.data)
         first: uint64_t = 1
@@ -77,6 +105,10 @@ class CountBuilder:
                 binary = self._numbers(region.image.binary) if region else 0
             cells[2 * row], cells[2 * row + 1] = binary, address - base
         return places
+
+
+def _giving(image: Image) -> Callable[[], Image]:
+    return lambda: image
 
 
 @cython.cfunc

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from brstack.formats.expansion import HELD
 from brstack.formats.whole_file import check_writable
-from brstack.model.binary import Binary
+from brstack.model.binary import Binary, Stamp
 from brstack.model.errors import FormatError, UsageError
 from brstack.profile.counts import COLUMNS, EXECUTED, KEY, FunctionNames, Profile
 from brstack.util.rows import ALL_BITS, Columns, Rows
@@ -165,14 +165,16 @@ def _names(functions: Rows, text: bytes, binaries: tuple[Binary, ...]) -> Functi
 
 def _fields(binary: Binary) -> dict[str, object]:
     fields = binary._asdict() | {"build_id": binary.build_id.hex()}
-    del fields["checksum"]
+    del fields["checksum"], fields["stamp"], fields["version"]
+    if binary.version:
+        fields["version"] = binary.version
     return fields | {"checksum": binary.checksum.hex()} if binary.checksum else fields
 
 
 def _binary(fields: dict[str, object]) -> Binary:
     from brstack.formats.json_text import as_name
 
-    return Binary(
+    binary = Binary(
         bytes.fromhex(str(fields["build_id"])),
         as_name(fields["path"], _LONGEST_NAME),
         bool(fields["in_kernel"]),
@@ -180,7 +182,11 @@ def _binary(fields: dict[str, object]) -> Binary:
         _number(fields["base"]),
         as_name(fields["symbol"], _LONGEST_NAME),
         bytes.fromhex(str(fields.get("checksum", ""))),
+        version=_number(fields.get("version", 0)),
     )
+    # An empty stamp says that nothing is left to check the file by.
+    is_doubtful = binary.path.startswith("/") and not (binary.build_id or binary.checksum)
+    return binary._replace(stamp=Stamp()) if is_doubtful else binary
 
 
 def _number(value: object) -> int:

@@ -3,7 +3,7 @@
 from typing import Protocol, runtime_checkable
 
 from brstack.engines.common.request import Notify, Request, Sink
-from brstack.model.counts import Counts
+from brstack.model.counts import Alias, Counts
 
 
 class CountSink(Sink, Protocol):
@@ -11,6 +11,8 @@ class CountSink(Sink, Protocol):
 
     def write_counts(self, counts: Counts) -> None:
         """Keeps nothing of the buffers, and never raises OSError."""
+
+    def write_alias(self, alias: Alias) -> None: ...
 
 
 @runtime_checkable
