@@ -248,7 +248,7 @@ def test_recording_with_no_samples(view, form, tmp_path):
     ("arguments", "message"),
     [
         ("--sort nonsense", "unknown sort key 'nonsense'"),
-        ("--view loops --sort comm", "apply to the branches view"),
+        ("--view loops --sort comm", "apply to the branches and functions views"),
         ("--view blocks", "was filtered"),
         ("--event cycles", "there are branches:u"),
         ("--limit -1", "at least 0"),

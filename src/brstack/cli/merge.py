@@ -35,10 +35,15 @@ def run(arguments: argparse.Namespace) -> int:
         note(f"left out {path}: {reason}")
     if result.merged:
         total = len(result.merged) + len(result.repeats) + len(result.failures)
+        profile = result.profile
+        size = (
+            f"{profile.samples} samples"
+            if profile.instructions is None
+            else f"{profile.instructions} instructions"
+        )
         note(
             f"merged {len(result.merged)} of {total} files into "
-            f"{arguments.output}: {result.profile.samples} samples, "
-            f"{result.profile.branches} branches"
+            f"{arguments.output}: {size}, {profile.branches} branches"
         )
     else:
         note(f"nothing to merge, so {arguments.output} was not written")

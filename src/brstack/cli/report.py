@@ -1,4 +1,4 @@
-"""`brstack report`: show the hot branches, blocks, loops and calls."""
+"""`brstack report`: show the hot functions, branches, blocks, loops and calls."""
 
 import argparse
 import sys
@@ -13,6 +13,7 @@ from brstack.profile.selection import Only
 
 EXAMPLES = """
 brstack report
+brstack report --view functions           # each one's instructions and calls
 brstack report --view loops -d app        # trip counts, in one binary
 brstack report -s symbol_from,type --format csv
 """
@@ -24,7 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_input_option(parser)
     add("--view", choices=VIEWS, default="branches")
-    add("-s", "--sort", metavar="KEYS", help=f"group the branches view by: {', '.join(KEYS)}")
+    add(
+        "-s",
+        "--sort",
+        metavar="KEYS",
+        help=f"group the branches view by: {', '.join(KEYS)}; "
+        "or rank functions by: own, inclusive, calls",
+    )
     add_table_options(parser, limit=f"{_SCREENFUL} on a terminal, otherwise all")
     add("--percent-limit", type=float, default=0, metavar="P", help="hide rows under P percent")
     add("-c", "--comms", type=words, default=(), metavar="LIST", help="only these commands")

@@ -1,4 +1,4 @@
-"""A report's result, and its forms as text, CSV and JSON."""
+"""A report's result, and its forms as text, CSV, JSON and a notebook's table."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
@@ -14,6 +14,7 @@ _MEASURED = 1000
 _WIDEST = 48
 _PERCENTAGES = ("percent", "change")
 _BLOCK = 4096
+_IN_NOTEBOOK = 100
 
 
 class Report:
@@ -40,6 +41,34 @@ class Report:
     def __str__(self) -> str:
         return "".join(self._text())
 
+    def _repr_html_(self) -> str:
+        """What Jupyter shows: the first rows."""
+        from html import escape
+
+        def cell(tag: str, text: str, like: Value) -> str:
+            side = "left" if isinstance(like, str) else "right"
+            # Jupyter would take the text between two dollar signs for a formula.
+            text = escape(text).replace("$", "<span>$</span>")
+            return f'<{tag} style="text-align:{side}">{text}</{tag}>'
+
+        shown = {name: self.columns[name][:_IN_NOTEBOOK] for name in self._shown()}
+        rows = ["".join(cell("th", name, next(iter(top), "")) for name, top in shown.items())]
+        for row in zip(*shown.values(), strict=True):
+            pairs = zip(shown, row, strict=True)
+            rows.append("".join(cell("td", _cell(name, value), value) for name, value in pairs))
+        notes = list(self._notes())
+        if len(rows) - 1 < self.total_rows:
+            notes.insert(0, f"{self.total_rows - len(rows) + 1} more rows")
+        body = "".join(f"<tr>{row}</tr>" for row in rows[1:])
+        table = f"<table><thead><tr>{rows[0]}</tr></thead><tbody>{body}</tbody></table>"
+        return "".join(
+            (
+                cell("p", "; ".join(self._facts()), ""),
+                table,
+                *(cell("p", note, "") for note in notes),
+            )
+        )
+
     def write(self, file: TextIO, format: str = "text") -> None:
         forms = {"text": self._text, "csv": self._csv, "json": self._json}
         is_coloured = format == "text" and colour.wants_colour(file)
@@ -48,11 +77,24 @@ class Report:
     def _rows(self) -> Iterator[tuple[Value, ...]]:
         return zip(*self.columns.values(), strict=True)
 
-    def _text(self, is_coloured: bool = False) -> Iterator[str]:
+    def _shown(self) -> list[str]:
+        return [name for name, values in self.columns.items() if not _is_blank(values)]
+
+    def _facts(self) -> Iterator[str]:
         for name, value in self.facts.items():
             if value is not None:
-                yield f"# {name.replace('_', ' ')}: {_cell(name, value)}\n"
-        shown = [name for name, values in self.columns.items() if not _is_blank(values)]
+                yield f"{name.replace('_', ' ')}: {_cell(name, value)}"
+
+    def _notes(self) -> Iterator[str]:
+        """Any lines to go below the table."""
+        return iter(())
+
+    def _json_head(self) -> Mapping[str, object]:
+        return {**self.facts, "total_rows": self.total_rows}
+
+    def _text(self, is_coloured: bool = False) -> Iterator[str]:
+        yield from map("# {}\n".format, self._facts())
+        shown = self._shown()
         columns = [_Column(name, self.columns[name], name == shown[-1]) for name in shown]
         template = "  ".join(column.template for column in columns) + "\n"
         heading = template % tuple(shown)
@@ -64,6 +106,7 @@ class Report:
             yield block
         if len(self) < self.total_rows:
             yield f"# {self.total_rows - len(self)} more rows; --limit 0 shows all\n"
+        yield from map("# {}\n".format, self._notes())
 
     def _csv(self) -> Iterator[str]:
         import csv
@@ -81,7 +124,7 @@ class Report:
     def _json(self) -> Iterator[str]:
         import json
 
-        head = json.dumps({**self.facts, "total_rows": self.total_rows, "rows": []})
+        head = json.dumps({**self._json_head(), "rows": []})
         yield head.removesuffix("]}")
         rows = iter(self)
         separator = "\n"

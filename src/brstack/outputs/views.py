@@ -19,31 +19,36 @@ _NAMED_AT_ONCE = 1 << 14
 class View(NamedTuple):
     """A report's rows in order, and a way to name only as many of them as will be shown.
 
-    Each row's share of the whole is its column `weight`, out of `total`.
+    Each row's share of the whole is its column `weight`, out of `total`. `basis` says what those
+    count, as in `a share of calls`.
     """
 
     rows: Rows
     weight: str
     total: int
     describe: Callable[[Rows], Columns]
+    basis: str
 
     @classmethod
-    def ranked(cls, rows: Rows, weight: str, describe: Callable[[Rows], Columns]) -> "View":
-        return cls(rows.sorted(weight, descending=True), weight, rows.total(weight), describe)
+    def ranked(
+        cls, rows: Rows, weight: str, describe: Callable[[Rows], Columns], basis: str
+    ) -> "View":
+        rows = rows.sorted(weight, descending=True)
+        return cls(rows, weight, rows.total(weight), describe, basis)
 
 
-def groups(grouping: Grouping) -> View:
+def groups(grouping: Grouping, basis: str = "taken branches") -> View:
     def describe(top: Rows) -> Columns:
         return {"count": top.column("count"), **grouping.values(top)}
 
     rows = grouping.finish()
-    return View(rows, "count", rows.total("count"), describe)
+    return View(rows, "count", rows.total("count"), describe, basis)
 
 
 def calls(profile: Profile, symbolizer: Symbolizer) -> View:
     grouping = Grouping(("dso_from", "symbol_from", "dso_to", "symbol_to"), symbolizer)
     grouping.add(symbolizer.of_types(profile.with_sources(), CALLS))
-    return groups(grouping)
+    return groups(grouping, "calls")
 
 
 def types(profile: Profile, symbolizer: Symbolizer) -> View:
@@ -66,7 +71,7 @@ def types(profile: Profile, symbolizer: Symbolizer) -> View:
         return {"count": top.column("count"), "type": [listed[at][0] for at in top.column("at")]}
 
     rows = Rows.join(at=Rows.of(range(len(listed))), count=Rows.of(count for _, count in listed))
-    return View(rows, "count", counts.total(), describe)
+    return View(rows, "count", counts.total(), describe, "taken branches of a known type")
 
 
 def blocks(profile: Profile, symbolizer: Symbolizer, weight: str = "count") -> View:
@@ -82,7 +87,8 @@ def blocks(profile: Profile, symbolizer: Symbolizer, weight: str = "count") -> V
             "block": symbolizer.offset_names(starts),
         }
 
-    return View.ranked(profile.ranges(), weight, describe)
+    basis = "runs of blocks" if weight == "count" else weight
+    return View.ranked(profile.ranges(), weight, describe, basis)
 
 
 def cycles(profile: Profile, symbolizer: Symbolizer) -> View:
@@ -99,7 +105,7 @@ def mispredicts(profile: Profile, symbolizer: Symbolizer) -> View:
         }
 
     rows = profile.with_sources()[*SOURCE, "count", "mispredicts"].summing("count", "mispredicts")
-    return View.ranked(rows.where(rows["mispredicts"]), "mispredicts", describe)
+    return View.ranked(rows.where(rows["mispredicts"]), "mispredicts", describe, "mispredictions")
 
 
 def indirect(profile: Profile, symbolizer: Symbolizer) -> View:
@@ -120,7 +126,7 @@ def indirect(profile: Profile, symbolizer: Symbolizer) -> View:
     site_counts = Rows.join(sites, edges["count"]).summing("count")["count"].take(sites)
     rows = Rows.join(edges, site_count=site_counts, site=sites)
     rows = rows.sorted("site_count", "site", "count", descending=True)
-    return View(rows, "count", rows.total("count"), describe)
+    return View(rows, "count", rows.total("count"), describe, "indirect calls and jumps")
 
 
 def loops(profile: Profile, symbolizer: Symbolizer) -> View:
@@ -136,7 +142,7 @@ def loops(profile: Profile, symbolizer: Symbolizer) -> View:
         }
 
     words = (word for loop in find_loops(profile, symbolizer) for word in loop)
-    return View.ranked(Rows.of(words, Loop._fields), "iterations", describe)
+    return View.ranked(Rows.of(words, Loop._fields), "iterations", describe, "loop iterations")
 
 
 def paths(profile: Profile, symbolizer: Symbolizer) -> View:
@@ -156,7 +162,8 @@ def paths(profile: Profile, symbolizer: Symbolizer) -> View:
             "path": Phrases(Rows(steps, words.data), names, " ... "),
         }
 
-    return View.ranked(profile.paths.translated(numbers).summing("count"), "count", describe)
+    rows = profile.paths.translated(numbers).summing("count")
+    return View.ranked(rows, "count", describe, "runs of paths")
 
 
 def edge_ends(symbolizer: Symbolizer, edges: Rows, source_name: str) -> Columns:

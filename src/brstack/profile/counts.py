@@ -130,6 +130,11 @@ class BinaryNumbers:
         return profile._replace(binaries=tuple(self.binaries), edges=edges, executed=executed)
 
 
+def add_names(names: FunctionNames, profile: Profile) -> None:
+    for identity, functions in (profile.names or {}).items():
+        names.setdefault(identity, {}).update(functions)
+
+
 def sum_profiles(profiles: Iterable[Profile]) -> Profile:
     """Holds only the sum and one profile at a time."""
     numbers, tally, embedded = BinaryNumbers(), Tally(COLUMNS, SUMS), EmbeddedFiles()
@@ -144,8 +149,7 @@ def sum_profiles(profiles: Iterable[Profile]) -> Profile:
             is_count = False
         else:
             executed.add(profile.executed)
-        for identity, functions in (profile.names or {}).items():
-            names.setdefault(identity, {}).update(functions)
+        add_names(names, profile)
         is_exact &= profile.is_exact
         is_short |= profile.is_short
         embedded.update(profile.embedded)

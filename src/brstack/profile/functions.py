@@ -1,16 +1,20 @@
 """The functions that a profile touches, and how hot each is."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from brstack.model.branch import CALLS, JUMPS, TYPE_SHIFT
-from brstack.profile.counts import SOURCE, TARGET, Profile
-from brstack.profile.symbolizer import Symbolizer
+from brstack.profile.counts import SOURCE, TARGET, BinaryNumbers, Profile
+from brstack.profile.symbolizer import IN_SYMBOL, Symbolizer
 from brstack.symbols.image import NO_SYMBOLS
 from brstack.symbols.table import locate
 from brstack.util.numbering import Numbering
 from brstack.util.rows import ALL_BITS, Rows, shift_table
+
+if TYPE_CHECKING:
+    from brstack.profile.call_tree import CallTree
+    from brstack.profile.stacks import Stacks
 
 _UNNAMED = "[unknown]"
 
@@ -43,10 +47,23 @@ class FunctionStats(NamedTuple):
 
 
 class FunctionProfile:
-    """A profile summed by function, for `annotate` and the page."""
+    """A profile, and perhaps its recording's call stacks, summed by function.
 
-    def __init__(self, profile: Profile, symbolizer: Symbolizer) -> None:
-        self.profile, self.symbolizer = profile, symbolizer
+    `why_no_stacks` is the error, if a trace's could not be followed.
+    """
+
+    def __init__(
+        self, profile: Profile, symbolizer: Symbolizer, stacks: "Stacks | None" = None
+    ) -> None:
+        if stacks is not None:
+            numbers = BinaryNumbers()
+            profile, stacks = numbers.renumbered(profile), stacks.renumbered(numbers)
+            profile, symbolizer.binaries = (
+                profile._replace(binaries=stacks.binaries),
+                stacks.binaries,
+            )
+        self.profile, self.symbolizer, self.stacks = profile, symbolizer, stacks
+        self.why_no_stacks = ""
         self._numbers: Numbering[Function] = Numbering()
         self._unnamed = symbolizer.unnamed
         self._parts: defaultdict[Function, set[Function]] = defaultdict(set)
@@ -66,11 +83,38 @@ class FunctionProfile:
         ]
         return sorted(stats, key=lambda each: (-each.branches, each.function))
 
-    def call_counts(self) -> list[tuple[Function, Function, int]]:
-        """Each caller and callee, with the number of calls."""
-        counted = self.calls["leaves", "enters", "count"].summing("count")
+    def totals(self, rows: Rows) -> Counter[Function]:
+        """Takes rows of a place and a number, and sums the numbers by function."""
+        rows = rows.named("binary", "offset", "value")
+        sums = Rows.join(rows["value"], number=self._numbered(rows["binary", "offset"]))
+        totals = sums.where(sums["value"]).totals_by("number", "value")
+        return Counter({self._numbers.values[number]: total for number, total in totals.items()})
+
+    @cached_property
+    def frame_functions(self) -> list[Function | None]:
+        """The function of each of the stacks' frames that is a place."""
+        frames = self.stacks.frames if self.stacks else []
+        words = (word for frame in frames if isinstance(frame, tuple) for word in frame)
+        numbers = iter(self._numbered(Rows.of(words, ("binary", "offset"))).words)
         functions = self._numbers.values
-        return [(functions[caller], functions[callee], n) for caller, callee, n in counted]
+        return [functions[next(numbers)] if isinstance(at, tuple) else None for at in frames]
+
+    def call_tree(self, folds_recursion: bool = False) -> "tuple[CallTree, list[Function | None]]":
+        """The stacks by function, with each label's function. None stands for a cut."""
+        from brstack.profile.call_tree import DROPPED
+
+        assert self.stacks is not None
+        label: Numbering[Function | None] = Numbering()
+        frames = zip(self.stacks.frames, self.frame_functions, strict=True)
+        labels = Rows.of(DROPPED if isinstance(at, str) else label(each) for at, each in frames)
+        return self.stacks.tree.relabelled(labels, folds_recursion), label.values
+
+    def names(self, functions: list[Function]) -> list[str]:
+        """Names that are shown together, so that overloads get their parameters."""
+        rows = Rows.of((word for each in functions for word in (*each[:2], 0)), IN_SYMBOL)
+        self.symbolizer.note_overloads(rows)
+        names = zip(functions, self.symbolizer.function_names(rows), strict=True)
+        return [name if each.symbol else self.name(each) for each, name in names]
 
     def at(self, binary: int, offset: int) -> Function:
         return self._whole(self._part_at(binary, offset))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from brstack.model.embedded import EmbeddedFiles
-from brstack.profile.counts import BinaryNumbers, Profile
+from brstack.profile.counts import BinaryNumbers, FunctionNames, Profile, add_names
 from brstack.util.rows import VALUE, Rows
 
 
@@ -43,8 +43,14 @@ def with_common_binaries(*profiles: Profile) -> list[Profile]:
     """
     ids = {b.path: b.build_id for profile in profiles for b in profile.binaries if b.build_id}
     numbers, embedded, results = BinaryNumbers(), EmbeddedFiles(), []
+    names: FunctionNames = {}
     for profile in profiles:
-        known = [b._replace(build_id=b.build_id or ids.get(b.path, b"")) for b in profile.binaries]
+        known = [
+            b if b.build_id or b.checksum else b._replace(build_id=ids.get(b.path, b""))
+            for b in profile.binaries
+        ]
         results.append(numbers.renumbered(profile._replace(binaries=tuple(known))))
         embedded.update(profile.embedded)
-    return [each._replace(binaries=results[-1].binaries, embedded=embedded) for each in results]
+        add_names(names, profile)
+    binaries = results[-1].binaries
+    return [each._replace(binaries=binaries, embedded=embedded, names=names) for each in results]

@@ -1,6 +1,7 @@
 """Chooses which samples a report counts, and says what each sample adds to its branches."""
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from brstack.model.description import SampledEvent
@@ -33,20 +34,20 @@ class Only(NamedTuple):
     def picks_samples(self) -> bool:
         return bool(self.events or self.comms or self.pids or self.tids)
 
+    def wants(self, symbolizer: Symbolizer, binary: int, symbol: int) -> bool:
+        """Whether a function is one of the `functions`, in one of the `dsos`."""
+        image = symbolizer.image(binary)
+        if self.dsos and image.path not in self.dsos and image.short_name not in self.dsos:
+            return False
+        names = symbolizer.spellings(binary, symbol) if self.functions else set()
+        return not self.functions or not names.isdisjoint(self.functions)
+
     def flags(self, edges: Rows, symbolizer: Symbolizer) -> Rows | None:
         """Which edges are wanted, or None if all are."""
         if not self.dsos and not self.functions:
             return None
-
-        def is_wanted(binary: int, symbol: int) -> bool:
-            image = symbolizer.image(binary)
-            if self.dsos and image.path not in self.dsos and image.short_name not in self.dsos:
-                return False
-            names = symbolizer.spellings(binary, symbol) if self.functions else set()
-            return not self.functions or not names.isdisjoint(self.functions)
-
         ends = (symbolizer.locate(edges[end])["binary", "symbol"] for end in (SOURCE, TARGET))
-        return Rows.join(*(end.map(is_wanted) for end in ends))
+        return Rows.join(*(end.map(partial(self.wants, symbolizer)) for end in ends))
 
     def edges(self, edges: Rows, symbolizer: Symbolizer) -> Rows:
         flags = self.flags(edges, symbolizer)

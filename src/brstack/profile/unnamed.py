@@ -27,8 +27,10 @@ _REMEDIES = {
 _ANY_RUNTIME = "have its runtime write /tmp/perf-PID.map or a jitdump file"
 
 
-def warn_of_unnamed_code(counts: Counter[int], symbolizer: Symbolizer) -> None:
-    """`counts` gives the branches into each binary, by its number."""
+def warn_of_unnamed_code(
+    counts: Counter[int], symbolizer: Symbolizer, basis: str = "branches"
+) -> None:
+    """`counts` gives the branches, or whatever `basis` names, of each binary by its number."""
     images = {number: symbolizer.image(number) for number in counts}
     unnamed = sum(
         counts[number]
@@ -44,6 +46,6 @@ def warn_of_unnamed_code(counts: Counter[int], symbolizer: Symbolizer) -> None:
         if any(re.fullmatch(pattern, name) for name in names)
     ]
     warn(
-        f"{unnamed / counts.total():.0%} of the branches are in generated code that has no names: "
+        f"{unnamed / counts.total():.0%} of the {basis} are in generated code that has no names: "
         + "; ".join(remedies or [_ANY_RUNTIME])
     )

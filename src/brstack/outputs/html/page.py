@@ -7,13 +7,12 @@ from importlib import resources
 
 import jinja2
 
-from brstack.execution.stack_effects import Label
 from brstack.outputs.code_lines import FIGURES, Line
 from brstack.outputs.html import details, tables
 from brstack.outputs.html.directory import Directory, Entry
 from brstack.outputs.html.graph import Edge, Node
 from brstack.profile.annotation import Annotation
-from brstack.profile.flames import Flames, label_of
+from brstack.profile.flames import Flames
 from brstack.profile.functions import Function, FunctionProfile
 from brstack.util.numbering import Numbering
 from brstack.util.text import printable
@@ -43,20 +42,14 @@ def page(
     directory = Directory(functions)
     # The annotated functions come first, so a function's number also says whether it is one.
     annotated = list(map(directory.number, annotations))
-    labelled: dict[Label, Function | None] = {}
-    for function, *_ in functions.hottest if flames else ():
-        label = label_of(functions, function)
-        labelled[label] = None if label in labelled else function
-    labels = [
-        directory.number(found) if (found := labelled.get(each)) else each.name
-        for each in (flames.labels if flames else ())
-    ]
+    pairs = zip(flames.functions, flames.labels, strict=True) if flames else ()
+    labels = [directory.number(function) if function else label.name for function, label in pairs]
     data: dict[str, object] = {
         "functions": tables.function_table(directory)._asdict(),
         "branches": tables.branch_table(directory)._asdict(),
         "binaries": tables.binary_table(directory)._asdict(),
         "calls": tables.call_sites(directory),
-        "flames": flames and flames._asdict() | {"labels": labels},
+        "flames": flames and {"basis": flames.basis, "labels": labels, "frames": flames.frames},
         "annotated": len(annotated),
     }
     listings = [details.listing(annotation, directory) for annotation in annotations.values()]

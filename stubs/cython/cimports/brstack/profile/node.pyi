@@ -1,5 +1,7 @@
 class TreeNode:
+    weight: int
+    samples: int
     parent: int
     label: int
-    weight: int
     depth: int
+    next: int
