@@ -31,6 +31,8 @@ FORMATS = {
     "llvm": Format("optimisers", "export_counts"),
     "autofdo": Format("optimisers", "export_counts"),
     "html": Format("html", "export_html", ("functions", "source_folders")),
+    "pprof": Format("stacks", "export_pprof"),
+    "folded": Format("stacks", "export_folded"),
     "parquet": Format("parquet", "export_parquet"),
     "ctf": Format("traces", "export_ctf", ("within", "layers", "max_events"), needs_trace=True),
     "perfetto": Format(
