@@ -104,10 +104,9 @@ class CallTree:
         count: uint64_t = len(changes) // cython.sizeof(Change)
         label = cython.cast(cython.pointer[uint32_t], cython.cast(cython.p_char, labels))
         known: uint64_t = len(labels) // 4
-        depth: uint64_t = len(stack) // 4
+        depth: uint64_t = len(stack) // 4 or 1
         stack += bytes(4 * (count + 1))
         nodes = cython.cast(cython.pointer[uint32_t], bytearray_start(stack))
-        depth = max(depth, 1)
         is_start: cython.bint = roots[1]
         start: uint64_t = instructions[0]
         index: uint64_t

@@ -106,7 +106,7 @@ class SampleStacks:
                 self._push(_CUT_LABEL)
             self._push(thread[1])
             start = cython.cast(cython.p_char, self._next)
-            self._tree.add(new_bytes(start, end - start), max(run[0].period, 1))
+            self._tree.add(new_bytes(start, end - start), run[0].period or 1)
 
     @cython.cfunc
     def _walk(
@@ -118,13 +118,16 @@ class SampleStacks:
         """Pushes the sample's frames, and says whether outer ones are missing."""
         found: uint64_t = 0
         is_return: cython.bint = False
+        last_mapped: cython.pointer[uint32_t] = self._next
+        innermost: cython.pointer[uint32_t] = self._next
         index: uint64_t
         for index in range(run[0].chain_count):
             if self._has_calls and chain[index] == _USER_CONTEXT:
                 break
             if 0 < chain[index] < _FIRST_CONTEXT:
                 # A caller is looked up within its call: its function may end at the return address.
-                self._push_address(chain[index] - is_return)
+                if self._push_address(chain[index] - is_return):
+                    last_mapped = self._next
                 found += 1
             is_return = chain[index] < _FIRST_CONTEXT
         if not found:
@@ -138,21 +141,27 @@ class SampleStacks:
             return self._starts_midway or count >= _MOST_CALLS
         if not found:
             return self._has_chains
+        # In code without frame pointers, the kernel follows whatever that register holds.
+        if last_mapped not in (self._next, innermost):
+            self._next = last_mapped
+            return True
         is_full: cython.bint = self._is_from_kernel and found == _KERNELS_LONGEST
         return is_full or chain[run[0].chain_count - 1] == _CUT
 
     @cython.cfunc
-    def _push_address(self, address: uint64_t) -> cython.int:
+    def _push_address(self, address: uint64_t) -> cython.bint:
+        """Says whether anything is mapped there."""
         known = cython.address(self._known)
         cell = find(known, address, 0, 0, self._key)
         if not cell[0].owner:
             label: uint64_t = self._label_of(self._space, address)
+            is_mapped: cython.bint = self._space.find(address) is not None
             if known[0].used > _MOST_KNOWN:
                 clear(known)
             cell = claim(known, address, 0, 0, self._key)
-            cell[0].values[0] = label
+            cell[0].values[0], cell[0].values[1] = label, is_mapped
         self._push(cell[0].values[0])
-        return 0
+        return cell[0].values[1] != 0
 
     @cython.cfunc
     @cython.inline
