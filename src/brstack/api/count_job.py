@@ -3,7 +3,6 @@
 import os
 from typing import TYPE_CHECKING, NamedTuple, cast
 
-from brstack.api.record_job import validate
 from brstack.engines.choose import Emulator, Tracer, choose
 from brstack.engines.common.counter import Counter
 from brstack.engines.common.request import Notify, Request
@@ -119,9 +118,12 @@ def run_count(job: CountJob, notify: Notify) -> CountResult:
 
 
 def _validate(request: Request) -> None:
-    validate(request)
-    if request.duration and not request.pids:
+    if not (request.command or request.pids):
+        raise UsageError("nothing to count: give a command after `--`, or -p PID")
+    if request.duration is not None and not request.pids:
         raise UsageError("--duration is for -p: a command is counted to its end")
+    if request.duration is not None and not 0 < request.duration < 2**60:
+        raise UsageError(f"the duration must be more than 0 seconds, not {request.duration}")
     if request.fixed_addresses and request.pids:
         raise UsageError("--fixed-addresses is for a command: a running process has its addresses")
     if request.fixed_addresses and request.kernel:
