@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from support.browser import export
 from support.synthetic import BASE, addresses, compile_program, mapping, stack, write_recording
-from support.tools import brstack, corpus, needs_x86_64, record, run, tool
+from support.tools import brstack, corpus, needs_x86_64, record, reference_perf, run, tool
 
 import brstack as api
 from brstack.model.branch import CYCLES_SHIFT, MISPREDICTED, PREDICTED
@@ -35,6 +35,10 @@ def flame_weights(path):
     return flames["basis"], weights
 
 
+def percent(text):
+    return float(text.strip("<>%"))
+
+
 def ending(weights, tail):
     return sum(weight for names, weight in weights.items() if names.endswith(tail))
 
@@ -44,7 +48,7 @@ def test_tables_sort_and_search(page, traced):
     names = "#function-table td.function"
     assert page.texts(names)[0] == "work" and "software" in page.texts("dd")
     page.click("#function-table th button", "Calls")
-    assert page.texts("#function-table tr:first-child td")[1:4] == ["2,000", "2,000", "third"]
+    assert page.texts("#function-table tr:first-child td")[2:5] == ["2,000", "2,000", "third"]
     page.all("#function-table input")[0].send_keys("TRIPS od")
     assert page.texts(names) == ["odd"]
     page.click("nav a", "Branches")
@@ -98,16 +102,65 @@ def test_without_stacks_the_page_says_how_to_record_some(page, trips, tmp_path):
     assert not page.all(".frame") and "brstack record -g -- COMMAND" in page.texts(".missing dt")
 
 
-def test_a_flame_graph_of_branch_stacks(trips, tmp_path):
-    record("-j", "stack,u", "-c", "101", "--", trips / "trips", "40000", cwd=tmp_path)
-    found, weights = flame_weights(export(tmp_path, "--functions", "1")[0])
-    assert found == "samples"
-    assert ending(weights, "work;third") / ending(weights, "work;even") == pytest.approx(
-        16 / 9, 0.2
+@pytest.mark.parametrize("options", ["-j stack,u", "-g"])
+def test_stacks_rank_functions_by_their_samples(page, trips, tmp_path, options):
+    """No entry of a `-j stack` lies in `third`, which makes no call."""
+    record(*options.split(), "-c", "101", "--", trips / "trips", "40000", cwd=tmp_path)
+    path, _ = export(tmp_path, "--functions", "1")
+    basis, weights = flame_weights(path)
+    ratio = ending(weights, "main;work;third") / ending(weights, "main;work;even")
+    assert basis == "sampled branches" and ratio == pytest.approx(16 / 9, 0.2)
+    page.open(path)
+    rows = {row["Function"]: row for row in page.rows("#function-table")}
+    assert page.texts("#basis b") == [basis] and percent(rows["main"]["With callees"]) > 95
+    own = 100 * ending(weights, ";third") / weights["all"]
+    assert percent(rows["third"]["Own"]) == pytest.approx(own, abs=0.01) and own > 5
+    page.click("nav a", "Branches")
+    assert page.visible(".missing h2") == ["No branches"] * (options != "-g")
+
+
+def test_a_profile_of_stacks_entries_ranks_nothing(page, trips, tmp_path):
+    record("-j", "stack,u", "-c", "101", "--", trips / "trips", cwd=tmp_path)
+    api.merge([tmp_path / "perf.data"], tmp_path / "merged", jobs=1)
+    page.open(export(tmp_path, "-i", "merged")[0])
+    assert page.visible(".missing h2") == ["No ranking"] and not page.visible("table")
+
+
+def test_a_recording_by_perf_record_g(page, trips, tmp_path):
+    program = compile_program(tmp_path, (trips / "trips.c").read_text(), "-O0")
+    sampling = "record", "-g", "-e", "cpu-clock:u", "-c", "100000", "-o", "perf.data"
+    if run(reference_perf(), *sampling, program, "4000000", cwd=tmp_path, check=False).returncode:
+        pytest.skip("perf cannot record here")
+    report = "report", "-i", "perf.data", "--stdio", "--children", "-g", "none", "--sort", "sym"
+    text = run(reference_perf(), *report, cwd=tmp_path).stdout
+    inclusive, own = map(float, re.search(r"([\d.]+)% +([\d.]+)% +\[\.\] work\b", text).groups())
+    page.open(export(tmp_path)[0])
+    (work,) = [row for row in page.rows("#function-table") if row["Function"] == "work"]
+    shares = percent(work["Own"]), percent(work["With callees"])
+    assert shares == pytest.approx((own, inclusive), abs=0.02)
+    assert "processor time" in page.texts("#basis")[0] and "not of" not in page.texts("#basis")[0]
+    page.click("nav a", "Flame graph")
+    page.click(".frame", "work")
+    assert re.match(
+        r"work \(program\): [\d.,]+ ms, .* of all sampled", page.texts("#flame-focus")[0]
     )
+    page.click("#flame-focus a", "Show its code")
+    assert "brstack record -g" in page.visible(".note")[0]
 
 
-def test_a_flame_graph_of_call_chains(trips, tmp_path):
+def test_a_count(page, trips, traced, tmp_path):
+    brstack("count", "-o", "counted", "--", trips / "trips", cwd=tmp_path)
+    path, _ = export(tmp_path, "-i", "counted", "--functions", "1", "--source", trips)
+    page.open(path)
+    assert page.texts("#basis b") == ["instructions"] and page.texts("dd")[0] == "count"
+    assert "samples" not in page.texts("dt") and "not of time" in page.texts("#basis")[0]
+    page.click("#function-table a", "work")
+    counted = page.rows("#listing")
+    page.open(traced, page.view)
+    assert page.rows("#listing") == counted and len(counted) > 20
+
+
+def test_a_flame_graph_of_call_chains(page, trips, tmp_path):
     at = {name: BASE + address + 2 for name, address in addresses(trips / "trips").items()}
     chains = [("third", "work", "main")] * 3 + [("work", "main")]
     chains = [[*map(at.get, chain)] for chain in chains] + [[at["odd"], CUT]]
@@ -116,7 +169,10 @@ def test_a_flame_graph_of_call_chains(trips, tmp_path):
     write_recording(tmp_path / "perf.data", mapping(trips / "trips"), *runs, events=(event,))
     expected = {"all": 5, "all;main": 4, "all;main;work": 4, "all;main;work;third": 3}
     expected |= {"all;[cut]": 1, "all;[cut];odd": 1}
-    assert flame_weights(export(tmp_path)[0]) == ("samples", expected)
+    path, _ = export(tmp_path)
+    assert flame_weights(path)[1] == expected
+    page.open(path, "flames")
+    assert "[cut]" in page.texts(".frame") and "20.0% lie under [cut]" in page.visible(".tools")[0]
 
 
 HOSTILE = "</script><img src=x onerror=document.title=1><!--{{7*7}}&amp;'\\"

@@ -59,6 +59,14 @@ def test_calls_and_targets_lead_to_the_callee_which_lists_its_callers(drive):
     assert function(drive) == "handle<1>"
 
 
+def test_show_its_code_opens_that_overload(page, shapes):
+    for name, comment in ("parse(double)", "// fractional"), ("parse(int)", "// whole"):
+        page.open(shapes, "flames")
+        page.click(".frame", name)
+        page.click("#flame-focus a", "Show its code")
+        assert function(page) == name and any(comment in t for t in page.texts(".source .text"))
+
+
 def test_an_address_names_the_same_block_in_another_recording(page, shapes, tmp_path):
     page.open(shapes)
     page.click("#function-table a", "parse(double)")

@@ -28,7 +28,8 @@ function flameGraph(flames) {
 
   function describe({ name, entry, weight }) {
     const binary = entry ? ` (${data.binary_names[entry.binary]})` : "";
-    return `${name}${binary}: ${grouped(weight)} ${flames.basis}, ${share(weight)}`;
+    const amounts = { instructions: `${grouped(weight)} instructions, `, nanoseconds: `${grouped(weight / 1e6)} ms, ` };
+    return `${name}${binary}: ${amounts[flames.unit] ?? ""}${share(weight)}`;
   }
 
   function box(frame, room) {

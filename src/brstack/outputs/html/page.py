@@ -7,12 +7,13 @@ from importlib import resources
 
 import jinja2
 
-from brstack.outputs.code_lines import FIGURES, Line
+from brstack.outputs.code_lines import FIGURES, Line, percentage
 from brstack.outputs.html import details, tables
 from brstack.outputs.html.directory import Directory, Entry
 from brstack.outputs.html.graph import Edge, Node
 from brstack.profile.annotation import Annotation
-from brstack.profile.flames import Flames
+from brstack.profile.costs import Costs
+from brstack.profile.flames import flames_of
 from brstack.profile.functions import Function, FunctionProfile
 from brstack.util.numbering import Numbering
 from brstack.util.text import printable
@@ -33,23 +34,21 @@ def page(
     title: str,
     facts: list[tuple[str, str]],
     functions: FunctionProfile,
+    costs: Costs,
     annotations: dict[Function, Annotation],
     obstacle: Callable[[Function], str],
-    flames: Flames | None,
     notes: list[str],
 ) -> bytes:
     """`obstacle` says why a function cannot be annotated, and is empty if it can."""
     directory = Directory(functions)
     # The annotated functions come first, so a function's number also says whether it is one.
     annotated = list(map(directory.number, annotations))
-    pairs = zip(flames.functions, flames.labels, strict=True) if flames else ()
-    labels = [directory.number(function) if function else label.name for function, label in pairs]
     data: dict[str, object] = {
-        "functions": tables.function_table(directory)._asdict(),
+        "functions": tables.function_table(directory, costs)._asdict(),
         "branches": tables.branch_table(directory)._asdict(),
-        "binaries": tables.binary_table(directory)._asdict(),
+        "binaries": tables.binary_table(costs)._asdict(),
         "calls": tables.call_sites(directory),
-        "flames": flames and {"basis": flames.basis, "labels": labels, "frames": flames.frames},
+        "flames": _flames(directory),
         "annotated": len(annotated),
     }
     listings = [details.listing(annotation, directory) for annotation in annotations.values()]
@@ -74,6 +73,8 @@ def page(
         facts=facts,
         notes=[printable(note[0].upper() + note[1:]) for note in notes],
         data=data,
+        basis=costs.basis,
+        cut=costs.cut and percentage(costs.cut / costs.total),
         details=listings,
         style=style,
         script=script,
@@ -81,6 +82,17 @@ def page(
         script_hash=_hash(script),
     )
     return text.encode(errors="replace")
+
+
+def _flames(directory: Directory) -> dict[str, object] | None:
+    flames, stacks = flames_of(directory.functions), directory.functions.stacks
+    if not flames or not stacks:
+        return None
+    pairs = zip(flames.functions, flames.labels, strict=True)
+    labels = [directory.number(function) if function else label.name for function, label in pairs]
+    # The weights of other samples are their periods, which would read as exact counts.
+    unit = "instructions" if stacks.event is None else "nanoseconds" if stacks.is_time else ""
+    return {"basis": flames.basis, "unit": unit, "labels": labels, "frames": flames.frames}
 
 
 def _read(name: str) -> str:

@@ -1,10 +1,12 @@
 """The page's tables of functions, branches, binaries and calls."""
 
+import heapq
 from collections import Counter
 from typing import Literal, NamedTuple
 
 from brstack.outputs.html.directory import Directory, Place
 from brstack.outputs.html.sites import hottest_sites
+from brstack.profile.costs import Costs
 from brstack.profile.counts import SOURCE, TARGET
 from brstack.profile.symbolizer import type_name
 
@@ -35,35 +37,39 @@ class Table(NamedTuple):
     whole: str
 
 
-_BRANCHES = "taken branches"
-_BRANCH_SHARE = Column("% of branches", "share", "Of all the recorded taken branches; not of time")
 _BINARY = Column("Binary", "binary")
 
 
-def function_table(directory: Directory) -> Table:
-    functions = directory.functions
+def function_table(directory: Directory, costs: Costs) -> Table:
     columns = [
-        _BRANCH_SHARE,
-        Column("Branches", "count", "Taken in the function itself"),
+        Column("Own", "share", f"In the function itself, of all {costs.basis}"),
+        Column("With callees", "share", f"In it and in what it called, of all {costs.basis}"),
+        Column("Branches", "count", "Recorded branches that were taken in the function itself"),
         Column("Calls", "count", "Recorded calls of it, and tail calls"),
         Column("Mispredicts", "count", "Of its taken branches"),
         Column("Cycles", "count", "Between its recorded branches"),
         Column("Function", "function"),
         _BINARY,
     ]
+    counts = {function: rest for function, *rest in directory.functions.hottest}
+    own, inclusive = costs.own, costs.inclusive or Counter()
+    # A function that only calls others may have no cost of its own, and yet much with theirs.
+    known = dict.fromkeys([*own, *inclusive, *counts]) if own else {}
+    kept = heapq.nlargest(_MOST_ROWS, known, lambda each: max(own[each], inclusive[each]))
     rows: list[list[object]] = [
         [
-            _percent(branches, functions.profile.branches),
-            *(branches, calls, mispredicts, cycles, directory.number(function), function.binary),
+            *(_percent(own[function], costs.total), _percent(inclusive[function], costs.total)),
+            *counts.get(function, (0, 0, 0, 0)),
+            *(directory.number(function), function.binary),
         ]
-        for function, branches, calls, mispredicts, cycles in functions.hottest[:_MOST_ROWS]
+        for function in sorted(kept, key=lambda each: -own[each])
     ]
-    return Table(columns, rows, len(functions.hottest), _BRANCHES)
+    return Table(columns, rows, len(known), costs.basis)
 
 
 def branch_table(directory: Directory) -> Table:
     columns = [
-        _BRANCH_SHARE,
+        Column("% of branches", "share", "Of all the recorded taken branches"),
         Column("Taken", "count", "How often it was taken, to any target"),
         Column("Taken rate", "rate", "Of the times that it ran"),
         Column(
@@ -90,19 +96,18 @@ def branch_table(directory: Directory) -> Table:
         ]
         for binary, offset, kind, times, missed, left, reached, targets in sites
     ]
-    return Table(columns, rows, total, _BRANCHES)
+    return Table(columns, rows, total, "taken branches")
 
 
-def binary_table(directory: Directory) -> Table:
-    functions = directory.functions
-    branches: Counter[int] = Counter()
-    for stats in functions.hottest:
-        branches[stats.function.binary] += stats.branches
+def binary_table(costs: Costs) -> Table:
+    sums: Counter[int] = Counter()
+    for function, cost in costs.own.items():
+        sums[function.binary] += cost
     rows: list[list[object]] = [
-        [_percent(count, functions.profile.branches), binary]
-        for binary, count in branches.most_common(_MOST_ROWS)
+        [_percent(cost, costs.total), binary] for binary, cost in sums.most_common(_MOST_ROWS)
     ]
-    return Table([_BRANCH_SHARE, _BINARY], rows, len(branches), _BRANCHES)
+    columns = [Column("Own", "share", f"Of all {costs.basis}"), _BINARY]
+    return Table(columns, rows, len(sums), costs.basis)
 
 
 def call_sites(directory: Directory) -> list[tuple[Place, int, int]]:
