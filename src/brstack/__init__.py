@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from brstack.api.diff import diff as diff
     from brstack.api.doctor import doctor as doctor
     from brstack.api.export import export as export
+    from brstack.api.first_difference import first_difference as first_difference
     from brstack.api.info import info as info
     from brstack.api.merge import merge as merge
     from brstack.api.open import Recording as Recording
@@ -45,6 +46,7 @@ _COMMANDS = "annotate diff doctor export info merge optimize record report scrip
 _MODULES = {
     "api.count": "count",
     "api.count_job": "CountResult",
+    "api.first_difference": "first_difference",
     "api.open": "open Recording",
     "api.open_trace": "open_trace Trace",
     "api.profile": "load_profile",

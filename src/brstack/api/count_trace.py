@@ -1,9 +1,9 @@
 """Counts with an engine that can only trace, as the trace is being recorded."""
 
 from brstack.engines.common.counter import CountSink
+from brstack.engines.common.own_view import OwnSpaces
 from brstack.engines.common.request import Request
-from brstack.keeping.own_view import OwnView
-from brstack.model.events import Event, Mapping, TraceError
+from brstack.model.events import Event, TraceError
 from brstack.model.runs import RunBatch
 from brstack.profile.trace_counter import TraceCounter
 from brstack.stream.logged import LoggedRuns, expanded
@@ -17,13 +17,15 @@ class CountingSink:
     background = None
 
     def __init__(self, request: Request, machine: str, release: str, sink: CountSink) -> None:
-        images = ProcessImages(AddressSpaces({}, release=release), machine)
+        is_own = not request.kernel
+        spaces = (
+            OwnSpaces(not request.pids, release) if is_own else AddressSpaces({}, release=release)
+        )
+        images = ProcessImages(spaces, machine)
         self._counter, self._sink = TraceCounter(images, sink.write_counts), sink
-        self._view = None if request.kernel else OwnView(not request.pids)
 
     def write(self, event: Event) -> None:
-        seen = self._view.reachable(event) if self._view and isinstance(event, Mapping) else event
-        self._counter.add(seen)
+        self._counter.add(event)
         if not isinstance(event, RunBatch):
             self._sink.write(event)
 

@@ -13,8 +13,10 @@ from brstack.model.runs import RunBatch
 from brstack.outputs.summary import BinarySummary, Summary
 from brstack.profile.build import build_profile
 from brstack.profile.counts import Counting, Profile, were_recorded
+from brstack.profile.executed import executed_of
 from brstack.profile.grouping import FLAG_KEYS
-from brstack.profile.merged_file import VERSION, is_profile_file, read_profile_file
+from brstack.profile.merged_file import is_profile_file, read_profile_file, version_of
+from brstack.profile.symbolizer import Symbolizer
 from brstack.symbols.images import Images
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
 
@@ -27,21 +29,34 @@ _DETAILS = {
 }
 
 
-def info(path: Path = "perf.data", *, symbols: SymbolOptions = DEFAULT_OPTIONS) -> Summary:
-    """Reads the whole file, and says what is in it and which of its binaries are at hand."""
+def info(
+    path: Path = "perf.data", *, symbols: SymbolOptions = DEFAULT_OPTIONS, instructions: bool = True
+) -> Summary:
+    """Reads the whole file, and says what is in it and which of its binaries are at hand.
+
+    Without `instructions`, it does not decode a trace's code to count them, and is far quicker.
+    """
     if not is_profile_file(os.fspath(path)):
         with Recording(path, symbols) as recording:
-            return _of_recording(recording)
+            return _of_recording(recording, instructions)
     profile, recordings = read_profile_file(os.fspath(path))
+    images = Images(symbols, embedded=profile.embedded)
+    count = profile.instructions
+    if count is None and profile.is_exact and instructions:
+        executed, missing = executed_of(profile, Symbolizer(profile.binaries, images))
+        count = None if missing else executed.total("instructions")
     columns = {"types": "detail", "predictions": "mispredicts", "cycles": "cycles"}
     return Summary(
-        Description(events=(), format=f"merged profile, version {VERSION}"),
+        Description(events=(), format=f"merged profile, version {version_of(profile)}"),
         profile.samples,
         profile.branches,
         profile.contiguous,
         tuple(name for name, column in columns.items() if profile.edges.total(column)),
-        _binaries(profile, _landings(profile), Images(symbols)),
+        _binaries(profile, _landings(profile), images),
         recordings=len(recordings),
+        instructions=count,
+        exact=profile.is_exact,
+        short=profile.is_short,
     )
 
 
@@ -73,13 +88,17 @@ class _Activity:
             self.details |= detail
 
 
-def _of_recording(recording: Recording) -> Summary:
+def _of_recording(recording: Recording, instructions: bool) -> Summary:
     spaces, activity = recording.address_spaces(), _Activity()
     counting = Counting(activity.context_of, sum(_DETAILS.values()), every_entry=True)
-    profile = build_profile(
-        recording, spaces, counting, watch=activity.watch, take_part=activity.add
-    )
-    return Summary(
+    watch, course = activity.watch, None
+    if recording.description.is_trace:
+        from brstack.execution.course import Course
+
+        course = Course(recording.address_spaces(), recording.description.arch, instructions)
+        watch = lambda events: course.watch(activity.watch(events))  # noqa: E731
+    profile = build_profile(recording, spaces, counting, watch=watch, take_part=activity.add)
+    summary = Summary(
         recording.description,
         profile.samples,
         profile.branches,
@@ -90,6 +109,14 @@ def _of_recording(recording: Recording) -> Summary:
         len({pid for pid, _ in activity.threads}),
         len(activity.threads),
         activity.lost,
+        exact=profile.is_exact,
+        short=profile.is_short,
+    )
+    if course is None:
+        return summary
+    endings = course.endings
+    return summary._replace(
+        instructions=course.instructions, signals=dict(endings.signals), endings=tuple(endings.ends)
     )
 
 

@@ -7,12 +7,13 @@ from brstack.api.record_job import describe, fill, validate
 from brstack.engines.choose import Tracer, choose
 from brstack.engines.common.request import Notify, Request, Sink
 from brstack.formats.detect import DEFAULT_TRACE
+from brstack.formats.trace.index import Killed
 from brstack.formats.trace.writer import TraceWriter
 from brstack.keeping.keeper import Keeper
 from brstack.keeping.sink import KeepingSink
 from brstack.model.description import Description
 from brstack.model.errors import UsageError, warn
-from brstack.model.events import Event, Mapping
+from brstack.model.events import Event
 from brstack.stream.logged import LoggedRuns, expanded
 
 _LEAST_KEPT = 1024
@@ -34,6 +35,7 @@ class TraceResult(NamedTuple):
     """What `trace` did, and where the trace is.
 
     `status` is the command's, as a shell reports it. `branches` counts those in the file.
+    `killed` has the processes that crashed, and the command if another signal killed it.
     """
 
     status: int
@@ -41,6 +43,7 @@ class TraceResult(NamedTuple):
     branches: int
     size: int
     engine: str
+    killed: tuple[Killed, ...] = ()
 
 
 class _Inside:
@@ -49,21 +52,23 @@ class _Inside:
     def __init__(
         self, function: str, request: Request, description: Description, sink: Sink
     ) -> None:
+        from brstack.engines.common.own_view import OwnSpaces
         from brstack.execution.inside import InsideFunction
-        from brstack.keeping.own_view import OwnView
         from brstack.symbols.blocks import ProcessImages
         from brstack.symbols.options import DEFAULT_OPTIONS
         from brstack.symbols.spaces import AddressSpaces
 
-        spaces = AddressSpaces({}, DEFAULT_OPTIONS, description.os_release)
+        spaces = (
+            AddressSpaces({}, DEFAULT_OPTIONS, description.os_release)
+            if request.kernel
+            else OwnSpaces(not request.pids, description.os_release)
+        )
         self.filter = InsideFunction(function, ProcessImages(spaces, description.arch))
         self._sink, self.background = sink, sink.background
-        self._view = None if request.kernel else OwnView(not request.pids)
 
     def write(self, event: Event) -> None:
-        seen = self._view.reachable(event) if self._view and isinstance(event, Mapping) else event
-        for kept in self.filter.apply(seen):
-            self._sink.write(event if kept is seen else kept)
+        for kept in self.filter.apply(event):
+            self._sink.write(kept)
 
     def write_logged(self, runs: LoggedRuns) -> None:
         self.write(expanded(runs))
@@ -89,7 +94,8 @@ def run_trace(job: TraceJob, notify: Notify) -> TraceResult:
         warn(f"no function named {job.function!r} ran: check the name, and that it is not inlined")
     elif not writer.failure and not writer.branches and not inside:
         warn("the trace has no branches: the program did not run while it was traced")
-    return TraceResult(status, job.output, writer.branches, writer.size, engine.NAME)
+    killed = tuple(writer.index.crashes)
+    return TraceResult(status, job.output, writer.branches, writer.size, engine.NAME, killed)
 
 
 def _size(text: str) -> int:

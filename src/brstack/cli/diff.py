@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from brstack.api.diff import VIEWS, diff
+from brstack.cli.first_difference import add_first_options, run_first
 from brstack.cli.symbol_options import add_symbol_options, symbol_options
 from brstack.cli.table_options import add_table_options
 from brstack.cli.terminal import note
@@ -15,6 +16,7 @@ EXAMPLES = """
 brstack diff before.data after.data       # one build, edge by edge
 brstack diff -s symbol_to old.data new.data  # two builds, by name
 brstack diff --fail-above 1 old.brprof new.brprof  # two counts, in CI
+brstack diff --first good.trace bad.trace # where two runs part
 """
 
 _ROWS = 20
@@ -38,12 +40,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="fail if those grew by more than this",
     )
     add("--exclusive", action="store_true", help="only what ran in just one of two exact inputs")
+    add_first_options(parser)
     add_table_options(parser, limit=str(_ROWS))
     parser.set_defaults(limit=_ROWS)
     add_symbol_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.wants_first or arguments.tid is not None:
+        return run_first(arguments)
     result = diff(
         arguments.first,
         arguments.second,

@@ -20,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    summary = info(arguments.path or input_path(arguments), symbols=symbol_options(arguments))
-    print(summary.to_json() if arguments.format == "json" else summary)
+    path, is_json = arguments.path or input_path(arguments), arguments.format == "json"
+    summary = info(path, symbols=symbol_options(arguments), instructions=is_json)
+    print(summary.to_json() if is_json else summary)
     return 0

@@ -1,9 +1,10 @@
 """`brstack trace`: keep every branch that a program takes."""
 
 import argparse
+import os
 import sys
 
-from brstack.api.trace_job import TraceJob, run_trace
+from brstack.api.trace_job import TraceJob, TraceResult, run_trace
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
 from brstack.cli.lists import numbers
 from brstack.cli.record import add_cache_option, cache_of, command_of
@@ -17,6 +18,8 @@ brstack trace -- ./app input
 brstack trace --function parse -- ./app   # only the calls of one function
 brstack trace --last 16M -- ./crashes     # what led up to the end
 """
+
+_MOST_CRASHES = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,4 +48,23 @@ def run(arguments: argparse.Namespace) -> int:
         f"the {result.engine} engine wrote {result.branches:,} branches "
         f"({result.size / 1e6:.2f} MB) to {where}"
     )
+    if result.killed and not arguments.quiet:
+        _tell_of_crashes(result)
     return result.status
+
+
+def _tell_of_crashes(result: TraceResult) -> None:
+    from brstack.api.open_trace import Trace
+    from brstack.model.signals import signal_name
+
+    if result.path == "-" or not os.path.isfile(result.path):
+        for pid, _, signal in result.killed[:_MOST_CRASHES]:
+            note(f"pid {pid} was killed by {signal_name(signal)}")
+    else:
+        with Trace(result.path) as trace:
+            for end in trace.crashes()[:_MOST_CRASHES]:
+                note(str(end))
+    more = len(result.killed) - _MOST_CRASHES
+    if more > 0:
+        note(f"{more:,} more processes were killed: `brstack info` lists them")
+    note("see how it got there with `brstack calls --backtrace` and `brstack insns --range=-20:`")

@@ -3,7 +3,8 @@
 
 The result is a list of changes. After one, `kept` frames remain and `opened` says whether a new
 one lies on them; `label` names the innermost. It took place before the thread's instruction
-number `instruction`, and after `entries` of the piece's entries.
+number `instruction`, and after `entries` of the piece's entries. `began_earlier` marks a root
+that was not entered at its start.
 """
 
 import struct
@@ -15,6 +16,7 @@ from cython.cimports.brstack.stream.call_matching import returns_from
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.string import memset
 
 from brstack.execution.span import Span
 from brstack.execution.stack_effects import SITE_OFFSET, Action, StackEffects, action_of
@@ -23,7 +25,7 @@ from brstack.model.runs import STARTS
 from brstack.stream.pieces import Piece
 from brstack.symbols.space import Space
 
-CHANGE = struct.Struct("=7Q")
+CHANGE = struct.Struct("=8Q")
 # The `opened` of a frame that has no known relation to those before it.
 NEW_TREE = 2
 
@@ -62,6 +64,8 @@ class CallStack:
     _end: uint64_t
     _unfinished: uint64_t
     _is_lost: cython.bint
+    # The time at which the latest piece ended.
+    _stopped: uint64_t
 
     def __init__(self, table: StackEffects, spans: list[Span], only_wanted: bool = False) -> None:
         self._table, self._spans, self._only_wanted = table, spans, only_wanted
@@ -75,15 +79,23 @@ class CallStack:
         """The thread runs a new program."""
         self._depth = 0
 
+    def sites(self) -> list[tuple[int, bool]]:
+        """Where each open call was made, innermost first, and whether that was an interruption."""
+        return [
+            (self._frames[depth].site, self._frames[depth].is_interruption != 0)
+            for depth in range(self._depth - 1, 0, -1)
+        ]
+
     def follow(self, piece: Piece, numbers: bytes, space: Space) -> bytes:
         """Takes a piece with its span numbers, and gives the changes."""
         table = self._table
         table.catch_up()
         count: uint64_t = len(numbers) // 4
-        PyByteArray_Resize(self._changes, (count + 1) * cython.sizeof(Change))
+        PyByteArray_Resize(self._changes, (count + 2) * cython.sizeof(Change))
         self._change_count = self._entries = 0
         run = cython.cast(cython.pointer[Header], bytearray_start(piece.headers))
         run_count: uint64_t = len(piece.headers) // cython.sizeof(Header)
+        self._stopped = self.time
         if not self.time or not run[0].count:
             self.time = max(self.time, run[0].time)
         if piece.flags & STARTS or not self._depth:
@@ -162,6 +174,7 @@ class CallStack:
         elif may_be_signal and (place[0].is_entry or not place[0].is_named):
             self._push(place, self._end - _SITE_OFFSET, self._unfinished != _CALL)
         else:
+            self._end_all()
             self._begin(place)
 
     @cython.cfunc
@@ -198,7 +211,7 @@ class CallStack:
     def _settle(self, depth: uint64_t, place: cython.pointer[Place]) -> cython.void:
         self._depth = depth
         if self._frames[depth - 1].function == place[0].function:
-            self._record(0)
+            self._record(0, False)
         else:
             self._replace(place)
 
@@ -206,14 +219,24 @@ class CallStack:
     def _begin(self, place: cython.pointer[Place]) -> cython.void:
         self._depth = 0
         self._open(place, 0, False)
-        self._record(_NEW_TREE)
+        self._record(_NEW_TREE, not place[0].is_entry)
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _end_all(self) -> cython.void:
+        """The open calls did not last through a gap after which the thread is elsewhere."""
+        if not self._only_wanted:
+            change = cython.cast(cython.pointer[Change], bytearray_start(self._changes))
+            memset(change, 0, cython.sizeof(Change))
+            change[0].instruction, change[0].time = self.instruction, self._stopped
+            self._change_count = 1
 
     @cython.cfunc
     def _push(
         self, place: cython.pointer[Place], site: uint64_t, is_interruption: cython.bint
     ) -> cython.void:
         self._open(place, site, is_interruption)
-        self._record(1)
+        self._record(1, False)
 
     @cython.cfunc
     def _replace(self, place: cython.pointer[Place]) -> cython.void:
@@ -222,7 +245,7 @@ class CallStack:
         old: StackFrame = self._frames[self._depth]
         self._open(place, old.site, old.is_interruption != 0)
         self._frames[self._depth - 1].is_wanted |= old.is_wanted
-        self._record(1)
+        self._record(1, False)
 
     @cython.cfunc
     def _open(
@@ -247,7 +270,7 @@ class CallStack:
 
     @cython.cfunc
     @cython.exceptval(check=False)
-    def _record(self, opened: uint64_t) -> cython.void:
+    def _record(self, opened: uint64_t, began_earlier: cython.bint) -> cython.void:
         top = self._frames + (self._depth - 1)
         if self._only_wanted and self.is_wanted == (top[0].is_wanted != 0):
             return
@@ -258,4 +281,4 @@ class CallStack:
         change[0].kept, change[0].opened = self._depth - (opened != 0), opened
         change[0].label, change[0].is_wanted = top[0].label, top[0].is_wanted
         change[0].instruction, change[0].time = self.instruction, self.time
-        change[0].entries = self._entries
+        change[0].entries, change[0].began_earlier = self._entries, began_earlier

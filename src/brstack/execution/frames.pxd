@@ -39,3 +39,28 @@ cdef struct Change:
     uint64_t time
     uint64_t entries
     uint64_t is_wanted
+    uint64_t began_earlier
+
+# A row of call_rows.py.
+cdef struct ClosedCall:
+    uint64_t label
+    uint64_t depth
+    uint64_t start_instruction
+    uint64_t end_instruction
+    uint64_t start_time
+    uint64_t end_time
+    uint64_t began_earlier
+
+# For call_tally.py: how many calls a series has, and the longest of them.
+cdef struct Longest:
+    uint64_t calls
+    uint64_t length
+    uint64_t tid
+    uint64_t start
+    uint64_t end
+
+# How many of a series' calls have one length.
+cdef struct Frequency:
+    uint64_t series
+    uint64_t length
+    uint64_t calls

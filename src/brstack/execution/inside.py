@@ -18,9 +18,8 @@ class InsideFunction:
     """
 
     def __init__(self, name: str, images: ProcessImages) -> None:
-        wanted = name.encode(errors="surrogateescape")
         self._images, self._cutter, self._spans = images, Cutter(), SpanTable(images)
-        self._table = StackEffects(self._spans.spans, lambda found: _is_called(found, wanted))
+        self._table = StackEffects(self._spans.spans, name)
         self._stacks: dict[int, CallStack] = {}
 
     @property
@@ -45,24 +44,20 @@ class InsideFunction:
         stack, numbers = self._stacks[piece.tid], self._spans.numbers(piece)
         first = 0 if stack.is_wanted else None
         start = piece.start if piece.flags & STARTS else None
+        began = 0
         changes = stack.follow(piece, numbers, self._images.spaces.of(piece.pid))
-        for *_, entries, is_wanted in CHANGE.iter_unpack(changes):
+        for *_, time, entries, is_wanted, _ in CHANGE.iter_unpack(changes):
             if is_wanted:
                 first, start = entries, piece.start
                 if entries:
                     start = ENTRY.unpack_from(piece.entries, (entries - 1) * ENTRY.size)[1]
+                began = time
                 continue
             if entries and first is not None:
                 # The branch that leaves has run, but where it leads is not part of the trace.
                 leaving = self._spans.spans[memoryview(numbers).cast("I")[entries - 1]]
-                yield piece.part(first, entries - 1, start, leaving.end)
+                yield piece.part(first, entries - 1, start, leaving.end, began, time)
             first = None
         if first is not None:
             end = piece.end if piece.flags & STOPS else None
-            yield piece.part(first, piece.entry_count, start, end)
-
-
-def _is_called(name: bytes, wanted: bytes) -> bool:
-    """The compiler's copies, such as `f.constprop.0`, count. A PLT stub does not."""
-    rest = name.removeprefix(wanted)
-    return rest != name and rest[:1] in b"(." and not rest.endswith(b"@plt")
+            yield piece.part(first, piece.entry_count, start, end, began)

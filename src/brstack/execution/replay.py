@@ -1,12 +1,13 @@
 """Replays a trace against the program's code, to find the instructions between its branches."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from brstack.execution.endings import Endings, NamedSignal, ProcessEnd
 from brstack.execution.span_table import SpanTable
 from brstack.model.errors import FormatError, UsageError, warn
-from brstack.model.events import Comm, Event, Lost, TraceError
+from brstack.model.events import Comm, Ending, Event, Lost, Signal, TraceError
 from brstack.model.runs import HEADER, STARTS, STOPS, RunBatch
 from brstack.stream.gaps import bridge_gaps
 from brstack.stream.pieces import Cutter, Piece
@@ -34,9 +35,13 @@ class ThreadChoice:
 
     def takes(self, tid: int) -> bool:
         self.seen[tid] = None
+        self.prefer(tid)
+        return self.tid is None or tid == self.tid
+
+    def prefer(self, tid: int) -> None:
+        """Takes this thread in place of the first, unless one was given."""
         if self.tid is None and not self.takes_all:
             self.tid = tid
-        return self.tid is None or tid == self.tid
 
     def note_error(self, message: str) -> None:
         self._errors += 1
@@ -85,8 +90,11 @@ class Execution:
     """What the chosen threads of a trace executed, in order. All outputs of traces start here.
 
     It yields executed pieces, errors, and the names of programs that begin. `within` is a range of
-    each thread's instructions.
+    each thread's instructions, and outputs number them from `origin`.
     """
+
+    # If set, it is told in passing of each signal to those threads, and of their violent ends.
+    on_signal: Callable[[NamedSignal | ProcessEnd], None] | None = None
 
     def __init__(
         self,
@@ -94,32 +102,50 @@ class Execution:
         images: ProcessImages,
         choice: ThreadChoice,
         within: range = EVERYTHING,
+        origin: int = 0,
     ) -> None:
-        self.images, self.choice, self.within = images, choice, within
+        self.images, self.choice, self.within, self.origin = images, choice, within, origin
         self.table = SpanTable(images)
         self.spans = self.table.spans
         self._events = events
 
     def without_gaps(self) -> "Execution":
         """The same instructions in fewer pieces, for an output that shows no gaps."""
-        return Execution(bridge_gaps(self._events), self.images, self.choice, self.within)
+        events = bridge_gaps(self._events)
+        return Execution(events, self.images, self.choice, self.within, self.origin)
 
     def __iter__(self) -> Iterator[ExecutedPiece | TraceError | Comm]:
-        cutter, choice = Cutter(), self.choice
+        cutter, choice, endings = Cutter(), self.choice, Endings(self.images)
+        # Each chosen process's latest chosen thread.
+        threads: dict[int, int] = {}
         for event in self._events:
             if isinstance(event, RunBatch):
                 for piece in cutter.cut(event):
-                    if choice.takes(piece.tid) and (steps := self._steps(piece)):
-                        yield steps
+                    if self.on_signal:
+                        endings.follow(piece)
+                    if choice.takes(piece.tid):
+                        threads[piece.pid] = piece.tid
+                        if steps := self._steps(piece):
+                            yield steps
                 if choice.tid is not None and choice.counts[choice.tid] > self.within.stop:
                     break
                 continue
             self.images.apply(event)
+            if self.on_signal and isinstance(event, Signal | Ending) and event.pid in threads:
+                endings.apply(event)
+                tid = event.tid if isinstance(event, Signal) else threads.pop(event.pid)
+                if tid in choice.counts and self._has_reached(tid):
+                    if isinstance(event, Signal):
+                        self.on_signal(endings.named(event))
+                    elif event.signal:
+                        end = endings.ends.pop()
+                        was_told = end.tid in choice.counts
+                        self.on_signal(end._replace(cause=None) if was_told else end)
             if isinstance(event, Lost) and event.tid in choice.seen:
                 event = TraceError(*event[:3], 0, "the thread ran unrecorded")
             if isinstance(event, TraceError) and choice.takes(event.tid):
                 choice.note_error(event.message)
-                if self.within.start <= choice.counts[event.tid] <= self.within.stop:
+                if self._has_reached(event.tid):
                     yield event
             elif isinstance(event, Comm) and event.is_exec:
                 yield event
@@ -127,6 +153,9 @@ class Execution:
         most = max(choice.counts.values(), default=0)
         if self.within.start and most <= self.within.start:
             raise UsageError(f"the range starts after the last of {most:,} instructions")
+
+    def _has_reached(self, tid: int) -> bool:
+        return self.within.start <= self.choice.counts[tid] <= self.within.stop
 
     def _steps(self, piece: Piece) -> ExecutedPiece | None:
         numbers, first = self.table.numbers(piece), self.choice.counts[piece.tid]

@@ -3,6 +3,7 @@
 from itertools import accumulate
 from typing import NamedTuple
 
+from brstack.arch.processors import decoder_for
 from brstack.model.branch import INTERRUPTIONS, Branch, BranchType
 from brstack.symbols.blocks import DecodedBlock, ProcessImage
 from brstack.symbols.space import Space
@@ -11,6 +12,7 @@ _T = BranchType
 _ALWAYS_TAKEN = (_T.UNCOND, _T.CALL, _T.RET)
 _NEEDS_BRANCH = frozenset({*_ALWAYS_TAKEN, _T.COND, _T.IND, _T.IND_CALL})
 _LONGEST = 1 << 24
+_NOT_ADDRESSES = range(1 << 56, 2**64 - (1 << 56))
 
 
 class Span(NamedTuple):
@@ -51,6 +53,10 @@ class Span(NamedTuple):
 
 def walk(table: ProcessImage, start: int, branch: Branch | None, end: int = 0) -> Span:
     """The span from `start` through a branch, or without one, up to `end`."""
+    reached = branch.target if branch else start
+    if reached in _NOT_ADDRESSES and table.decoder is decoder_for("x86_64"):
+        # A branch to no address faults at the branch, which so has not run.
+        start, end, branch = (start, branch.source, None) if branch else (end, end, None)
     kind = branch.type if branch else None
     through = kind is not None and kind not in INTERRUPTIONS
     limit = branch.source + through if branch else end

@@ -1,7 +1,6 @@
 """Works out what each span does to a call stack, as flat arrays for call_stack.py."""
 
 import struct
-from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -52,17 +51,19 @@ class Label(NamedTuple):
 class StackEffects:
     """Each span's effect on a call stack, and the function that its branch lands in.
 
-    It numbers functions and labels as it meets them. `is_wanted` picks out functions by any name.
+    It numbers functions and labels as it meets them. `wanted` picks out a function by any name.
     """
 
-    def __init__(self, spans: list[Span], is_wanted: Callable[[bytes], bool] | None = None) -> None:
+    def __init__(self, spans: list[Span], wanted: str | None = None) -> None:
         self.labels: list[Label] = []
         # Where each label was first met: an image and an offset in its file, or else an address.
         self.label_places: list[tuple[Image | None, int]] = []
+        # For each label, whether its function is wanted.
+        self.wanted_labels = bytearray()
         self.places, self.effects = bytearray(), bytearray()
         self.has_seen_wanted = False
         self._spans = spans
-        self._is_wanted = is_wanted
+        self._wanted = (wanted or "").encode(errors="surrogateescape")
         self._places: dict[tuple[Image | None, int], int] = {}
         self._functions: dict[tuple[Image | None, int], tuple[int, bool]] = {}
         self._labels: dict[tuple[Image | None, int, bytes], int] = {}
@@ -102,12 +103,19 @@ class StackEffects:
         if label == len(self.labels):
             binary = space.dso(address).rpartition(b"/")[2]
             self.labels.append(Label(binary.decode(), text.decode()))
+            self.wanted_labels.append(is_wanted)
             self.label_places.append((image, region.file_offset(address) if region else address))
         self.has_seen_wanted |= is_wanted
         self.places += _PLACE.pack(address, function, label, is_entry, bool(name), is_wanted)
         return number
 
     def _wants(self, image: Image | None, symbol: int) -> bool:
-        if not (image and symbol and self._is_wanted):
+        if not (image and symbol and self._wanted):
             return False
-        return any(map(self._is_wanted, spellings(image.symbols, symbol)))
+        return any(is_called(name, self._wanted) for name in spellings(image.symbols, symbol))
+
+
+def is_called(name: bytes, wanted: bytes) -> bool:
+    """The compiler's copies, such as `f.constprop.0`, count. A PLT stub does not."""
+    rest = name.removeprefix(wanted)
+    return rest != name and rest[:1] in b"(." and not rest.endswith(b"@plt")

@@ -144,6 +144,20 @@ class Signal(NamedTuple):
     sender: int | None = None
 
 
+class Backtrace(NamedTuple):
+    """A thread's call stack as its process was killed, unwound from the stack's memory.
+
+    `addresses` are little-endian 64-bit words, innermost first. `are_returns` has a byte for each:
+    1 for a return address, and 0 for that of an instruction that was interrupted.
+    """
+
+    time: int
+    pid: int
+    tid: int
+    addresses: bytes
+    are_returns: bytes
+
+
 class Ending(NamedTuple):
     """A process ended: it exited with `status`, or if `signal` is not 0, that killed it."""
 
@@ -156,5 +170,5 @@ class Ending(NamedTuple):
 
 SideBand = Mapping | Comm | Fork | Exit | Lost
 # Only complete traces have these.
-TraceOnly = Code | TraceError | Signal | Ending
+TraceOnly = Code | TraceError | Signal | Backtrace | Ending
 Event = RunBatch | SideBand | TraceOnly

@@ -1,12 +1,18 @@
 """What `info` says of a file."""
 
 import shlex
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from brstack.model.description import Description, SampledEvent
+from brstack.util.records import as_plain
 from brstack.util.text import printable
 
+if TYPE_CHECKING:
+    from brstack.execution.endings import ProcessEnd
+
 _LISTED = 20
+_MOST_ENDINGS = 5
 
 
 class BinarySummary(NamedTuple):
@@ -25,6 +31,8 @@ class Summary(NamedTuple):
     """The result of `info`: what a recording or merged profile holds.
 
     Whatever a file does not keep is None. `recorded` lists what its entries hold.
+    `instructions` is for traces and counts, which are `exact`, or `short` if a part is missing.
+    `endings` and `signals`, a count by name, are a trace's.
     """
 
     description: Description
@@ -38,6 +46,11 @@ class Summary(NamedTuple):
     threads: int | None = None
     lost: int | None = None
     recordings: int | None = None
+    instructions: int | None = None
+    exact: bool = False
+    short: bool = False
+    signals: Mapping[str, int] | None = None
+    endings: "tuple[ProcessEnd, ...] | None" = None
 
     def to_json(self) -> str:
         import json
@@ -54,13 +67,13 @@ class Summary(NamedTuple):
             }
             for event in self.description.events
         ]
-        own = self._asdict() | {"binaries": [binary._asdict() for binary in self.binaries]}
+        own = self._asdict()
         del own["description"]
-        return json.dumps(_as_text(header | own), indent=2)
+        return json.dumps(as_plain(header | own), indent=2)
 
     def facts(self) -> list[tuple[str, str]]:
         about = self.description
-        samples = None if about.is_trace else self.samples
+        samples = None if self.exact else self.samples
         depth = f" ({self.branches / samples:.1f} a sample)" if samples else ""
         ranges = "yes" if self.contiguous else "no: branches were filtered"
         facts = [
@@ -78,14 +91,18 @@ class Summary(NamedTuple):
             ("samples", samples),
             ("lost", self.lost),
             ("accuracy", str(about.accuracy)),
+            ("counts", self.exact * "exact" + self.short * ", but of only a part of the run"),
+            ("instructions", self.instructions),
             ("branches", f"{self.branches}{depth}"),
             ("recorded", ", ".join(self.recorded)),
             ("ranges", ranges if self.branches else None),
+            ("signals", ", ".join(f"{n} {name}" for name, n in (self.signals or {}).items())),
+            *(("ending", text) for text in _endings(self.endings or ())),
         ]
         return [(name, printable(str(value))) for name, value in facts if value not in (None, "")]
 
     def __str__(self) -> str:
-        lines = [f"{name:12}{value}" for name, value in self.facts()]
+        lines = [f"{name:11} {value}" for name, value in self.facts()]
         if self.binaries:
             lines += ["", f"{'branches':>12}  {'symbols':>7}  {'build id':40}  binary"]
         for path, build_id, branches, symbols in self.binaries[:_LISTED]:
@@ -95,13 +112,13 @@ class Summary(NamedTuple):
         return "\n".join(map(printable, lines))
 
 
-def _as_text(value: object) -> object:
-    """Bytes that are not UTF-8 would become lone surrogates, which strict parsers refuse."""
-    if isinstance(value, dict):
-        return {key: _as_text(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_as_text, value))
-    return printable(value) if isinstance(value, str) else value
+def _endings(ends: "tuple[ProcessEnd, ...]") -> list[str]:
+    """Of many, those that failed come first."""
+    if len(ends) <= _MOST_ENDINGS:
+        return list(map(str, ends))
+    worst = sorted(ends, key=lambda end: (not end.has_crashed, not end.signal, not end.status))
+    more = f"and {len(ends) - _MOST_ENDINGS} more; --format json lists all"
+    return [*map(str, worst[:_MOST_ENDINGS]), more]
 
 
 def _event(event: SampledEvent) -> str:

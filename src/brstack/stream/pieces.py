@@ -37,20 +37,35 @@ class Piece(NamedTuple):
     def entry_count(self) -> int:
         return len(self.entries) // ENTRY.size
 
-    def part(self, first: uint64_t, last: uint64_t, start: int | None, end: int | None) -> RunBatch:
-        """The runs of the entries from `first` up to `last`. An address marks a gap there."""
-        headers = bytearray(self.headers)
+    def part(
+        self,
+        first: uint64_t,
+        last: uint64_t,
+        start: int | None,
+        end: int | None,
+        began: uint64_t = 0,
+        ended: uint64_t = 0,
+    ) -> RunBatch:
+        """The runs of the entries from `first` up to `last`. An address marks a gap there.
+
+        With times, it is stamped at its ends, so that it does not seem to last through the gaps.
+        """
+        headers = self.headers[: HEADER.size] + self.headers
         run = cython.cast(cython.pointer[Header], bytearray_start(headers))
-        kept: uint64_t = 0
+        run[0].time, run[0].first, run[0].count, run[0].period = began, first, 0, 0
+        run[0].flags &= ~(_STARTS | _STOPS)
+        kept: uint64_t = began != 0
         index: uint64_t
-        for index in range(len(headers) // cython.sizeof(Header)):
+        for index in range(1, len(headers) // cython.sizeof(Header)):
             low: uint64_t = max(run[index].first, first)
             high: uint64_t = min(run[index].first + run[index].count, last)
-            if low < high or (low == high and first == last and not kept):
+            is_stamp: cython.bint = not run[index].count
+            if low < high or (low == high and (is_stamp or (first == last and not kept))):
                 run[kept] = run[index]
                 run[kept].first, run[kept].count, run[kept].period = low, high - low, high - low
                 run[kept].flags &= ~(_STARTS | _STOPS)
                 kept += 1
+        run[kept - 1].time = ended or run[kept - 1].time
         if start is not None:
             run[0].flags |= _STARTS
             run[0].addr = start

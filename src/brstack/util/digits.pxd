@@ -1,5 +1,5 @@
 # Prints a number, for the loops that write text. Give a constant base: division by that is cheap.
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 
 cdef inline uint64_t put_number(
@@ -16,3 +16,11 @@ cdef inline uint64_t put_number(
         out[width - 1 - place] = value % base + (48 if value % base < 10 else 87)
         value //= base
     return width
+
+
+cdef inline uint64_t put_signed(char *out, int64_t value) noexcept nogil:
+    """Writes at most 20 characters, in base 10. Returns the length."""
+    if value >= 0:
+        return put_number(out, value, 10, 0, 0)
+    out[0] = b"-"
+    return 1 + put_number(out + 1, -<uint64_t>value, 10, 0, 0)

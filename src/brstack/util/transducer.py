@@ -7,11 +7,11 @@ from collections.abc import Callable
 import cython
 from cython.cimports.brstack.model.layout import WritableBytes
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes, text_length
-from cython.cimports.brstack.util.digits import put_number
+from cython.cimports.brstack.util.digits import put_signed
 from cython.cimports.brstack.util.memo import Memo, claim, clear, find, release
 from cython.cimports.brstack.util.transition import Transition
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
-from cython.cimports.libc.stdint import uint32_t, uint64_t
+from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
 # Takes a state and a symbol, and gives the next state and some output.
@@ -37,7 +37,7 @@ class Transducer:
     """
 
     state = cython.declare(uint64_t, visibility="public")
-    counter = cython.declare(uint64_t, visibility="public")
+    counter = cython.declare(int64_t, visibility="public")
     _step: Step
     _emit: Callable[[bytes], object]
     _counts: cython.bint
@@ -135,7 +135,7 @@ class Transducer:
             read, written = read + plain, written + plain
             if read + 9 > size:
                 break
-            written += put_number(out + written, self.counter, 10, 0, 0)
+            written += put_signed(out + written, self.counter)
             place: uint64_t
             for place in range(8):
                 byte: uint64_t = cython.cast(cython.uchar, text[read + 1 + place])

@@ -5,7 +5,6 @@ import math
 from brstack.engines.common.checks import check_without_hardware
 from brstack.engines.common.request import Notify, Request, Sink
 from brstack.engines.emulator.program import find_program
-from brstack.engines.emulator.qemu import user_qemu
 from brstack.model.description import SampledEvent
 from brstack.model.errors import UnsupportedError, UsageError
 from brstack.model.filters import LEVELS, BranchFilter
@@ -36,6 +35,8 @@ def check(request: Request) -> None:
 
         board_for(request.kernel, program).find_qemu()
     else:
+        from brstack.engines.emulator.qemu import user_qemu
+
         user_qemu(program.target.machine)
 
 

@@ -24,7 +24,7 @@ class CodeArea(NamedTuple):
     is_the_file: bool
 
 
-def code_area(line: bytes, shift: int, address: int, pid: int = 0) -> CodeArea:
+def code_area(line: bytes, shift: int, address: int, pid: int) -> CodeArea:
     """The part of an area, given as a line of /proc/PID/maps, that has code at `address`."""
     area = procfs.parse_area(os.fsdecode(line))
     mapping = area.mapping(0, 0)._replace(start=area.start - shift)

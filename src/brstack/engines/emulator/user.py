@@ -224,7 +224,7 @@ class _Processes:
         self, thread: EmulatedThread, cell: int, start: int, size: int, area: int
     ) -> None:
         recorder = self.recorder
-        found = self._area(area, start) if area else None
+        found = self._area(area, start, thread.pid) if area else None
         announced = self._announced.setdefault(thread.pid, set())
         if found and (area, found.mapping.start) not in announced:
             announced.add((area, found.mapping.start))
@@ -232,11 +232,11 @@ class _Processes:
         if recorder.is_trace and not (found and found.is_the_file):
             thread.write(Code(recorder.now, thread.pid, start, recorder.blocks.code(cell, size)))
 
-    def _area(self, cell: int, address: int) -> CodeArea:
+    def _area(self, cell: int, address: int, pid: int) -> CodeArea:
         parts = self._areas.setdefault(cell, [])
         for part in parts:
             if 0 <= address - part.mapping.start < part.mapping.size:
                 return part
         shift, line = self.recorder.blocks.area(cell)
-        parts.append(code_area(line, shift, address))
+        parts.append(code_area(line, shift, address, pid))
         return parts[-1]

@@ -39,6 +39,8 @@ _STARTS = cython.declare(uint64_t, STARTS)
 _STOPS = cython.declare(uint64_t, STOPS)
 _CODE_32 = cython.declare(uint64_t, CODE_32)
 _MODE_MASK = cython.declare(uint64_t, MODE_MASK)
+# A trace's last branch is found by decoding its whole chunk.
+_MOST_BRANCHES = cython.declare(uint64_t, 1 << 23)
 # More than one run can add to any section.
 _SLACK = 32 * LONGEST_RUN
 # Sets the word for an entry apart from that for any salted site.
@@ -247,6 +249,8 @@ class ChunkEncoder:
     branches = cython.declare(uint64_t, visibility="readonly")
     earliest = cython.declare(uint64_t, visibility="readonly")
     latest = cython.declare(uint64_t, visibility="readonly")
+    # Each time that the chunk names a thread: its pid and tid, and the branches before.
+    turns = cython.declare(list[tuple[int, int, int]], visibility="readonly")
 
     _capacity: uint64_t
     _runs: _Section
@@ -286,6 +290,7 @@ class ChunkEncoder:
         self._edge_storage = bytearray(NUMBERS * cython.sizeof(Entry))
         self._site_storage = bytearray(4 * LONGEST_RUN)
         self._positions, self._thread_times = {}, {}
+        self.turns = []
 
     def add(self, batch: RunBatch, first: cython.Py_ssize_t) -> int:
         """Takes runs from `first` on, until the chunk is full. Returns where it stopped."""
@@ -330,6 +335,7 @@ class ChunkEncoder:
         parts = [self._runs.take(), self._edges.take(), *self._pairs.take(), *self._targets.take()]
         self.runs = self.branches = self.earliest = self.latest = 0
         self._newest_target = self._time = 0
+        self.turns = []
         self._edge_numbering.clear()
         self._salts.clear()
         return b"".join([SECTION_SIZES.pack(*map(len, parts)), *parts])
@@ -342,7 +348,8 @@ class ChunkEncoder:
         tables: uint64_t = len(self._salts)
         words: uint64_t = max(self._pairs.numbering.count, self._targets.numbering.count)
         numbers: uint64_t = max(self._edge_numbering.count, tables, words)
-        return size >= self._capacity or numbers + LONGEST_RUN + 1 >= NUMBERS
+        is_long: cython.bint = size >= self._capacity or self.branches >= _MOST_BRANCHES
+        return is_long or numbers + LONGEST_RUN + 1 >= NUMBERS
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -445,6 +452,7 @@ class ChunkEncoder:
         if kind & RUN_HAS_THREAD:
             out.put(self._pid)
             out.put(self._tid)
+            self.turns.append((self._pid, self._tid, self.branches))
         if kind & (RUN_HAS_THREAD | RUN_STARTS):
             out.put(self._position)
         if size:

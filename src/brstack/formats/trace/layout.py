@@ -3,6 +3,7 @@
 import json
 import struct
 import sys
+from collections.abc import Container
 from typing import Any, NamedTuple, get_args
 
 from brstack.formats.json_text import as_name, load
@@ -80,13 +81,16 @@ def pack_event(runs_before: int, event: Stored) -> str:
     return json.dumps([runs_before, type(event).__name__.lower(), fields], separators=(",", ":"))
 
 
-def unpack_events(text: bytes) -> list[tuple[int, Stored]]:
-    """Each event, after the number of the runs that precede it. Unknown kinds are skipped."""
+def unpack_events(text: bytes, pids: Container[int] | None = None) -> list[tuple[int, Stored]]:
+    """Each event of these processes, after the number of the runs that precede it.
+
+    Unknown kinds are skipped.
+    """
     try:
         return [
             (_checked(int, "runs", runs_before), _event(_KINDS[name], fields))
             for runs_before, name, fields in load(text, "a chunk of the trace")
-            if name in _KINDS
+            if name in _KINDS and (pids is None or fields.get("pid") in pids)
         ]
     except (ValueError, TypeError, AttributeError):
         raise FormatError("an event is damaged") from None

@@ -1,6 +1,7 @@
 """Reads a trace file, one chunk at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
+from functools import cached_property
 from itertools import count
 
 import zstandard
@@ -8,16 +9,21 @@ import zstandard
 from brstack.formats.input_file import InputFile
 from brstack.formats.trace import layout
 from brstack.formats.trace.decoder import ChunkDecoder
+from brstack.formats.trace.index import Index, read_index
 from brstack.formats.trace.layout import CHUNK_HEADER, FILE_HEADER, ChunkHeader
 from brstack.formats.trace.packed import PackedRuns
 from brstack.model.errors import FormatError
 from brstack.model.events import Event, Mapping
 
+_PIECE = 1 << 16
+
 
 class _Stream:
-    def __init__(self, source: InputFile) -> None:
-        self.offset = self.event_bytes = 0
-        self._pieces = source.chunks()
+    def __init__(self, pieces: Iterator[bytes], offset: int = 0) -> None:
+        # `whole` is where the latest chunk began.
+        self.offset = self.whole = offset
+        self.event_bytes = 0
+        self._pieces = pieces
         self._buffer = bytearray()
 
     def take(self, size: int) -> bytes:
@@ -32,6 +38,10 @@ class _Stream:
         del self._buffer[:size]
         self.offset += size
         return data
+
+    def header(self) -> ChunkHeader:
+        self.whole = self.offset
+        return ChunkHeader._make(CHUNK_HEADER.unpack(self.take(CHUNK_HEADER.size)))
 
 
 class TraceReader:
@@ -50,21 +60,49 @@ class TraceReader:
         decoder = ChunkDecoder(set())
         try:
             for number in count():
-                whole = stream.offset
-                header = ChunkHeader._make(CHUNK_HEADER.unpack(stream.take(CHUNK_HEADER.size)))
+                header = stream.header()
                 if header.magic == layout.END:
                     return
                 yield from self._chunk(header, stream, decoder, number, wants)
-        except EOFError:
-            flaw = "is cut short"
-        except (FormatError, zstandard.ZstdError) as error:
-            flaw = f"is damaged ({error})"
+        except (EOFError, FormatError, zstandard.ZstdError) as error:
+            self._report(error, stream.whole)
+
+    @cached_property
+    def index(self) -> Index | None:
+        return read_index(self._source.map()) if self._source.is_regular else None
+
+    def events_near_end(
+        self, pids: Collection[int], tids: Collection[int], branches: int
+    ) -> Iterator[Event]:
+        """Some processes' events, and at least so many of some of their threads' last branches.
+
+        Without an index, this is the whole trace. With one, earlier signals may be left out.
+        """
+        if (index := self.index) is None:
+            yield from self.events()
+            return
+        family, last_chunks = index.with_ancestors(pids), index.last_chunks(tids, branches)
+        file, decoder = self._source.map(), ChunkDecoder(set())
+        try:
+            for offset, listed in index.chunks.items():
+                if offset in last_chunks or not family.isdisjoint(listed.pids):
+                    starts = range(max(offset, 0), len(file), _PIECE)
+                    stream = _Stream((file[at : at + _PIECE] for at in starts), offset)
+                    header = stream.header()
+                    if offset not in last_chunks:
+                        header = header._replace(runs=0, runs_size=0)
+                    yield from self._chunk(header, stream, decoder, 0, None, family)
+        except (EOFError, FormatError, zstandard.ZstdError) as error:
+            self._report(error, offset)
+
+    def _report(self, error: Exception, whole: int) -> None:
+        flaw = "is cut short" if isinstance(error, EOFError) else f"is damaged ({error})"
         self._source.report_damage(
             f"{self._source.name} {flaw}; its chunks were read up to offset {whole}"
         )
 
     def _begin(self) -> _Stream:
-        stream = _Stream(self._source)
+        stream = _Stream(self._source.chunks())
         try:
             _, version, size = FILE_HEADER.unpack(stream.take(FILE_HEADER.size))
             if version != layout.VERSION:
@@ -84,6 +122,7 @@ class TraceReader:
         decoder: ChunkDecoder,
         number: int,
         wants: Callable[[int], bool] | None,
+        pids: Container[int] | None = None,
     ) -> Iterator[Event]:
         if header.magic != layout.CHUNK:
             raise FormatError("a chunk does not start where it should")
@@ -91,7 +130,7 @@ class TraceReader:
         text = _decompress(events, layout.LARGEST_PART) if events else b"[]"
         stream.event_bytes += len(text)
         self._source.admit(stream.event_bytes)
-        placed = layout.unpack_events(text)
+        placed = layout.unpack_events(text, pids)
         # Whoever skips a damaged chunk must still stop at it, so each is checked.
         data = _decompress(runs, layout.LARGEST_RUNS) if runs else bytes(layout.SECTION_SIZES.size)
         if is_wanted := not wants or wants(number):

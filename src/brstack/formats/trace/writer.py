@@ -3,9 +3,10 @@
 import contextlib
 import os
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import zstandard
 
@@ -14,6 +15,7 @@ from brstack.formats.background import Background
 from brstack.formats.output_file import OutputFile, send
 from brstack.formats.trace import layout
 from brstack.formats.trace.encoder import LARGEST_CHUNK, ChunkEncoder
+from brstack.formats.trace.index import Index, Indexer, Listed
 from brstack.formats.trace.layout import CHUNK_HEADER, ChunkHeader
 from brstack.model.description import Description
 from brstack.model.events import Code, Event
@@ -58,10 +60,15 @@ class TraceWriter:
         self._events: list[str] = []
         self._event_bytes = 0
         self._chunk_began = time.monotonic()
-        self._held: deque[tuple[ChunkHeader, bytes, bytes]] = deque()
+        self._held: deque[tuple[Listed, ChunkHeader, bytes, bytes]] = deque()
         self._held_size = 0
-        self._dropped: list[bytes] = []
+        self._dropped: list[tuple[Listed, bytes]] = []
+        self._indexer = Indexer()
         self._closed = False
+
+    @property
+    def index(self) -> Index:
+        return self._indexer.index
 
     def write(self, event: Event) -> None:
         if self.failure:
@@ -75,6 +82,7 @@ class TraceWriter:
                 piece = event.data[at : at + _MOST_EVENT_BYTES]
                 self.write(event._replace(address=event.address + at, data=piece))
         else:
+            self._indexer.note(event)
             self._events.append(layout.pack_event(self._encoder.runs, event))
             self._event_bytes += len(self._events[-1])
             if self._event_bytes >= _MOST_EVENT_BYTES:
@@ -99,11 +107,11 @@ class TraceWriter:
             with contextlib.suppress(OSError):
                 self._end_chunk()
                 self.background.finish()
-                for events in self._dropped:
-                    self._put(ChunkHeader(events_size=len(events)), events)
+                for listed, events in self._dropped:
+                    self._put_chunk(listed, ChunkHeader(events_size=len(events)), events)
                 for chunk in self._held:
-                    self._put(*chunk)
-                self._put(ChunkHeader(layout.END), self._ending())
+                    self._put_chunk(*chunk)
+                self._put(ChunkHeader(layout.END), self.index.pack(), self._ending())
         self.abandon()
 
     def abandon(self) -> None:
@@ -121,28 +129,38 @@ class TraceWriter:
         counts = encoder.runs, encoder.branches, encoder.earliest, encoder.latest
         events = f"[{','.join(self._events)}]".encode() if self._events else b""
         self._events, self._event_bytes = [], 0
+        branches: Counter[tuple[int, int]] = Counter()
+        for (pid, tid, first), (*_, last) in pairwise([*encoder.turns, (0, 0, encoder.branches)]):
+            branches[pid, tid] += last - first
         runs = encoder.take() if encoder.runs else b""
-        self.background.add(partial(self._store, counts, events, runs), len(events) + len(runs))
+        store = partial(self._store, self._indexer.end_chunk(branches), counts, events, runs)
+        self.background.add(store, len(events) + len(runs))
 
-    def _store(self, counts: tuple[int, int, int, int], events: bytes, runs: bytes) -> None:
+    def _store(
+        self, listed: Listed, counts: tuple[int, int, int, int], events: bytes, runs: bytes
+    ) -> None:
         events = events and self._compact.compress(events)
         # A program that fills chunks this fast is short of processors: hurry, if the size allows.
         is_urgent = self._last is None and LARGEST_CHUNK // 2 <= len(runs) < 0.8 * counts[1]
         runs = runs and (self._quick if is_urgent else self._compact).compress(runs)
         header = ChunkHeader(layout.CHUNK, len(events), len(runs), *counts)
         if self._last is None:
-            self._put(header, events, runs)
+            self._put_chunk(listed, header, events, runs)
             return
-        self._held.append((header, events, runs))
+        self._held.append((listed, header, events, runs))
         self._held_size += CHUNK_HEADER.size + len(runs)
         while self._held_size > self._last and len(self._held) > 1:
-            _, events, runs = self._held.popleft()
+            listed, _, events, runs = self._held.popleft()
             self._held_size -= CHUNK_HEADER.size + len(runs)
             if events:  # the branches that are kept still need the old mappings and code
-                self._dropped.append(events)
+                self._dropped.append((listed._replace(branches=Counter()), events))
 
-    def _put(self, header: ChunkHeader, events: bytes = b"", runs: bytes = b"") -> None:
-        data = b"".join([self._unwritten, CHUNK_HEADER.pack(*header), events, runs])
+    def _put_chunk(self, listed: Listed, header: ChunkHeader, *frames: bytes) -> None:
+        self.index.chunks[self.size + len(self._unwritten)] = listed
+        self._put(header, *frames)
+
+    def _put(self, header: ChunkHeader, *parts: bytes) -> None:
+        data = b"".join([self._unwritten, CHUNK_HEADER.pack(*header), *parts])
         self._unwritten = b""
         try:
             send(self.output.open(), data)

@@ -1,6 +1,7 @@
 """Prints a thread's call tree, as LLDB's `thread trace dump function-calls` does."""
 
 from brstack.execution.calls import CallStacks, StackChanges
+from brstack.execution.endings import NamedSignal, ProcessEnd
 from brstack.execution.replay import Execution
 from brstack.outputs.traces.changes import TreeLines
 from brstack.outputs.traces.insns import Write, heading
@@ -10,7 +11,13 @@ from brstack.util.text import printable
 def print_calls(execution: Execution, write: Write, deepest: int = 2**63) -> None:
     stacks = CallStacks(execution)
     names: list[bytes] = []
-    lines, instruction, has_heading = TreeLines(names, deepest), 0, False
+    lines, instruction, has_heading = TreeLines(names, deepest, execution.origin), 0, False
+
+    def note(what: NamedSignal | ProcessEnd) -> None:
+        kind = "signal" if isinstance(what, NamedSignal) else "end"
+        write(lines.finish(instruction) + f"<{kind}: {what}>\n".encode())
+
+    execution.on_signal = note
     for item in stacks:
         if not has_heading:
             has_heading = True

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import cython
 from cython.cimports.brstack.execution.frames import Change
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes
-from cython.cimports.brstack.util.digits import put_number
+from cython.cimports.brstack.util.digits import put_signed
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
-from cython.cimports.libc.stdint import uint64_t
+from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
 from brstack.execution.call_stack import NEW_TREE
@@ -38,8 +38,8 @@ class _Text:
         self.size += len(data)
 
     @cython.cfunc
-    def put_decimal(self, value: uint64_t) -> cython.void:
-        self.size += put_number(self.room(20), value, 10, 0, 0)
+    def put_decimal(self, value: int64_t) -> cython.void:
+        self.size += put_signed(self.room(20), value)
 
     @cython.cfunc
     def put_varint(self, value: uint64_t) -> cython.void:
@@ -65,6 +65,7 @@ class TreeLines:
     """Formats one thread's call tree, for `calls`.
 
     A line for each stretch of instructions in one frame. Frames beyond `deepest` are folded.
+    Instructions are numbered from `origin`.
     """
 
     _text: _Text
@@ -75,9 +76,10 @@ class TreeLines:
     _depth: uint64_t
     _label: uint64_t
     _first: uint64_t
+    _origin: uint64_t
 
-    def __init__(self, names: list[bytes], deepest: int) -> None:
-        self._text, self._names, self._deepest = _Text(), names, deepest
+    def __init__(self, names: list[bytes], deepest: int, origin: int) -> None:
+        self._text, self._names, self._deepest, self._origin = _Text(), names, deepest, origin
 
     def format(self, changes: bytes) -> bytes:
         change = cython.cast(cython.pointer[Change], bytes_start(changes))
@@ -109,9 +111,9 @@ class TreeLines:
             self._text.put(b"(depth %d) " % (self._depth - 1))
         self._text.put(self._names[self._label])
         self._text.put(b"  [")
-        self._text.put_decimal(first)
+        self._text.put_decimal(first - self._origin)
         self._text.put(b", ")
-        self._text.put_decimal(instruction - 1)
+        self._text.put_decimal(instruction - 1 - self._origin)
         self._text.put(b"]\n")
 
 

@@ -46,7 +46,7 @@ def write_ctf(
 
     for number, layer in chosen.items():
         printer = Transducer(partial(_events, layer, number), emit, counts=True)
-        printer.counter = execution.within.start
+        printer.counter = execution.within.start - execution.origin
         layer.feed(printer)
     write(b"\n]\n" if is_open else b"[]\n")
     return total

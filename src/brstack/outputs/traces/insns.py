@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
+from brstack.execution.endings import NamedSignal, ProcessEnd
 from brstack.execution.replay import ExecutedPiece, Execution
 from brstack.model.events import TraceError
 from brstack.model.runs import STOPS
@@ -74,18 +75,34 @@ def print_listing(execution: Execution, write: Write, source_lines: bool = False
         return group, b"".join(parts)
 
     printer, tid = Transducer(lines, write, counts=True), None
-    for item in execution:
-        if not isinstance(item, ExecutedPiece | TraceError):
-            continue
-        own = item.piece.tid if isinstance(item, ExecutedPiece) else item.tid
+
+    def begin(own: int) -> None:
+        nonlocal tid
         if own != tid:
             tid, printer.state = own, 0
             write(heading(execution, own))
+
+    def note(what: NamedSignal | ProcessEnd) -> None:
+        printer.state = 0
+        if isinstance(what, ProcessEnd):
+            write(f"    (end) {what}\n".encode())
+            return
+        begin(what.tid)
+        if what.is_fault and not what.came_from:
+            place = what.place if source_lines else what.place._replace(file="")
+            write(f"  {place}\n    fault: {place.address:#018x}    {what.instruction}\n".encode())
+        write(f"    (signal) {what}\n".encode())
+
+    execution.on_signal = note
+    for item in execution:
+        if not isinstance(item, ExecutedPiece | TraceError):
+            continue
+        begin(item.piece.tid if isinstance(item, ExecutedPiece) else item.tid)
         if isinstance(item, TraceError):
             write(_error(item.message))
             printer.state = 0
             continue
-        printer.counter = item.first
+        printer.counter = item.first - execution.origin
         printer.feed(item.numbers)
         if item.piece.flags & STOPS and item.numbers:
             write(b"    (tracing stopped)\n")

@@ -8,6 +8,7 @@ from brstack.execution.calls import CallStacks, StackChanges
 from brstack.execution.replay import Execution
 from brstack.model.errors import UsageError
 from brstack.model.events import TraceError
+from brstack.outputs.protobuf import field
 from brstack.outputs.traces.changes import SlicePackets
 from brstack.util.text import printable
 
@@ -21,25 +22,13 @@ _BEGIN, _END, _INSTANT = 1, 2, 3
 _STATE_CLEARED, _NEEDS_STATE = 1, 2
 
 
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
-
-
-def _field(number: int, *value: int | str | bytes) -> bytes:
-    """A number, a string, or a message made of these fields."""
-    if isinstance(value[0], int):
-        return _varint(number << 3) + _varint(value[0])
-    data = b"".join(part.encode() if isinstance(part, str) else bytes(part) for part in value)
-    return _varint(number << 3 | 2) + _varint(len(data)) + data
-
-
 def _packet(sequence: int, *fields: bytes) -> bytes:
-    return _field(1, _field(_SEQUENCE, sequence), *fields)
+    return field(1, field(_SEQUENCE, sequence), *fields)
 
 
 def _event(sequence: int, kind: int, *fields: bytes) -> bytes:
-    event = _field(_EVENT, _field(_TYPE, kind), *fields)
-    return _field(_SEQUENCE, sequence) + _field(_FLAGS, _NEEDS_STATE) + event
+    event = field(_EVENT, field(_TYPE, kind), *fields)
+    return field(_SEQUENCE, sequence) + field(_FLAGS, _NEEDS_STATE) + event
 
 
 class _Thread:
@@ -88,17 +77,17 @@ class Timeline:
         thread.moment = item.time if self.axis == "time" else item.instruction
 
     def _mark(self, error: TraceError) -> None:
-        thread, name = self._threads[error.tid], _field(_NAME, printable(error.message))
+        thread, name = self._threads[error.tid], field(_NAME, printable(error.message))
         event = _event(thread.sequence, _INSTANT, name)
-        self._write(_field(1, _field(_TIMESTAMP, thread.moment), event))
+        self._write(field(1, field(_TIMESTAMP, thread.moment), event))
 
     def _begin(self, pid: int, tid: int) -> _Thread:
         sequence = len(self._threads) + 1
         beginning, ending = partial(self._beginning, sequence), _event(sequence, _END)
         thread = _Thread(sequence, pid, SlicePackets(beginning, ending, self.axis == "time"))
         self._threads[tid] = thread
-        defaults = _field(_DEFAULTS, _field(_EVENT, _field(_TRACK_ID, sequence)))
-        self._write(_packet(sequence, _field(_FLAGS, _STATE_CLEARED), defaults))
+        defaults = field(_DEFAULTS, field(_EVENT, field(_TRACK_ID, sequence)))
+        self._write(_packet(sequence, field(_FLAGS, _STATE_CLEARED), defaults))
         self._write(self._track(tid, thread))
         return thread
 
@@ -106,15 +95,15 @@ class Timeline:
         """The process's and the thread's descriptors, with their present names."""
         pid, unit = thread.pid % 2**31, "" if self.axis == "time" else " (1 ns = 1 instruction)"
         names = [printable(self._spaces.comm(each)) for each in (thread.pid, tid)]
-        process = _field(3, _field(1, pid), _field(6, names[0] + unit))
-        own = _field(4, _field(1, pid), _field(2, tid % 2**31), _field(5, names[1]))
+        process = field(3, field(1, pid), field(6, names[0] + unit))
+        own = field(4, field(1, pid), field(2, tid % 2**31), field(5, names[1]))
         tracks = (1 << 32 | pid, process), (thread.sequence, own)
         return b"".join(
-            _packet(thread.sequence, _field(_TRACK, _field(1, uuid), what)) for uuid, what in tracks
+            _packet(thread.sequence, field(_TRACK, field(1, uuid), what)) for uuid, what in tracks
         )
 
     def _beginning(self, sequence: int, label: int, is_new: bool) -> bytes:
         binary, name = self._stacks.labels[label]
         name = f"{binary}`{name}" if name.startswith("0x") else name
-        interned = _field(_INTERNED, _field(2, _field(1, label + 1), _field(2, name)))
-        return _event(sequence, _BEGIN, _field(_NAME_ID, label + 1)) + interned * is_new
+        interned = field(_INTERNED, field(2, field(1, label + 1), field(2, name)))
+        return _event(sequence, _BEGIN, field(_NAME_ID, label + 1)) + interned * is_new

@@ -30,3 +30,25 @@ class Change:
     time: int
     entries: int
     is_wanted: int
+    began_earlier: int
+
+class ClosedCall:
+    label: int
+    depth: int
+    start_instruction: int
+    end_instruction: int
+    start_time: int
+    end_time: int
+    began_earlier: int
+
+class Longest:
+    calls: int
+    length: int
+    tid: int
+    start: int
+    end: int
+
+class Frequency:
+    series: int
+    length: int
+    calls: int

@@ -1,0 +1,1 @@
+"""Finds where two traces of a program first go different ways."""
