@@ -10,6 +10,7 @@ import numpy
 import pytest
 from support import random_x86
 from support.programs import build
+from support.random_x86 import LAYOUTS, assemble
 from support.stepping import GAP, same_addresses, single_step
 from support.tools import BRSTACK, record, run, tool
 
@@ -22,10 +23,6 @@ PROGRAMS = {
     "static and stripped": ("library_calls.c", "-static", "-s"),
     "PIE with dlopen": ("library_calls.c", "-fPIE", "-pie", "-DDYNAMIC"),
 }
-# A program's data can be addressed absolutely, lie near the cache, or lie far from it.
-LAYOUTS = [
-    ("-static", f"-Wl,-Ttext-segment={at:#x}") for at in (0x400000, 0x5555 << 32, 0x70 << 32)
-]
 CALLS = {BranchType.CALL, BranchType.IND_CALL}
 SELECTED = {
     "any_call": CALLS,
@@ -125,12 +122,6 @@ def test_a_trace_has_every_instruction(name):
     run(*same_addresses(), BRSTACK, "trace", "--engine=software", "-o", "t", "--", program)
     lines = run(BRSTACK, "insns", "--raw", "-i", "t").stdout.split()
     assert [int(line, 16) for line in lines] == truth.addresses
-
-
-def assemble(text, *flags):
-    Path("random.S").write_text(text)
-    run(tool("cc"), "random.S", "-nostdlib", "-o", "random", *flags)
-    return Path("random").absolute()
 
 
 @pytest.mark.parametrize("seed", range(6))

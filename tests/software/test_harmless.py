@@ -8,12 +8,18 @@ from pathlib import Path
 
 import pytest
 from support.programs import HAZARDS, REPEATS, build, hazard
-from support.tools import BRSTACK, missing, record, run, tool
+from support.tools import BRSTACK, brstack, missing, record, run, tool
 
 from brstack.engines.common.launch import shell_status
 from brstack.engines.software import HIGHEST_FREQUENCY
 
-MODES = {"exact": ("-c", 100_003), "bursts": (), "most bursts": ("-F", HIGHEST_FREQUENCY)}
+RECORD = "record", "--engine=software", "-q"
+MODES = {
+    "exact": (*RECORD, "-c", 100_003),
+    "bursts": RECORD,
+    "most bursts": (*RECORD, "-F", HIGHEST_FREQUENCY),
+    "count": ("count", "--engine=software"),
+}
 every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 RUNTIME_PROGRAMS = Path(__file__).parents[2] / "benchmarks" / "programs"
 ENVIRONMENT = {"PATH": os.environ["PATH"]}
@@ -58,7 +64,7 @@ def outcome(done):
 
 def assert_harmless(command, mode, native):
     for _ in range(REPEATS):
-        done = record(*mode, "--", *command, check=False, text=False, env=ENVIRONMENT)
+        done = brstack(*mode, "--", *command, check=False, text=False, env=ENVIRONMENT)
         assert outcome(done) == native, done.stderr
         assert b"Traceback" not in done.stderr
 
@@ -128,7 +134,7 @@ def bare_program(text, *flags):
 @every_mode
 def test_a_32_bit_program_runs_unrecorded(mode):
     program = bare_program("mov $1,%eax; mov $42,%ebx; int $0x80", "-m32")
-    done = record(*mode, program, check=False)
+    done = brstack(*mode, program, check=False)
     assert done.returncode == 42
     assert "32-bit" in done.stderr
 
@@ -151,7 +157,7 @@ def test_a_setuid_program_keeps_its_privileges(mode, permissions):
     os.chmod(program, permissions)
     dropped = "-sys_ptrace,-setuid,-dac_override,-dac_read_search"
     unprivileged = tool("setpriv"), f"--bounding-set={dropped}", "--inh-caps=-all"
-    recorder = *unprivileged, BRSTACK, "record", "--engine=software", *mode, "--"
+    recorder = *unprivileged, BRSTACK, *mode, "--"
     path = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}"}
     child = run(*recorder, "sh", "-c", f"{program}; exit $?", check=False, env=path)
     assert child.returncode == 42

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from support.programs import REPEATS, build
-from support.tools import BRSTACK, complaints, missing, record, run, tool
+from support.tools import BRSTACK, complaints, hooked, missing, record, run, tool
 
 import brstack
 
@@ -30,9 +30,7 @@ def shell(script, mode=EXACT):
 
 
 def with_hook(hook, *arguments):
-    """Records with a few lines of Python run first."""
-    code = f"import sys; from brstack.cli.main import main\n{hook}\nsys.exit(main())"
-    return run(sys.executable, "-c", code, "record", "--engine=software", "-q", *arguments)
+    return run(*hooked(hook), "record", "--engine=software", "-q", *arguments)
 
 
 def functions_by_process():

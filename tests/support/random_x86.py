@@ -1,7 +1,14 @@
 """Makes random x86-64 programs whose output depends on every register and flag at every step."""
 
 import random
+from pathlib import Path
 
+from support.tools import run, tool
+
+# A program's data can be addressed absolutely, lie near the cache, or lie far from it.
+LAYOUTS = [
+    ("-static", f"-Wl,-Ttext-segment={at:#x}") for at in (0x400000, 0x5555 << 32, 0x70 << 32)
+]
 _REGISTERS = ["rax", "rbx", "rcx", "rdx", "rsi", "rdi", "rbp", *(f"r{n}" for n in range(8, 16))]
 _CONDITIONS = ["o", "no", "b", "ae", "e", "ne", "be", "a", "s", "ns", "p", "np", "l", "ge"]
 _ARITHMETIC = ["add", "sub", "adc", "sbb", "cmp", "xchg"]
@@ -50,6 +57,12 @@ def program(seed, rounds, signal_interval_us=0, writable=False):
         store="; ".join(f"xor [rip+state+{8 * i}], {name}" for i, name in enumerate(_REGISTERS)),
         functions="\n".join(_function(rng, number) for number in range(_FUNCTIONS)),
     )
+
+
+def assemble(text, *flags):
+    Path("random.S").write_text(text)
+    run(tool("cc"), "random.S", "-nostdlib", "-o", "random", *flags)
+    return Path("random").absolute()
 
 
 def _function(rng, number):

@@ -57,6 +57,12 @@ def brstack(*arguments, **options):
     return run(BRSTACK, *arguments, **options)
 
 
+def hooked(hook):
+    """The command, with a few lines of Python run first."""
+    code = f"import sys; from brstack.cli.main import main\n{hook}\nsys.exit(main())"
+    return sys.executable, "-c", code
+
+
 def record(*arguments, **options):
     """Records with the software engine, and says nothing but warnings."""
     return brstack("record", "--engine", "software", "-q", *arguments, **options)

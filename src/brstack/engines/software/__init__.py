@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import TYPE_CHECKING
 
 from brstack.engines.common.checks import check_without_hardware
 from brstack.engines.common.request import Notify, Request, Sink
@@ -9,6 +10,9 @@ from brstack.engines.software.tracing import permission
 from brstack.model.description import SampledEvent
 from brstack.model.errors import UnsupportedError
 from brstack.model.filters import BranchFilter
+
+if TYPE_CHECKING:
+    from brstack.engines.common.counter import CountSink
 
 NAME = "software"
 DEFAULT_FREQUENCY = 28
@@ -55,6 +59,13 @@ def record(request: Request, sink: Sink, notify: Notify) -> int:
 
 
 trace = record
+
+
+def count(request: Request, sink: "CountSink", notify: Notify) -> int:
+    """As `record`, with counters in place of a log."""
+    from brstack.engines.software import session
+
+    return session.count(request, sink)
 
 
 def _check_machine() -> None:

@@ -4,9 +4,11 @@ import gc
 import resource
 import shutil
 import signal
+from typing import TYPE_CHECKING
 
 from brstack.engines import software
 from brstack.engines.common import procfs
+from brstack.engines.common.counter import CountSink
 from brstack.engines.common.launch import Command, HeldSignals
 from brstack.engines.common.output import Output
 from brstack.engines.common.request import DEFAULT_DEPTH, Request, Sink
@@ -18,7 +20,7 @@ from brstack.engines.software.sampling.exact import Exact
 from brstack.engines.software.sampling.scheduler import Scheduler
 from brstack.engines.software.sampling.thread_log import Sampling
 from brstack.engines.software.tracing import attach, privileges, unsupported
-from brstack.engines.software.tracing.cache_manager import CacheManager
+from brstack.engines.software.tracing.cache_manager import CacheMaker, CacheManager
 from brstack.engines.software.tracing.control import Control
 from brstack.engines.software.tracing.dispatcher import Dispatcher
 from brstack.engines.software.tracing.group_witness import GroupWitness
@@ -27,8 +29,20 @@ from brstack.engines.software.tracing.task import Mode
 from brstack.engines.software.tracing.tracees import Tracees
 from brstack.model.errors import UnsupportedError
 
+if TYPE_CHECKING:
+    from brstack.engines.software.counting.mode import Counting
 
-def record(request: Request, sink: Sink) -> int:
+
+def count(request: Request, sink: CountSink) -> int:
+    from brstack.engines.software.counting.mode import Counting
+
+    counting = Counting(sink)
+    status = record(request, sink, counting)
+    counting.harvest.sweep(is_last=True)
+    return status
+
+
+def record(request: Request, sink: Sink, counting: "Counting | None" = None) -> int:
     pids = list(dict.fromkeys(map(attach.process_of, request.pids)))
     if not pids and privileges.are_lost(shutil.which(request.command[0]) or ""):
         raise UnsupportedError(
@@ -43,7 +57,8 @@ def record(request: Request, sink: Sink) -> int:
     command = Command(request.command, request.fixed_addresses) if request.command else None
     with HeldSignals(HELD_SIGNALS) as signals:
         try:
-            supervisor = _prepare(request, pids, command, signals, Output(sink, request.complete))
+            output = Output(sink, request.complete and not counting)
+            supervisor = _prepare(request, pids, command, signals, output, counting)
         except BaseException:
             if command:
                 command.abandon()
@@ -60,7 +75,12 @@ def record(request: Request, sink: Sink) -> int:
 
 
 def _prepare(
-    request: Request, pids: list[int], command: Command | None, signals: HeldSignals, output: Output
+    request: Request,
+    pids: list[int],
+    command: Command | None,
+    signals: HeldSignals,
+    output: Output,
+    counting: "Counting | None",
 ) -> Supervisor:
     # Each recorded process takes a descriptor or two. The command has kept the limit that it had.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -79,13 +99,16 @@ def _prepare(
     sampling = Sampling(request.branch_filter, request.depth or DEFAULT_DEPTH, request.period or 0)
     sampling = sampling._replace(has_stacks=request.call_graph)
     is_launched = not pids
-    if request.period or request.complete:
-        mode: Mode = Exact(None if request.complete else sampling, clock, output)
+    if counting:
+        mode: Mode = counting
+    elif request.period or request.complete:
+        mode = Exact(None if request.complete else sampling, clock, output)
     else:
         frequency = request.frequency or software.DEFAULT_FREQUENCY
         controller = BurstController(frequency, sampling.depth, is_launched, not request.frequency)
         mode = Bursts(sampling, controller, clock, output)
-    tracees = Tracees(mode, CacheManager(control, mode), output)
+    maker = counting.harvest if counting else CacheMaker()
+    tracees = Tracees(mode, CacheManager(control, mode, maker), output)
     tracees.only = () if request.inherit else tuple(pids) or (command.pid if command else 0,)
     for pid in pids:
         attach.take_process(tracees, pid)

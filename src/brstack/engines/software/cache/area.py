@@ -1,10 +1,14 @@
 """The supervisor's view of one thread's area: its slots, its log, its tables and its ring."""
 
 import struct
+from typing import TYPE_CHECKING
 
 from brstack.engines.common import libc
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Slot
+
+if TYPE_CHECKING:
+    from brstack.engines.software.cache.arena import Arena
 
 _EMPTY_LOG = struct.pack("4xI8x", 1) * (layout.THREAD_BASE // layout.ENTRY_SIZE)
 _CLEAN_START = _EMPTY_LOG + bytes(layout.LANDINGS)
@@ -16,20 +20,19 @@ class ThreadArea:
     The thread can write to all of it, so nothing that is read from it is trusted.
     """
 
-    def __init__(self, address: int, number: int, base: int, misses: tuple[int, int]) -> None:
-        """`address` is ours, and `base` is where the process has the code.
-
-        `misses` are the routines for a return, and for another branch, that its tables lack.
-        """
+    def __init__(self, arena: "Arena", number: int, misses: tuple[int, int]) -> None:
+        """`misses` are the routines for a return, and for another branch, that its tables lack."""
+        self.segment, address = arena.find_area(number)
+        # The thread's base as we have it, and as the process does.
         self.address = address + layout.THREAD_BASE
-        self.thread_base = base + layout.thread_area(number) + layout.THREAD_BASE
+        self.thread_base = arena.base + arena.area_offset(number) + layout.THREAD_BASE
         self.mailbox = self.address + Slot.REQUEST
-        self._bytes = libc.view(address, layout.THREAD_SIZE)
+        self._bytes = libc.view(address, arena.thread_size)
         self._words = self._bytes[layout.THREAD_BASE :].cast("Q")
         self._no_landing, self._no_pad = (struct.pack("Q", each) for each in misses)
         self._bytes[: len(_CLEAN_START)] = _CLEAN_START
         self[Slot.SELF] = self.thread_base
-        self[Slot.EXIT] = base + layout.EXITS + number * layout.EXIT_SIZE
+        self[Slot.EXIT] = arena.base + layout.EXITS + number * layout.EXIT_SIZE
         self.forget_targets()
 
     def __getitem__(self, offset: int) -> int:

@@ -35,8 +35,10 @@ class Arena:
     If it `is_inherited`, a forked child has the code too, and only replaces the data.
     """
 
-    def __init__(self, base: int, is_inherited: bool) -> None:
-        self.base, self._is_inherited = base, is_inherited
+    def __init__(
+        self, base: int, is_inherited: bool, thread_size: int = layout.THREAD_SIZE
+    ) -> None:
+        self.base, self._is_inherited, self.thread_size = base, is_inherited, thread_size
         self.calls: list[ArenaCall] = []
         self.failure: OSError | None = None
         self.has_control = self.is_unmapping = False
@@ -54,11 +56,16 @@ class Arena:
     def span(self) -> range:
         return range(self.base + self.start, self.base + self.end)
 
+    @property
+    def is_large(self) -> bool:
+        """Too large to count against a limit on locked memory."""
+        return self.end > layout.FIRST_CODE or self.thread_size > layout.THREAD_SIZE
+
     def fork(self) -> "Arena":
         """What a child has, that the process has just forked."""
-        child = Arena(self.base, self._is_inherited)
+        child = Arena(self.base, self._is_inherited, self.thread_size)
         start, child.end = self._planned if self.calls else (self.start, self.end)
-        child.start = max(start, layout.thread_area(0))
+        child.start = max(start, self.area_offset(0))
         if not self.calls:  # or else one may be under way, and all must be mapped again
             child.has_control, child.code_id = self.has_control, self.code_id
         return child
@@ -76,7 +83,7 @@ class Arena:
                 self.calls.append(ArenaCall(syscalls.MUNMAP, tail, lambda _: self._trim(code.size)))
             self._attach(code, 0, segment.READ_ONLY | segment.EXECUTABLE, self._code_attached)
         if not self.data:
-            self._attach(tables(), layout.thread_area(0), 0, self._data_attached)
+            self._attach(tables(), self.area_offset(0), 0, self._data_attached)
         if self.calls and not self._is_inherited:
             self._keep_from_children(self._planned[0], max(code.size, self.end))
 
@@ -85,8 +92,8 @@ class Arena:
         if self.thread_count + count > layout.MOST_THREADS:
             return False
         self._planned = self.start, self.end
-        offset = layout.thread_area(self.thread_count + count - 1)
-        self._attach(SharedSegment(count * layout.THREAD_SIZE), offset, 0, self._data_attached)
+        offset = self.area_offset(self.thread_count + count - 1)
+        self._attach(SharedSegment(count * self.thread_size), offset, 0, self._data_attached)
         self._keep_from_children(offset, self.start)
         return True
 
@@ -95,13 +102,16 @@ class Arena:
         self._planned, self.is_unmapping = (self.start, self.end), True
         self.start = self.end = 0
 
-    def area_address(self, number: int) -> int:
-        """Where we have a thread's area."""
-        offset, end = layout.thread_area(number), layout.CONTROL
+    def area_offset(self, number: int) -> int:
+        return layout.thread_area(number, self.thread_size)
+
+    def find_area(self, number: int) -> tuple[SharedSegment, int]:
+        """The segment that holds a thread's area, and where we have the area."""
+        offset, end = self.area_offset(number), layout.CONTROL
         for each in self.data:
             end -= each.size
             if offset >= end:
-                return each.address + offset - end
+                return each, each.address + offset - end
         raise IndexError(number)
 
     def _attach(
@@ -147,10 +157,10 @@ class Arena:
 
     def _data_attached(self, data: SharedSegment) -> None:
         self.data.append(data)
-        self.thread_count += data.size // layout.THREAD_SIZE
+        self.thread_count += data.size // self.thread_size
 
 
-def choose_base(areas: list[Area]) -> int:
+def choose_base(areas: list[Area], thread_size: int) -> int:
     """A fixed way below the program, within reach of its data and out of the way of its heap.
 
     Failing that, a random place: the cache is code, which an attacker must not find.
@@ -158,7 +168,7 @@ def choose_base(areas: list[Area]) -> int:
     code = (area.start for area in areas if area.executable and area.start in _PROGRAM_ADDRESSES)
     base = min(code, default=0) - _DISTANCE
     ceiling = _PROGRAM_ADDRESSES.start - _DISTANCE
-    while base < 0 or is_taken(areas, range(base + layout.LOWEST, base + layout.MOST_CODE)):
+    while base < 0 or is_taken(areas, layout.reach(base, thread_size)):
         base = ceiling - int.from_bytes(os.urandom(3)) * layout.PAGE
         # Something large is in the way, so look further down next time.
         ceiling = min(

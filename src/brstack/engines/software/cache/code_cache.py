@@ -3,16 +3,20 @@
 import ctypes
 from collections import deque
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 from brstack.engines.common import libc
 from brstack.engines.software.backend import Translator
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.segment import SharedSegment
+from brstack.engines.software.cache.source import Module
+
+if TYPE_CHECKING:
+    from brstack.engines.software.cache.counter_table import CounterTable
 
 _GROWTH = 4
 _MOST_MODULES = layout.MOST_MODULES - layout.MOST_RANGES
 _MOST_SPARES = 16
-_PROCESS_SIZE = layout.CONTROL - layout.thread_area(0)
 
 
 class CodeCache:
@@ -23,9 +27,11 @@ class CodeCache:
     A process can go on running from the old one, which no longer changes, until it needs more code.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, thread_size: int, table: "CounterTable | None" = None) -> None:
+        """With a table, its code counts branches. Otherwise it logs them."""
+        self._thread_size, self.is_counting = thread_size, table is not None
         self.segment = SharedSegment(layout.FIRST_CODE)
-        self.translator = Translator()
+        self.translator = Translator(table)
         self.translator.writer.use(self.segment.address, layout.BLOCKS, self.segment.size)
         self.translator.write_routines()
         self._modules: dict[Hashable, dict[Hashable, int]] = {}
@@ -60,6 +66,9 @@ class CodeCache:
             variants[variant] = self.new_module()
         return variants[variant]
 
+    def note_module(self, pid: int, module: Module, start: int, end: int) -> None:
+        """A process has the module's code at these addresses."""
+
     def retire(self, file: Hashable) -> None:
         """The file may be about to change."""
         self._modules.pop(file, None)
@@ -76,7 +85,10 @@ class CodeCache:
             if segment.attachments == 1:
                 self._spares.remove(segment)
                 return segment
-        return SharedSegment(_PROCESS_SIZE)
+        return SharedSegment(layout.CONTROL - layout.thread_area(0, self._thread_size))
+
+    def is_spare(self, segment: SharedSegment) -> bool:
+        return segment in self._spares
 
     def keep_spare(self, segment: SharedSegment) -> None:
         self._spares.append(segment)

@@ -4,6 +4,7 @@ Offsets are from the start of the code, whose address differs from process to pr
 
     ... thread areas   each thread's log, slots and tables         | the process's own,
     RANGES             which addresses belong to which module      | and writable
+    LEAVING            two words for each thread, as it leaves     |
     BIASES             where each module is loaded                 |
     CONTROL            the supervisor's state                      | the same in every process,
     0                  routines                                    | and read-only
@@ -22,7 +23,7 @@ MOST_MODULES = 4096
 MOST_RANGES = 1024
 
 EXITS = 2 * PAGE
-EXIT_SIZE = 32
+EXIT_SIZE = 64
 PAD_BUCKETS = EXITS + MOST_THREADS * EXIT_SIZE
 PAD_BUCKET_BITS = 16
 BLOCKS = PAD_BUCKETS + (4 << PAD_BUCKET_BITS)
@@ -39,11 +40,13 @@ CHECKS_EXEC = 128
 # For each module, its load address and the negative of that.
 BIAS_SIZE = 16
 BIASES = CONTROL - MOST_MODULES * BIAS_SIZE
+LEAVING_SIZE = 16
+LEAVING = BIASES - MOST_THREADS * LEAVING_SIZE
 # A range has a start, an end, and what to add to an address in it to get its place. The last that
 # holds an address counts. In the first one's stead are the bytes in use, and a flag that has every
 # change of mappings reported.
 RANGE_SIZE = 32
-RANGES = BIASES - MOST_RANGES * RANGE_SIZE
+RANGES = LEAVING - MOST_RANGES * RANGE_SIZE
 
 # A place names code wherever it is loaded: a module's number, and an offset from this far below
 # its load address, so that a branch may lead out of it in either direction.
@@ -81,11 +84,37 @@ LARGEST_CHUNK = 2 * CHUNK_HEADER + 8 * (MOST_CALLERS + 1) + (LOG_ENTRIES + LOG_S
 
 THREAD_BASE = PAGE + LOG_ENTRIES * ENTRY_SIZE  # a thread may step back from the start of its log
 THREAD_SIZE = THREAD_BASE + RING + RING_SIZE + (LARGEST_CHUNK + PAGE - 1 & -PAGE)
-LOWEST = RANGES - MOST_THREADS * THREAD_SIZE
+
+# For `count`, a thread's area goes on with a counter for each range, and then those of the pairs of
+# a range and an indirect target. A pair's lies `to_pairs` beyond its range's, and further by a hash
+# of the target's key. Its upper half holds that key.
+COUNTERS = THREAD_SIZE - THREAD_BASE
+FEWEST_COUNTERS, MOST_COUNTERS = 1 << 18, 1 << 21
+PAIR_BITS, PAIR_HASH = 16, 0x61C88647
+_BESIDE_COUNTERS = THREAD_SIZE + COUNTERS + PAGE + (8 << PAIR_BITS)
+# The ring then holds the pairs that others have displaced: a counter's offset, and what it held.
+EVICTION_SIZE = 16
 
 
-def thread_area(number: int) -> int:
-    return RANGES - (number + 1) * THREAD_SIZE
+def counting_thread_size(counters: int) -> int:
+    return _BESIDE_COUNTERS + 16 * counters
+
+
+def most_counters(thread_size: int) -> int:
+    return (thread_size - _BESIDE_COUNTERS) // 16
+
+
+def to_pairs(counters: int) -> int:
+    return COUNTERS + 8 * counters + PAGE
+
+
+def thread_area(number: int, size: int = THREAD_SIZE) -> int:
+    return RANGES - (number + 1) * size
+
+
+def reach(base: int, thread_size: int) -> range:
+    """All the addresses that a cache may come to take."""
+    return range(base + thread_area(MOST_THREADS - 1, thread_size), base + MOST_CODE)
 
 
 class Slot(IntEnum):
@@ -122,6 +151,7 @@ class Slot(IntEnum):
     CHUNK = 0x468  # the chunk being written
     COUNTS = 0x470  # the thread counts its branches, and logs none
     STAMPS_WAITS = 0x478  # for a trace, an empty chunk gives the time after each wait
+    TO_PAIRS = 0x458
     # The addresses that a system call in progress may remap; the end is 0 if there is none.
     REMAP_START = 0x480
     REMAP_END = 0x488

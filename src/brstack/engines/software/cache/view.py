@@ -31,7 +31,7 @@ class CacheView:
 
     def __init__(self, arena: Arena, cache: CodeCache) -> None:
         self.arena, self.base = arena, arena.base
-        tables = arena.area_address(0) + layout.THREAD_SIZE
+        tables = arena.find_area(0)[1] + arena.thread_size
         self._bytes = libc.view(tables, layout.CONTROL - layout.RANGES)
         self._tables = self._bytes.cast("Q")
         self._areas: list[ThreadArea] = []
@@ -46,7 +46,8 @@ class CacheView:
         self._origin_words = array("Q", [0])
         self._origins: bytes | None = None
         self._bytes[: len(_EMPTY)] = _EMPTY
-        self._set_range(_OURS, self.base + layout.LOWEST, self.base + layout.MOST_CODE, 0)
+        ours = layout.reach(self.base, self.arena.thread_size)
+        self._set_range(_OURS, ours.start, ours.stop, 0)
         self.forget_targets()
 
     @property
@@ -136,9 +137,7 @@ class CacheView:
         number = len(self._areas)
         if not self._idle_areas and number < self.arena.thread_count:
             misses = self.routine("unexpected_return"), self.routine("miss")
-            self._areas.append(
-                ThreadArea(self.arena.area_address(number), number, self.base, misses)
-            )
+            self._areas.append(ThreadArea(self.arena, number, misses))
             self._idle_areas.append(self._areas[-1])
         return self._idle_areas.pop() if self._idle_areas else None
 

@@ -9,7 +9,7 @@ from brstack.engines.software.cache import arena as arenas
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.arena import Arena
 from brstack.engines.software.cache.code_cache import CodeCache
-from brstack.engines.software.cache.layout import MOST_THREADS, Slot
+from brstack.engines.software.cache.layout import MOST_THREADS, THREAD_SIZE, Slot
 from brstack.engines.software.cache.view import CacheView
 from brstack.engines.software.tracing import inject, syscall_restart, unsupported
 from brstack.engines.software.tracing.boot import Boot
@@ -22,11 +22,21 @@ from brstack.engines.software.tracing.task import Mode, Release, Task, TracedSpa
 from brstack.engines.software.tracing.unsupported import Unrecordable
 
 
+class CacheMaker:
+    """Makes caches whose code logs its branches."""
+
+    def thread_size(self, identity: Identity) -> int:
+        return THREAD_SIZE
+
+    def new_cache(self, thread_size: int) -> CodeCache:
+        return CodeCache(thread_size)
+
+
 class CacheManager:
     """Maps and unmaps the caches, and hands out thread areas."""
 
-    def __init__(self, control: Control, mode: Mode) -> None:
-        self._control, self._mode = control, mode
+    def __init__(self, control: Control, mode: Mode, maker: CacheMaker) -> None:
+        self._control, self._mode, self._maker = control, mode, maker
         self._caches: dict[Hashable, CodeCache] = {}
 
     def prepare(
@@ -200,7 +210,8 @@ class CacheManager:
         if space.arena is None:
             areas = procfs.areas(task.tid)
             space.padding = inject.find_padding(areas, space.code.memory)
-            space.arena = Arena(arenas.choose_base(areas), self._mode.is_continuous)
+            size = self._maker.thread_size(self._identity(task, space))
+            space.arena = Arena(arenas.choose_base(areas, size), self._mode.is_continuous, size)
         return space.arena
 
     def _identity(self, task: Task, space: TracedSpace) -> Identity:
@@ -212,10 +223,11 @@ class CacheManager:
         """A full one is left to the processes that have it, until they next need more."""
         if not self._mode.is_continuous and space.view and not space.view.is_ready:
             space.identity = None  # it may have taken a limit unseen
-        key = self._identity(task, space).cache_key
+        size = self._arena_of(task, space).thread_size
+        key = self._identity(task, space).cache_key, size
         cache = self._caches.get(key)
         if cache is None or not cache.make_room():
-            cache = self._caches[key] = CodeCache()
+            cache = self._caches[key] = self._maker.new_cache(size)
         return cache
 
     def _move(self, space: TracedSpace, cache: CodeCache) -> bool:

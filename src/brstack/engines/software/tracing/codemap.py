@@ -43,6 +43,8 @@ class Listener(Protocol):
     def announce(self, areas: list[tuple[Area, bytes]]) -> None:
         """Takes newly seen areas, with their build ids."""
 
+    def note_module(self, module: Module, start: int, end: int) -> None: ...
+
     def keep_code(self, address: int, code: bytes) -> None: ...
 
     def evict(self) -> None:
@@ -234,13 +236,15 @@ class CodeMap:
                 self._forget_private(start, end)
                 self.view.forget_targets()
             module = self.view.bind_file(file.id, file.modified, area)
-            self._regions.append(CodeRegion(areas, start, end, module, file, False, witness))
-            return
-        volatile = Trust.VOLATILE in trusts or not self.is_watched
-        private = self._private = self._private or PrivateModule(self.view)
-        private.cover(start, end)
-        private.inodes.update(area.inode for area in areas if not volatile)
-        self._regions.append(CodeRegion(areas, start, end, private.module, None, volatile))
+            region = CodeRegion(areas, start, end, module, file, False, witness)
+        else:
+            volatile = Trust.VOLATILE in trusts or not self.is_watched
+            private = self._private = self._private or PrivateModule(self.view)
+            private.cover(start, end)
+            private.inodes.update(area.inode for area in areas if not volatile)
+            region = CodeRegion(areas, start, end, private.module, None, volatile)
+        self._regions.append(region)
+        self._listener.note_module(region.module, start, end)
 
     def _can_share(self, area: Area) -> bool:
         # A trace must carry the code of a file that is gone, and a copy hides critical sections.

@@ -127,7 +127,7 @@ class Dispatcher:
         task.changing = unsupported.changed_by_call(task.tid, number, arguments)
         reason = unsupported.of_call(task.tid, number, arguments, space.code.memory)
         space.note_call(number, arguments)
-        if number == syscalls.MLOCKALL and space.arena and space.arena.end > layout.FIRST_CODE:
+        if number == syscalls.MLOCKALL and space.arena and space.arena.is_large:
             reason = unsupported.LOCKS_MEMORY
         for changed in task.changing:
             space.code.forget(changed.start, changed.stop)

@@ -17,7 +17,12 @@ class Identity(NamedTuple):
     uid: int
     gid: int
     has_own_filter: bool
-    has_address_limit: bool
+    # In bytes, or None.
+    address_limit: int | None
+
+    @property
+    def has_address_limit(self) -> bool:
+        return self.address_limit is not None
 
     @property
     def must_borrow(self) -> bool:
@@ -37,7 +42,7 @@ def identity_of(tid: int) -> Identity:
         uids[1],
         int(status["Gid"].split()[1]),
         has_own_filter(status),
-        _has_address_limit(tid),
+        _address_limit(tid),
     )
 
 
@@ -50,11 +55,13 @@ def shares_ipc_namespace(tid: int) -> bool:
     return os.stat(f"/proc/{tid}/ns/ipc").st_ino == _own_ipc_namespace()
 
 
-def _has_address_limit(tid: int) -> bool:
+def _address_limit(tid: int) -> int | None:
     with suppress(PermissionError):  # it needs a capability that root often lacks in a container
-        return resource.prlimit(tid, resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
-    limits = procfs.read(tid, "limits").partition("Max address space")[2]
-    return limits.split()[:1] != ["unlimited"]
+        limit = resource.prlimit(tid, resource.RLIMIT_AS)[0]
+        return None if limit == resource.RLIM_INFINITY else limit % 2**64
+    # That of a process which is ending is empty.
+    soft, *_ = procfs.read(tid, "limits").partition("Max address space")[2].split() or ["0"]
+    return None if soft == "unlimited" else int(soft)
 
 
 @cache

@@ -12,8 +12,8 @@ from brstack.engines.software.backend import Registers, state_translation, sysca
 from brstack.engines.software.cache.area import ThreadArea
 from brstack.engines.software.cache.arena import Arena
 from brstack.engines.software.cache.layout import Slot
+from brstack.engines.software.cache.source import Module
 from brstack.engines.software.cache.view import CacheView
-from brstack.engines.software.sampling.thread_log import ThreadLog
 from brstack.engines.software.tracing import ptrace, syscall_restart
 from brstack.engines.software.tracing.boot import Boot
 from brstack.engines.software.tracing.codemap import CodeMap
@@ -115,6 +115,8 @@ class TracedSpace:
         area = task.area
         if not (area and self.view) or area[Slot.LEFT]:
             return False
+        if self.is_moving and self.view.cache.is_counting:
+            return True  # even asleep, it holds one of this cache's counters
         stamp = area[Slot.STAMP]
         with suppress(OSError):
             call = syscall_restart.blocked_call(task.tid)
@@ -133,6 +135,10 @@ class TracedSpace:
             if area.path == VDSO and self._output.is_trace:
                 self.keep_code(area.start, self.code.memory.read(area.start, area.end - area.start))
 
+    def note_module(self, module: Module, start: int, end: int) -> None:
+        assert self.view
+        self.view.cache.note_module(self.pid, module, start, end)
+
     def keep_code(self, address: int, code: bytes) -> None:
         now = self.catch_up()
         for pid in {task.pid for task in self.tasks.values()}:
@@ -146,7 +152,7 @@ class TracedSpace:
             log.flush()
         now = time.monotonic_ns()
         for log in logs:
-            log.reader.not_before(now + 1)
+            log.not_before(now + 1)
         return now
 
 
@@ -166,6 +172,35 @@ class NativeRun(NamedTuple):
     reason: str
 
 
+class Log(Protocol):
+    """The supervisor's end of what a thread records: a `ThreadLog`, or its `ThreadCounts`."""
+
+    # The next instruction that the thread will run, while that is known.
+    pc: int | None
+
+    @property
+    def backlog(self) -> int:
+        """The bytes that wait in its ring."""
+
+    def drain(self, most: int = ...) -> None: ...
+
+    def take_out(self, departure: state_translation.Departure, registers: Registers) -> None: ...
+
+    def resume_at(self, pc: int) -> None: ...
+
+    def unwind(self) -> None: ...
+
+    def add(self, branch: Branch) -> None: ...
+
+    def return_from_handler(self) -> None: ...
+
+    def mark_gap(self) -> None: ...
+
+    def flush(self) -> bool: ...
+
+    def not_before(self, time: int) -> None: ...
+
+
 class Task:
     """A thread."""
 
@@ -174,7 +209,7 @@ class Task:
     # Why it has no space, if it should have.
     failure: OSError | None = None
     area: ThreadArea | None = None
-    log: ThreadLog | None = None
+    log: Log | None = None
     # It may be running in the cache. Only a stop, or the kernel's word, clears this.
     inside: bool = False
     # It may be in a block that no longer counts, and has been interrupted for that.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from iced_x86 import Code, Encoder, Instruction, MemoryOperand, Register
 
 from brstack.engines.software.cache.layout import Slot
-from brstack.engines.software.x86_64.state import SPILL, State, saved_slot
+from brstack.engines.software.x86_64.state import State, saved_slot
 
 _MEMORY = re.compile(r"(?:(\w+) )?(gs:)?\[(.*)\]")
 _SIZES = {"byte": 8, "word": 16, "dword": 32, "qword": 64}
@@ -84,13 +84,6 @@ class Assembler:
         for register in registers:
             self(f"mov {register}, gs:[{saved_slot(register)}]")
         return self.now(saved=self._state.saved - set(registers))
-
-    def spill(self) -> "Assembler":
-        """Saves rcx, for while r11 stands still."""
-        return self(f"mov gs:[r11+{SPILL}], rcx").now(spilled=True)
-
-    def unspill(self) -> "Assembler":
-        return self(f"mov rcx, gs:[r11+{SPILL}]").now(spilled=False)
 
     def load_r10(self) -> "Assembler":
         """For an instruction that needs the program's value, which its slot still has too."""

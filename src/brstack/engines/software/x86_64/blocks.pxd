@@ -23,6 +23,8 @@ cdef struct TranslatedBlock:
     # Whether it checks for a full log before it can branch on.
     uint8_t checks_early
     uint8_t has_pad
+    # For `count`: whether it sets all the flags before anything can see them.
+    uint8_t ignores_flags
 
 cdef struct Waiting:
     uint32_t end

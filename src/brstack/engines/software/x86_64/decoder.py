@@ -176,6 +176,7 @@ def decode(step: cython.pointer[FlowStep], code: cython.p_const_uchar) -> cython
     step[0].uses_r11, step[0].sets_flags = facts & 1 != 0, facts & 2 != 0
     step[0].may_store &= facts & 4 != 0
     step[0].reads_r10, step[0].writes_r10 = facts & 8 != 0, facts & 16 != 0
+    step[0].reads_flags = facts & 32 != 0
     step[0].is_lea = opcode_map == 0 and opcode == 0x8D and rex & 8 != 0
     if step[0].is_relative:
         memcpy(cython.address(step[0].distance), code + (step[0].detail + 1), 4)
@@ -250,6 +251,7 @@ def _ask_iced(
         | operands.may_store(instruction) << 2
         | reads_r10 << 3
         | writes_r10 << 4
+        | operands.may_show_flags(instruction) << 5
     )
     return answer
 

@@ -16,6 +16,7 @@ cdef class FlowGraph:
     cdef list storage
     cdef BlockTable blocks
     cdef uint64_t first_place
+    cdef bint keeps_ranges
     cdef bint is_private
     cdef bint volatile
     cdef int16_t *step_at

@@ -41,8 +41,9 @@ class FlowGraph:
     After `find`, `steps` holds `count` instructions in the order to write them.
     """
 
-    def __init__(self, blocks: BlockTable) -> None:
-        self.blocks = blocks
+    def __init__(self, blocks: BlockTable, keeps_ranges: cython.bint) -> None:
+        """With `keeps_ranges`, code that is fallen into is taken again, though it has a block."""
+        self.blocks, self.keeps_ranges = blocks, keeps_ranges
         sizes = steps.MOST_STEPS * cython.sizeof(FlowStep), _WINDOW + _PADDING, 2 * _WINDOW + 2
         self.storage = [bytearray(size) for size in (*sizes, 4 * steps.MOST_STEPS + 2)]
         self.steps = cython.cast(cython.pointer[FlowStep], bytearray_start(self.storage[0]))
@@ -69,7 +70,9 @@ class FlowGraph:
         self.checks_early = False
         self.root = min(address - self.start, self.size)
         self.follow(program, self.root)
-        while self.pending_count and self.count < steps.MOST_STEPS:
+        # The last quarter is left for the range that is under way.
+        most: cython.int = steps.MOST_STEPS - steps.MOST_STEPS // 4 * self.keeps_ranges
+        while self.pending_count and self.count < most:
             self.follow(program, self.take_pending())
         for index in range(self.count):
             step: cython.pointer[FlowStep] = self.steps + index
@@ -115,7 +118,12 @@ class FlowGraph:
             has_branched |= step[0].kind >= steps.JCC
             if step[0].kind >= steps.JCC and not self.leads_on(step, setter):
                 return
-            if (is_label or step[0].kind == steps.JCC) and self.is_translated(offset):
+            may_join: cython.bint = is_label or (
+                step[0].kind == steps.JCC and not self.keeps_ranges
+            )
+            if may_join and self.is_translated(offset):
+                return
+            if is_label and self.keeps_ranges and self.count >= steps.MOST_STEPS * 3 // 4:
                 return
         if self.step_at[offset]:
             self.steps[self.step_at[offset] - 1].is_label = True

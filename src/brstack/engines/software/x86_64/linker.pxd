@@ -3,8 +3,9 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from brstack.engines.software.x86_64.addresses cimport AddressWriter
 from brstack.engines.software.x86_64.blocks cimport TranslatedBlock, BlockTable
+from brstack.engines.software.x86_64.counters cimport Counters
 from brstack.engines.software.x86_64.flow cimport FlowGraph
-from brstack.engines.software.x86_64.writer cimport CodeWriter
+from brstack.engines.software.x86_64.writer cimport CodeWriter, Stamp
 
 # Beyond the ways into a block: a call that needs a trampoline, a pad, and a jump that the translator
 # aims at its own note. For that one, the address is the number of its step.
@@ -24,6 +25,8 @@ cdef class Linker:
     cdef CodeWriter writer
     cdef BlockTable blocks
     cdef AddressWriter addresses
+    cdef Counters counters
+    cdef Stamp lookup
     cdef bytearray storage
     cdef Link *links
     cdef int count
@@ -35,5 +38,6 @@ cdef class Linker:
     cdef void add(self, uint32_t end, uint64_t address, uint32_t way) noexcept
     cdef void jump(self, uint64_t target, uint32_t way)
     cdef void write_pad(self, TranslatedBlock *block)
+    cdef void arrive(self, uint64_t place, bint ignores_flags)
     cdef void link(self)
     cdef void publish(self, FlowGraph flow, int count)

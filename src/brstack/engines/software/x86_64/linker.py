@@ -16,6 +16,7 @@ from cython.cimports.brstack.engines.software.x86_64.blocks import (
     BlockTable,
     TranslatedBlock,
 )
+from cython.cimports.brstack.engines.software.x86_64.counters import Counters
 from cython.cimports.brstack.engines.software.x86_64.flow import FlowGraph
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
 from cython.cimports.brstack.util.bits import bytearray_start
@@ -39,7 +40,6 @@ _CALL_ENTRY = cython.declare(Stamp, standard_stamp("call_entry"))
 _TRAMPOLINE = cython.declare(Stamp, standard_stamp("trampoline"))
 _SPILL_AFTER_BRANCH = cython.declare(Stamp, standard_stamp("spill_after_branch"))
 _WITNESS = cython.declare(Stamp, standard_stamp("witness"))
-_CHECKING_LOOKUP = cython.declare(Stamp, standard_stamp("checking_lookup"))
 _ARRIVE = cython.declare(Stamp, standard_stamp("arrive"))
 
 _ROUTINES = templates.standard()["routines"]
@@ -52,8 +52,16 @@ _PAD_HEADER = cython.declare(uint32_t, routines.PAD_HEADER)
 
 
 class Linker:
-    def __init__(self, writer: CodeWriter, blocks: BlockTable, addresses: AddressWriter) -> None:
+    def __init__(
+        self,
+        writer: CodeWriter,
+        blocks: BlockTable,
+        addresses: AddressWriter,
+        counters: Counters | None,
+    ) -> None:
         self.writer, self.blocks, self.addresses = writer, blocks, addresses
+        self.counters = counters
+        self.lookup = standard_stamp("checking_lookup" if counters is None else "lookup")
         self.storage = bytearray(6 * steps.MOST_STEPS * cython.sizeof(Link))
         self.links = cython.cast(cython.pointer[Link], bytearray_start(self.storage))
         self.count = 0
@@ -83,7 +91,14 @@ class Linker:
         if witness := self.witness:
             self.addresses.load(RCX, witness.address)
             self.writer.emit(_WITNESS, place, _ROUTINES.labels["replaced"], -witness.value % 2**32)
-        self.writer.emit(_ARRIVE, place)
+        self.arrive(place, block[0].ignores_flags)
+
+    def arrive(self, place: uint64_t, ignores_flags: cython.bint) -> None:
+        """Ends an indirect branch, whose target has been found to be this one."""
+        if self.counters is None:
+            self.writer.emit(_ARRIVE, place)
+        else:
+            self.counters.write_arrival(place, ignores_flags)
 
     def link(self) -> None:
         """Aims the new branches, and writes what they need that is out of line."""
@@ -102,7 +117,7 @@ class Linker:
             elif link.way == INDIRECT_CALL:
                 self.writer.point(link.end, self.writer.top)
                 self.writer.emit(_TRAMPOLINE, place)
-                self.writer.emit(_CHECKING_LOOKUP, place, _FULL)
+                self.writer.emit(self.lookup, place, _FULL)
             elif is_inside:
                 self.blocks.link(link.end, self.blocks.get(place), link.way)
             else:
@@ -111,7 +126,7 @@ class Linker:
                     self.writer.emit(_CALL_ENTRY, place)
                 self.writer.emit(_SPILL_AFTER_BRANCH, place)
                 self.addresses.load(R10, link.address)
-                self.writer.emit(_CHECKING_LOOKUP, place, _FULL)
+                self.writer.emit(self.lookup, place, _FULL)
 
     def publish(self, flow: FlowGraph, count: cython.int) -> None:
         """Points old code at the first `count` steps' blocks, and lets searches find new pads."""

@@ -2,15 +2,21 @@
 
 import struct
 
+from iced_x86 import Decoder
+
 from brstack.arch.x86_64 import branch_type
+from brstack.engines.software.cache.source import BYTES_AFTER, BYTES_BEFORE
 from brstack.engines.software.x86_64 import operands, syscalls
 from brstack.engines.software.x86_64.registers import Registers
 from brstack.model.branch import BranchType
+from brstack.model.counts import BRANCHES
 
 STUB_SIZE = 80
 _CHECKED_CALL_SIZE, _RESUME_SIZE, _OWN_BASE_SIZE = 42, 74, 15
 LARGEST_STUB = 3 * _CHECKED_CALL_SIZE + 2 * _RESUME_SIZE + _OWN_BASE_SIZE
 LONGEST_INSTRUCTION = 15
+# Of those that one counter counts.
+LONGEST_RANGE = BYTES_BEFORE + BYTES_AFTER
 BREAKPOINT = b"\xcc"
 # A system call that does not return if it succeeds.
 FINAL_CALL = syscalls.INSTRUCTION + b"\x0f\x0b"
@@ -58,6 +64,15 @@ def _resume(registers: Registers) -> bytes:
 
 def has_shadow_stack(status: dict[str, str]) -> bool:
     return "shstk" in status.get(FEATURES_FIELD, "")
+
+
+def measure(code: bytes, size: int) -> tuple[int, int, int]:
+    """The bytes, instructions and branches of the instructions that start within `size` bytes."""
+    decoder, instructions, branches = Decoder(64, code), 0, 0
+    while decoder.position < size and decoder.can_decode:
+        instructions += 1
+        branches += branch_type(decoder.decode()) in BRANCHES
+    return decoder.position, instructions, branches
 
 
 def identify(code: bytes, address: int) -> tuple[BranchType | None, str]:

@@ -35,6 +35,8 @@ _READS = {OpAccess.READ, OpAccess.COND_READ}
 _information = InstructionInfoFactory()
 _HIGH_BYTES = {Register.AH, Register.BH, Register.CH, Register.DH}
 _GS_BASE_MOVES = {Code.RDGSBASE_R64, Code.WRGSBASE_R64}
+# These hand the flags to someone else, or undo what follows them.
+_SEEING_FLAGS = {Mnemonic.SYSCALL, Mnemonic.HLT, Mnemonic.XBEGIN, Mnemonic.PUSHFQ, Mnemonic.PUSHF}
 _encoder = Encoder(64)
 
 
@@ -92,6 +94,11 @@ def may_store(instruction: Instruction) -> bool:
         and instruction.op0_kind >= OpKind.MEMORY_SEG_SI
         and instruction.mnemonic not in (Mnemonic.CMP, Mnemonic.TEST, Mnemonic.NOP)
     )
+
+
+def may_show_flags(instruction: Instruction) -> bool:
+    """Whether the program could tell what the flags were before it."""
+    return bool(instruction.rflags_read) or instruction.mnemonic in _SEEING_FLAGS
 
 
 def emulating_gs(instruction: Instruction) -> Template:

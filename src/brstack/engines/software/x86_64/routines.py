@@ -11,7 +11,7 @@ from brstack.engines.software.cache.layout import Reason
 from brstack.engines.software.x86_64 import service
 from brstack.engines.software.x86_64.assembler import Assembler, Template
 from brstack.engines.software.x86_64.registers import ARGUMENTS
-from brstack.engines.software.x86_64.state import STOLEN, Fixup, Flags, Log, Pc, saved_slot
+from brstack.engines.software.x86_64.state import SPILLED, STOLEN, Fixup, Flags, Log, Pc, saved_slot
 
 COMPARING = STOLEN | {"rax", "rcx"}
 
@@ -25,7 +25,7 @@ HAS_ROOM = f"mov ecx, gs:[r11+{layout.ENTRY_HAS_ROOM}]"
 _HASH = "crc32 ecx, r10d; lea ecx, [rcx*8]; movzx ecx, cx"
 LOOKUP = f"{_HASH}; jmp gs:[rcx+{layout.RECENT_PADS}]"
 
-_IN_TRANSIT: dict[str, Any] = {"pc": Pc.R10, "spilled": True, "pending": 1}
+_IN_TRANSIT: dict[str, Any] = {"pc": Pc.R10, "saved": SPILLED, "pending": 1}
 
 
 def assemble() -> Template:
@@ -35,6 +35,7 @@ def assemble() -> Template:
     _returns(asm)
     _search(asm)
     _misses(asm)
+    _eviction(asm)
     _system_calls(asm)
     _transfer(asm)
     return asm.finish()
@@ -55,13 +56,17 @@ def plain_return(asm: Assembler) -> Assembler:
     return _return_to_landing(_take_return_address(asm))
 
 
+def counted_return(asm: Assembler) -> Assembler:
+    return _return_to_landing(asm.save("rcx").now(may_fault=True)("mov r10, [rsp]"))
+
+
 def system_call(asm: Assembler) -> Assembler:
     asm("mov gs:[LOG], r11").now(log=Log.SLOT).load_r10()("syscall")
     return asm.now(advance=2, saved=frozenset({"r10"}), fixup=Fixup.SYSCALL)
 
 
 def _take_return_address(asm: Assembler) -> Assembler:
-    return asm.spill().now(may_fault=True)("mov r10, [rsp]; mov gs:[r11+8], r10")
+    return asm.save("rcx").now(may_fault=True)("mov r10, [rsp]; mov gs:[r11+8], r10")
 
 
 def _return_to_landing(asm: Assembler) -> Assembler:
@@ -73,11 +78,11 @@ def _entrances(asm: Assembler) -> None:
     """Ways on to the address in the PC slot. A block's entry commits a branch, so step back."""
     asm.afresh(pc=Pc.SLOT)("enter:")
     _call_service(asm, "enter", "find", Reason.RETURNED)
-    asm("find:; lea r11, [r11-16]").now(pending=1).spill()
+    asm("find:; lea r11, [r11-16]").now(pending=1).save("rcx")
     asm("mov ecx, gs:[MISSED_SITE]; mov gs:[r11], ecx; mov r10, gs:[PC]")
     asm.now(pc=Pc.R10)(f"mov ecx, 1; {LOOKUP}")
     asm.afresh(pc=Pc.SLOT)("to_block:; lea r11, [r11-16]").now(pending=1)("jmp gs:[BLOCK]")
-    asm.afresh(pc=Pc.SLOT)("to_landing:; lea r11, [r11-16]").now(pending=1).spill()
+    asm.afresh(pc=Pc.SLOT)("to_landing:; lea r11, [r11-16]").now(pending=1).save("rcx")
     asm(f"mov r10, gs:[PC]; movzx ecx, r10l; jmp gs:[rcx*8+{layout.LANDINGS}]")
 
 
@@ -85,13 +90,14 @@ def _returns(asm: Assembler) -> None:
     """A return that must check jumps here, and the processor predicts its `ret` all the same."""
     _take_return_address(asm.align(64).afresh(pc=Pc.SITE)("checking_return:"))
     _return_to_landing(asm(f"{HAS_ROOM}; jrcxz no_room"))
-    asm.afresh(pc=Pc.SITE, spilled=True)("no_room:; lea rcx, [rip+full_return]; jmp swap")
+    asm.afresh(pc=Pc.SITE, saved=SPILLED)("no_room:; lea rcx, [rip+full_return]; jmp swap")
     asm.afresh(**_IN_TRANSIT, fixup=Fixup.RETURN_ADDRESS)
     asm("unexpected_return:; mov [rsp-8], r10").now(fixup=Fixup.NOTHING)
     asm(f"other_return:; {HAS_ROOM}; jrcxz other_full; {LOOKUP}; other_full:; jmp full")
     asm.now(fixup=Fixup.RETURN_ADDRESS)("full_return:; mov [rsp-8], r10")
     _commit(asm.now(fixup=Fixup.NOTHING))
     _call_service(asm, "full_return", "to_landing", Reason.CHECK)
+    asm.afresh(**_IN_TRANSIT)(f"other_counted_return:; mov ecx, 1; {LOOKUP}")
 
 
 def _search(asm: Assembler) -> None:
@@ -125,7 +131,7 @@ def _search(asm: Assembler) -> None:
 def _commit(asm: Assembler) -> None:
     """Finishes an indirect branch whose target is in r10, and puts that in the PC slot."""
     asm("mov gs:[PC], r10; mov ecx, gs:[r11]; mov gs:[MISSED_SITE], rcx")
-    asm.now(pc=Pc.SLOT).unspill()("lea r11, [r11+16]").now(pending=0)
+    asm.now(pc=Pc.SLOT).restore("rcx")("lea r11, [r11+16]").now(pending=0)
 
 
 def _misses(asm: Assembler) -> None:
@@ -140,6 +146,32 @@ def _misses(asm: Assembler) -> None:
     _call_service(asm, "rewritten", "find", Reason.STALE)
 
 
+def _eviction(asm: Assembler) -> None:
+    """Gives a pair's counter to the key in ecx, and sends what it held to the supervisor."""
+    scratch = "rax", "rdx", "rsi", "rdi"
+    asm.afresh(**_IN_TRANSIT)("evict:").save(*scratch)("lahf; seto al").now(flags=Flags.AX)
+    asm(f"""
+        mov rsi, gs:[HEAD]; mov rdx, rsi; sub rdx, gs:[TAIL]
+        cmp rdx, {layout.RING_SIZE - layout.LARGEST_CHUNK}; jbe can_evict
+        lea rcx, [rip+full]; jmp evicted
+    can_evict:
+        imul edx, ecx, {layout.PAIR_HASH}; shr edx, {32 - layout.PAIR_BITS}
+        lea edx, [r11+rdx*8]; add edx, gs:[TO_PAIRS]; mov rdi, gs:[rdx]
+        and esi, {layout.RING_SIZE - 1}; test rdi, rdi; je claim
+        mov gs:[rsi+{layout.RING}], rdx; mov gs:[rsi+{layout.RING + 8}], rdi
+        mov qword gs:[rdx], 0
+    """).now(fixup=Fixup.EVICTED)
+    asm(f"add qword gs:[HEAD], {layout.EVICTION_SIZE}").now(fixup=Fixup.NOTHING)
+    asm("""
+    claim:
+        mov gs:[rdx+4], ecx
+        shr ecx, 1; lea rdx, [rip+origin]; add rcx, rdx
+    evicted:
+        add al, 0x7f; sahf
+    """)
+    asm.now(flags=Flags.LIVE).restore(*scratch)("jmp rcx")
+
+
 def _system_calls(asm: Assembler) -> None:
     system_call(asm.afresh(pc=Pc.SLOT)("syscall:"))("returned:").save("r11")
     asm("mov rcx, gs:[PC]; lea rcx, [rcx+2]; mov gs:[PC], rcx").now(advance=0, fixup=Fixup.NOTHING)
@@ -149,7 +181,8 @@ def _system_calls(asm: Assembler) -> None:
     asm.now(fixup=Fixup.SIGNAL_FRAME)
     asm(f"lea rcx, [rip+resumed]; mov [rsp+{service.FRAME_RIP}], rcx; syscall; ud2")
     asm.afresh(pc=Pc.NEXT_SLOT, saved=frozenset(), log=Log.SLOT)("resumed:").save("r11", "r10")
-    asm("mov r11, gs:[NEXT_PC]; mov gs:[PC], r11; mov r11, gs:[LOG]; jmp enter")
+    asm("mov r11, gs:[NEXT_PC]; mov gs:[PC], r11").now(pc=Pc.SLOT)
+    asm("mov qword gs:[NEXT_PC], 0; mov r11, gs:[LOG]; jmp enter")
 
 
 def _transfer(asm: Assembler) -> None:

@@ -8,8 +8,8 @@ from brstack.engines.software.cache import layout
 _SAVABLE = ("rax", "rcx", "rdx", "rsi", "rdi", "rbp", "r8", "r9", "r10", "r11")
 # The cache has these for itself: r11 is the position in the log, and r10 is scratch.
 STOLEN = frozenset({"r10", "r11"})
-# Branches keep rcx just beyond the log's entry at r11, which takes a shorter instruction.
-SPILL = layout.ENTRY_SIZE + 8
+# An indirect branch needs rcx too.
+SPILLED = STOLEN | {"rcx"}
 
 
 def saved_slot(register: str) -> int:
@@ -30,7 +30,7 @@ class Pc(Enum):
 class Log(Enum):
     R11 = auto()
     SLOT = auto()
-    PUBLISHED = auto()
+    PUBLISHED = auto()  # or counted
 
 
 class Flags(Enum):
@@ -45,6 +45,7 @@ class Fixup(Enum):
     NOTHING = auto()
     RETURN_ADDRESS = auto()  # the word just below the stack holds a landing's address
     SIGNAL_FRAME = auto()  # the frame's rip may point at our routine
+    EVICTED = auto()  # the ring holds a pair's count, just beyond its head
     SYSCALL = auto()  # the program's system call has just returned, or awaits a restart
     TRANSFER_AHEAD = auto()
     TRANSFER_RETURNED = auto()
@@ -54,12 +55,13 @@ class Fixup(Enum):
 class State(NamedTuple):
     pc: Pc = Pc.PIECE
     advance: int = 0
-    # The registers whose values are in their slots, and whether rcx's is in the log.
+    # The registers whose values are in their slots.
     saved: frozenset[str] = STOLEN
-    spilled: bool = False
     log: Log = Log.R11
     # The entries that r11 has yet to move past: 1 once a branch has been taken and written.
     pending: int = 0
+    # The thread is on its way to or from a routine, and r11 has moved past its last branch.
+    has_left_block: bool = False
     stack: int = 0
     flags: Flags = Flags.LIVE
     # A fault here is one that the program would have had alone.

@@ -8,7 +8,7 @@ from brstack.engines.software.cache.area import ThreadArea, signed
 from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.x86_64 import service, syscalls, templates
 from brstack.engines.software.x86_64.registers import ARGUMENTS, Registers
-from brstack.engines.software.x86_64.state import SPILL, Fixup, Flags, Log, Pc, State, saved_slot
+from brstack.engines.software.x86_64.state import Fixup, Flags, Log, Pc, State, saved_slot
 from brstack.model.branch import BranchType
 
 if TYPE_CHECKING:
@@ -42,6 +42,9 @@ class Departure(NamedTuple):
     resuming: bool
     # Its next instruction will fault, and must do so natively.
     doomed: bool
+    # For `count`: the offset of the counter that it was at, and whether that was due to be raised.
+    counter: int
+    has_branched: bool
 
 
 def waiting_call(area: ThreadArea) -> tuple[int, tuple[int, ...]]:
@@ -112,7 +115,11 @@ def leave(view: "CacheView", area: ThreadArea, registers: Registers, memory: "Me
     state, place = _locate(view, offset)
     # Where r11 is in the log, if it is. A program can jump into the cache with any value.
     at = min(max(signed(registers.r11), -layout.THREAD_BASE), layout.LOG_SLACK * layout.ENTRY_SIZE)
-    pc = (_program_counter(view, state, place, area, registers, at) + state.advance) % 2**64
+    counter, has_branched = _counter(state, offset, area, registers)
+    site = missed_site = (counter - layout.COUNTERS) // 4
+    if not view.cache.is_counting:
+        site, missed_site = area.log_word(at), area[Slot.MISSED_SITE]
+    pc = (_program_counter(view, state, place, area, registers, site) + state.advance) % 2**64
     log_end = area.signed(Slot.START)
     if state.log is not Log.PUBLISHED:
         log_end = at if state.log is Log.R11 else area.signed(Slot.LOG)
@@ -126,20 +133,34 @@ def leave(view: "CacheView", area: ThreadArea, registers: Registers, memory: "Me
     result = registers.result
     for register in state.saved:
         setattr(registers, register, area[saved_slot(register)])
-    if state.spilled:
-        registers.rcx = area.log_word(at + SPILL)
     registers.pc = pc
     registers.sp += state.stack
     # ptrace refuses a base that is not a user's address.
     registers.gs_base = area[Slot.PROGRAM_BASE] * (area[Slot.PROGRAM_BASE] < _USER_END)
     _fix_up(state.fixup, area, registers, result, memory)
-    if pc in _NOT_ADDRESSES:
+    if is_doomed := pc in _NOT_ADDRESSES:
         # A branch to something that is no address faults at the branch, and not at its target.
-        site = area.log_word(at) if state.pc is Pc.R10 else area[Slot.MISSED_SITE]
-        registers.pc, flags = view.branch_at(site)
+        registers.pc, flags = view.branch_at(site if state.pc is Pc.R10 else missed_site)
         registers.sp += _STACK_USE.get(flags, 0)
     area[Slot.REQUEST] = area[Slot.ASLEEP] = 0
-    return Departure(log_end, state.may_fault, offset == ROUTINES["resumed"], pc in _NOT_ADDRESSES)
+    if state.pc is Pc.NEXT_SLOT:
+        area[Slot.NEXT_PC] = 0
+    is_resuming, has_branched = offset == ROUTINES["resumed"], has_branched and not is_doomed
+    return Departure(log_end, state.may_fault, is_resuming, is_doomed, counter, has_branched)
+
+
+def counter_at_rest(area: ThreadArea) -> int:
+    """The counter of the range that led a thread to a request, a system call or its exit."""
+    return area.signed(Slot.LOG) - layout.ENTRY_SIZE
+
+
+def _counter(state: State, offset: int, area: ThreadArea, now: Registers) -> tuple[int, bool]:
+    if state.log is Log.PUBLISHED:
+        return 0, False
+    counter = signed(now.r11) if state.log is Log.R11 else area.signed(Slot.LOG)
+    if not state.pending and (state.has_left_block or offset < layout.BLOCKS):
+        return counter - layout.ENTRY_SIZE, True
+    return counter, state.pending > 0
 
 
 def _locate(view: "CacheView", offset: int) -> tuple[State, int]:
@@ -151,7 +172,7 @@ def _locate(view: "CacheView", offset: int) -> tuple[State, int]:
 
 
 def _program_counter(
-    view: "CacheView", state: State, place: int, area: ThreadArea, now: Registers, at: int
+    view: "CacheView", state: State, place: int, area: ThreadArea, now: Registers, site: int
 ) -> int:
     match state.pc:
         case Pc.SLOT:
@@ -163,7 +184,7 @@ def _program_counter(
         case Pc.RCX:
             return int(now.rcx)
         case Pc.SITE:
-            return view.branch_at(area.log_word(at))[0]
+            return view.branch_at(site)[0]
         case Pc.STUB:
             place = int.from_bytes(view.cache.read(area[Slot.STUB] % 2**32, 8), "little")
             if place == service.PC_IN_SLOT:
@@ -192,5 +213,7 @@ def _fix_up(
         registers.call = -1
         if fixup is Fixup.RETURN_ADDRESS:
             memory.write_word(registers.sp - 8, registers.pc)
+        elif fixup is Fixup.EVICTED:
+            area[Slot.HEAD] += layout.EVICTION_SIZE
         elif fixup is Fixup.SIGNAL_FRAME:
             memory.write_word(registers.sp + service.FRAME_RIP, area[Slot.NEXT_PC])

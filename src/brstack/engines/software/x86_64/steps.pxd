@@ -44,6 +44,7 @@ cdef struct FlowStep:
     uint8_t reads_r10
     uint8_t writes_r10
     uint8_t sets_flags
+    uint8_t reads_flags
     uint8_t may_store
     # The rest is the flow graph's. A label starts a block, which branches can lead to.
     uint8_t is_label
@@ -57,3 +58,5 @@ cdef struct FlowStep:
     int16_t deferred
     # The step that follows it in the program.
     int16_t next
+    # For `count`: where the code of a label goes on after its counting.
+    uint32_t body

@@ -13,7 +13,7 @@ from functools import cache
 from brstack.engines.software.x86_64 import routines
 from brstack.engines.software.x86_64.assembler import Assembler, Template
 from brstack.engines.software.x86_64.routines import COMPARING, HAS_ROOM, LOOKUP, in_transit
-from brstack.engines.software.x86_64.state import STOLEN, Fixup, Flags, Log, Pc
+from brstack.engines.software.x86_64.state import SPILLED, STOLEN, Fixup, Flags, Log, Pc, saved_slot
 
 JUMP_SIZE = 5
 # For RIP-relative operands. No instruction with a memory operand uses one without naming it.
@@ -48,10 +48,10 @@ def _straight_code(suffix: str, saved: frozenset[str], log: Log) -> dict[str, As
 def _checking(for_calls: bool) -> Assembler:
     """Stands before an entry, for a block that sets no flags and so cannot test r11."""
     asm = Assembler()("lea r11, [r11-16]").now(pending=1)("short jmp entry")
-    asm.now(spilled=True)("full:").unspill()("jmp ?0; way_in:")
+    asm.now(saved=SPILLED)("full:").restore("rcx")("jmp ?0; way_in:")
     if for_calls:
         _call_entry(asm)
-    return asm.spill()(f"{HAS_ROOM}; jrcxz full").unspill()("entry:")
+    return asm.save("rcx")(f"{HAS_ROOM}; jrcxz full").restore("rcx")("entry:")
 
 
 def _call_entry(asm: Assembler) -> Assembler:
@@ -59,7 +59,7 @@ def _call_entry(asm: Assembler) -> Assembler:
 
 
 def _direct_branches() -> dict[str, Assembler]:
-    stub = Assembler(pending=1)("lea r11, [r11+16]").now(pending=0)
+    stub = Assembler(pending=1)("lea r11, [r11+16]").now(pending=0, has_left_block=True)
     stub("mov dword gs:[STUB], ?0; jmp ?1").raw(bytes(3))(".quad ?2; .quad ?3")
     return {
         "entry": Assembler(pending=1)("lea r11, [r11+16]"),
@@ -82,12 +82,12 @@ def _calls_and_returns() -> dict[str, Assembler]:
     """The translator adds to a call the loading of its return address, and the call itself."""
     return {
         "call": Assembler(may_fault=True)("lea r10, [rip+?0]; mov gs:[?1], r10"),
-        "indirect_call": Assembler(may_fault=True, spilled=True)(
+        "indirect_call": Assembler(may_fault=True, saved=SPILLED)(
             "lea rcx, [rip+?0]; mov gs:[?1], rcx"
         ),
         "call_entry": _call_entry(Assembler()),
         "checking_call_entry": _checking(for_calls=True),
-        "trampoline": Assembler(stack=8, spilled=True)("mov [rsp], rcx"),
+        "trampoline": Assembler(stack=8, saved=SPILLED)("mov [rsp], rcx"),
         "return": routines.plain_return(Assembler()),
         "landing": in_transit(fixup=Fixup.RETURN_ADDRESS)("mov [rsp-8], r10"),
     }
@@ -98,10 +98,10 @@ def _indirect_branches() -> dict[str, Assembler]:
     same = "jrcxz same; jmp ?0; same:"
     return {
         # What follows loads the target into r10.
-        "spill": Assembler().spill().now(may_fault=True),
-        "spill_after_branch": Assembler(pending=1).spill(),
-        "note_target": Assembler(spilled=True)("mov gs:[r11+8], r10"),
-        "pop": Assembler(spilled=True)("lea rsp, [rsp+?0]"),
+        "spill": Assembler().save("rcx").now(may_fault=True),
+        "spill_after_branch": Assembler(pending=1).save("rcx"),
+        "note_target": Assembler(saved=SPILLED)("mov gs:[r11+8], r10"),
+        "pop": Assembler(saved=SPILLED)("lea rsp, [rsp+?0]"),
         "lookup": in_transit()(f"mov ecx, 1; {LOOKUP}"),
         "checking_lookup": in_transit()(f"{HAS_ROOM}; jrcxz full; {LOOKUP}; full:; jmp ?0"),
         "verify": in_transit()(f"mov rcx, [rip+?1]; lea rcx, [rcx+r10+?2]; {same}"),
@@ -109,13 +109,36 @@ def _indirect_branches() -> dict[str, Assembler]:
         "verify_absolute": in_transit()(f"movabs rcx, ?1; lea rcx, [rcx+r10]; {same}"),
         # rcx has the witness's address.
         "witness": in_transit()(f"mov ecx, [rcx]; lea ecx, [rcx+?1]; {same}"),
-        "arrive": Assembler(spilled=True, pending=1).unspill(),
+        "arrive": Assembler(saved=SPILLED, pending=1).restore("rcx"),
+    }
+
+
+def _counters() -> dict[str, Assembler]:
+    """For `count`, in place of the entries, the notes and the checks: see counters.py."""
+    parts = {}
+    for suffix, add_one in (
+        ("", "inc qword gs:[r11]"),
+        ("_keeping_flags", "mov r10, gs:[r11]; lea r10, [r10+1]; mov gs:[r11], r10"),
+    ):
+        for name, asm in ("count", Assembler()), ("skipped_count", Assembler()("short jmp body")):
+            asm.now(pending=1)(add_one).now(pending=0, log=Log.PUBLISHED)("mov r11d, ?0; body:")
+            parts[name + suffix] = asm
+    return parts | {
+        "patchable_nop": Assembler(pending=1).raw(b"\x0f\x1f\x44\x00\x00"),
+        "open_row": Assembler(log=Log.PUBLISHED)("mov r11d, ?0"),
+        "next_counter": Assembler()("lea r11d, [r11+8]"),
+        "counted_return": routines.counted_return(Assembler()),
+        "check_key": in_transit()("mov ecx, ?1; cmp gs:[r11+?0], ecx; jne ?2"),
+        "check_key_keeping_flags": in_transit()(
+            "mov ecx, gs:[r11+?0]; lea ecx, [rcx+?3]; jrcxz same; mov ecx, ?1; jmp ?2; same:"
+        ),
+        "arrive_at_pair": in_transit().restore("rcx")("lea r11d, [r11+?0]"),
     }
 
 
 def _clone() -> dict[str, Assembler]:
     """Makes a call that starts a task. If no supervisor stops the child, it goes on natively."""
-    call = routines.system_call(Assembler())
+    call = routines.system_call(Assembler(has_left_block=True))
     call("mov rcx, rax; jrcxz child; jmp ?0; child:; wrgsbase rcx")
     return {"clone": call}
 
@@ -139,8 +162,11 @@ def _byte_checks() -> dict[str, Assembler]:
 
 
 def _thread_exit() -> Assembler:
-    leave = Assembler(pc=Pc.SLOT, log=Log.SLOT)
-    return leave("mov r11, gs:[PROGRAM_BASE]; wrgsbase r11; mov r11, [rip+?0]; jmp [rip+?1]")
+    """The slots are out of reach once the base is the program's, so it copies two of them."""
+    return Assembler(pc=Pc.SLOT, log=Log.SLOT)(f"""
+        mov r11, gs:[{saved_slot("r11")}]; mov [rip+?0], r11; mov r11, gs:[PC]; mov [rip+?1], r11
+        mov r11, gs:[PROGRAM_BASE]; wrgsbase r11; mov r11, [rip+?0]; jmp [rip+?1]
+    """)
 
 
 @cache
@@ -153,6 +179,7 @@ def standard() -> dict[str, Template]:
         | _direct_branches()
         | _calls_and_returns()
         | _indirect_branches()
+        | _counters()
         | _clone()
         | _byte_checks()
         | {"exit": _thread_exit()}

@@ -1,11 +1,12 @@
 # cython: boundscheck=False
-"""Copies a program's blocks into the cache, with code that logs their branches.
+"""Copies a program's blocks into the cache, with code that logs or counts their branches.
 
-No more than LOG_SLACK branches may be taken between two checks for a full log: each label knows how
-many can lead up to it, and any other way into a block has a check.
+With a log, no more than LOG_SLACK branches may be taken between two checks for a full one: each
+label knows how many can lead up to it, and any other way into a block has a check.
 """
 
 import cython
+from cython.cimports.brstack.engines.software.cache.counter_table import CounterTable
 from cython.cimports.brstack.engines.software.x86_64 import steps
 from cython.cimports.brstack.engines.software.x86_64.addresses import R10, RCX, AddressWriter
 from cython.cimports.brstack.engines.software.x86_64.blocks import (
@@ -15,6 +16,7 @@ from cython.cimports.brstack.engines.software.x86_64.blocks import (
     BlockTable,
     TranslatedBlock,
 )
+from cython.cimports.brstack.engines.software.x86_64.counters import Counters
 from cython.cimports.brstack.engines.software.x86_64.flow import FlowGraph
 from cython.cimports.brstack.engines.software.x86_64.linker import (
     DEFERRED,
@@ -35,7 +37,6 @@ from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Reason
 from brstack.engines.software.cache.source import ProgramCode, Source
 from brstack.engines.software.x86_64 import operands, service, templates
-from brstack.engines.software.x86_64.state import saved_slot
 from brstack.engines.software.x86_64.writer import standard_stamp
 
 _COPY = cython.declare(Stamp, standard_stamp("copy"))
@@ -54,7 +55,7 @@ _STEP_BACK = cython.declare(Stamp, standard_stamp("step_back"))
 _JUMP_COMMITTED = cython.declare(Stamp, standard_stamp("jump_committed"))
 _FAST_CHECK = cython.declare(Stamp, standard_stamp("fast_check"))
 _CALL = cython.declare(Stamp, standard_stamp("call"))
-_RETURN = cython.declare(Stamp, standard_stamp("return"))
+_JUMP = cython.declare(Stamp, standard_stamp("jump"))
 _SPILLED_CALL = cython.declare(Stamp, standard_stamp("indirect_call"))
 _LANDING = cython.declare(Stamp, standard_stamp("landing"))
 _SPILL = cython.declare(Stamp, standard_stamp("spill"))
@@ -62,7 +63,6 @@ _NOTE_TARGET = cython.declare(Stamp, standard_stamp("note_target"))
 _POP = cython.declare(Stamp, standard_stamp("pop"))
 _LOOKUP = cython.declare(Stamp, standard_stamp("lookup"))
 _CHECKING_LOOKUP = cython.declare(Stamp, standard_stamp("checking_lookup"))
-_ARRIVE = cython.declare(Stamp, standard_stamp("arrive"))
 _CLONE = cython.declare(Stamp, standard_stamp("clone"))
 _BEGIN_COMPARE = cython.declare(Stamp, standard_stamp("begin_compare"))
 _COMPARE = cython.declare(Stamp, standard_stamp("compare"))
@@ -70,7 +70,6 @@ _IF_REWRITTEN = cython.declare(Stamp, standard_stamp("if_rewritten"))
 _END_COMPARE = cython.declare(Stamp, standard_stamp("end_compare"))
 
 _ROUTINES = templates.standard()["routines"]
-_UNEXPECTED = cython.declare(uint32_t, _ROUTINES.labels["other_return"])
 _CHECKING_RETURN = cython.declare(uint32_t, _ROUTINES.labels["checking_return"])
 _FULL = cython.declare(uint32_t, _ROUTINES.labels["full"])
 _REWRITTEN = cython.declare(uint32_t, _ROUTINES.labels["rewritten"])
@@ -92,7 +91,7 @@ ROOM_NEEDED = 768 * steps.MOST_STEPS
 @cython.final
 @cython.cclass
 class Translator:
-    """Copies a program's code into the cache, with a log entry for each taken branch.
+    """Copies a program's code into the cache, with a log entry or a count for each taken branch.
 
     Give its writer a window with `use`, and then call `write_routines`.
     """
@@ -103,6 +102,11 @@ class Translator:
     sites = cython.declare(bytearray, visibility="readonly")
     block_count = cython.declare(uint64_t, visibility="readonly")
 
+    # None if the branches are logged.
+    counters = cython.declare(Counters, visibility="readonly")
+
+    plain_return: Stamp
+    other_return: uint32_t
     flow: FlowGraph
     addresses: AddressWriter
     linker: Linker
@@ -116,12 +120,22 @@ class Translator:
     has_r10: cython.bint
     unchecked: uint32_t
 
-    def __init__(self) -> None:
+    def __init__(self, table: CounterTable | None) -> None:
+        """With a table, it counts."""
+        is_counting = table is not None
         self.writer = CodeWriter()
         self.blocks = BlockTable(self.writer)
-        self.flow, self.addresses = FlowGraph(self.blocks), AddressWriter(self.writer)
+        self.flow, self.addresses = FlowGraph(self.blocks, is_counting), AddressWriter(self.writer)
         self.sites = bytearray(cython.sizeof(Site))
-        self.linker = Linker(self.writer, self.blocks, self.addresses)
+        if table is not None:
+            self.counters = Counters(table, self.writer, self.blocks, self.flow)
+            self.sites = table.sites
+        self.linker = Linker(self.writer, self.blocks, self.addresses, self.counters)
+        name = "counted_return" if is_counting else "return"
+        self.plain_return, self.other_return = (
+            standard_stamp(name),
+            _ROUTINES.labels[f"other_{name}"],
+        )
 
     @property
     def has_room(self) -> bool:
@@ -132,9 +146,9 @@ class Translator:
 
     def write_exit(self, number: int) -> None:
         """The way out of the cache for the thread in that area."""
-        slots = layout.thread_area(number) + layout.THREAD_BASE
+        words = layout.LEAVING + number * layout.LEAVING_SIZE
         offset, template = layout.EXITS + number * layout.EXIT_SIZE, templates.standard()["exit"]
-        self.writer.write_at(offset, template, slots + saved_slot("r11"), slots + layout.Slot.PC)
+        self.writer.write_at(offset, template, words, words + 8)
 
     def entry_of(self, place: uint64_t, indirect: cython.bint) -> int:
         """What `translate` would return if it has nothing to do, and otherwise 0."""
@@ -168,6 +182,8 @@ class Translator:
             if not count:
                 return 0
             block[0].checks_early = self.flow.checks_early
+            if self.counters is not None:
+                self.counters.describe(block, 0)
         if indirect and not block[0].has_pad:
             self.linker.write_pad(block)
             if not count:
@@ -241,9 +257,16 @@ class Translator:
         self.block = block = self.blocks.get(place)
         if self.is_private:
             self.blocks.forget_block(block)  # of two copies, only one could be found when stale
+        self.block_count += 1
+        if self.counters is not None:
+            self.unchecked = 0
+            self.counters.write_entry(block, index, falls_in)
+            if self.flow.volatile:
+                self._write_comparison(index, address)
+                self.counters.open_row(index)
+            return
         block[0].checks_early = False
         self.unchecked = max(self.unchecked, self.flow.steps[index].unchecked, 1)
-        self.block_count += 1
         if not self.is_private:
             stamp: Stamp = _SKIPPED_ENTRY if falls_in else _ENTRY
             block[0].ways_in[CHECKED] = self.writer.emit(stamp, place) - _ENTRY.size
@@ -347,6 +370,8 @@ class Translator:
         else:
             self.linker.add(self.writer.top, target, way)
         self.block = cython.NULL
+        if self.counters is not None:
+            self.counters.write_untaken(index)
 
     @cython.cfunc
     def _write_ending(self, index: cython.int, address: uint64_t) -> cython.void:
@@ -364,12 +389,14 @@ class Translator:
             self.writer.copy(_COPY, place, code, step[0].size)
             end: uint32_t = self.writer.top
             unchecked: uint32_t = self.unchecked
+            if self.counters is not None:
+                self.counters.write_untaken(index)
             self._fall_through(index, after)
             self.writer.window[end - 1], self.unchecked = self.writer.top - end, unchecked
         if kind in (steps.LOOP, steps.JUMP):
             self.linker.jump(target, self._way_from(index, target))
         elif kind == steps.RETURN and self.unchecked <= _BEFORE_RETURN:
-            self.writer.emit(_RETURN, place)
+            self.writer.emit(self.plain_return, place)
         elif kind == steps.RETURN:
             self.writer.emit(_JUMP_COMMITTED, place, _CHECKING_RETURN)
         elif kind == steps.CALL:
@@ -383,7 +410,8 @@ class Translator:
                 self.addresses.put(0x24148B4C, 4)  # mov r10, [rsp]
             else:
                 self.addresses.load_target(step, code, address)
-            self.writer.emit(_NOTE_TARGET, place)
+            if self.counters is None:
+                self.writer.emit(_NOTE_TARGET, place)
             if kind == steps.INDIRECT_CALL:
                 self._write_call(index, address, address, INDIRECT_CALL)
                 return
@@ -407,8 +435,11 @@ class Translator:
         # The lea that takes the landing's address comes before a store of nine bytes.
         self.writer.point(stored - 9, self.writer.top)
         self.writer.emit(_LANDING, after - self.origin)
-        self.addresses.verify(after, _UNEXPECTED)
-        self.writer.emit(_ARRIVE, after - self.origin)
+        self.addresses.verify(after, self.other_return)
+        ignores_flags: cython.bint = self.counters is not None and self.counters.ignores_flags_at(
+            after - self.flow.start
+        )
+        self.linker.arrive(after - self.origin, ignores_flags)
         self.unchecked = _BEFORE_RETURN + 1
         self._go_on(index, after)
         # A burst starts deep in calls that ran natively, and their returns go through lookups.
@@ -420,7 +451,11 @@ class Translator:
         place: uint64_t = address - self.origin
         self._swap(False, address)
         clone: uint32_t = self.writer.top + _JUMP_COMMITTED.size if self.is_watched else 0
-        self.writer.emit(_JUMP_COMMITTED, place, self._service_stub(place, clone, Reason.SYSCALL))
+        stub: uint32_t = self._service_stub(place, clone, Reason.SYSCALL)
+        if self.counters is None:
+            self.writer.emit(_JUMP_COMMITTED, place, stub)
+        else:  # it ends a range, as a branch does
+            self.writer.emit(_JUMP, place, stub - _STUB_COMMITTED)
         if clone:
             self.writer.emit(_CLONE, place, _ROUTINES.labels["returned"])
             self.addresses.load(RCX, address + 2)
@@ -438,7 +473,12 @@ class Translator:
     @cython.cfunc
     def _fall_through(self, index: cython.int, address: uint64_t) -> cython.void:
         self._swap(False, address)
-        self.writer.emit(_STEP_BACK, address - self.origin)
+        if self.counters is None:
+            self.writer.emit(_STEP_BACK, address - self.origin)
+        elif self.counters.range_goes_on(index):
+            body: uint32_t = self.flow.steps[self.flow.steps[index].next].body
+            self.writer.emit(_JUMP_COMMITTED, address - self.origin, body)
+            return
         self.linker.jump(address, self._way_from(index, address))
         self.unchecked = 0
 
@@ -446,6 +486,8 @@ class Translator:
     @cython.exceptval(check=False)
     def _way_from(self, index: cython.int, address: uint64_t) -> uint32_t:
         """A jump to a label that is yet to be written can pass on its count instead of a check."""
+        if self.counters is not None:
+            return CHECKED
         target: cython.int = self.flow.index_at(address - self.flow.start)
         if target > index and self.unchecked < _MOST_UNCHECKED:
             label: cython.pointer[FlowStep] = self.flow.steps + target
@@ -462,6 +504,8 @@ class Translator:
     @cython.cfunc
     def _note(self, branch: cython.pointer[FlowStep], address: uint64_t) -> cython.void:
         self._swap(False, address)
+        if self.counters is not None:
+            return
         place: uint64_t = self.flow.start + branch[0].offset - self.origin
         site: uint32_t = self._site(place, branch[0].size + branch[0].distance, branch[0].flags)
         self.writer.emit(_NOTE, address - self.origin, site | (branch[0].kind > steps.CALL))
@@ -469,7 +513,7 @@ class Translator:
     @cython.cfunc
     def _note_jcc(self, index: cython.int, address: uint64_t) -> cython.void:
         self._swap(False, address)
-        self.flow.steps[index].defers_note = self._can_defer_note(index)
+        self.flow.steps[index].defers_note = self.counters is None and self._can_defer_note(index)
         if not self.flow.steps[index].defers_note:
             self._note(self.flow.steps + index, address)
 

@@ -16,6 +16,7 @@ class TranslatedBlock:
     forwarder: int
     checks_early: bool
     has_pad: bool
+    ignores_flags: bool
 
 class Waiting:
     end: int

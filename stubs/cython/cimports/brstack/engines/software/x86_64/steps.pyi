@@ -31,6 +31,7 @@ class FlowStep:
     reads_r10: bool
     writes_r10: bool
     sets_flags: bool
+    reads_flags: bool
     may_store: bool
     is_label: bool
     wants_check: bool
@@ -39,3 +40,4 @@ class FlowStep:
     offset: int
     deferred: int
     next: int
+    body: int

@@ -1,0 +1,153 @@
+"""The counters of `count`, against single-stepping and traces."""
+
+import json
+from collections import Counter
+
+import pytest
+from support import random_x86
+from support.programs import build
+from support.random_x86 import LAYOUTS, assemble
+from support.stepping import same_addresses, single_step
+from support.tools import BRSTACK, hooked, run
+
+import brstack
+
+LOAD = 0x400000
+SMALL_CACHE = """
+from brstack.engines.software.cache import layout
+layout.FIRST_CODE, layout.MOST_CODE = 1 << 20, 1 << 20
+"""
+# Two counters for all of a range's pairs, so that most indirect branches evict another.
+FEW_PAIRS = "from brstack.engines.software.cache import layout; layout.PAIR_BITS = 1"
+
+# Returns 5,000 times, is stopped by a signal that it ignores, and returns 5,000 times more.
+TWO_HALVES = """
+    .intel_syntax noprefix
+    .globl _start
+leaf: ret
+half: mov ebx, 5000
+1:  call leaf; dec ebx; jnz 1b; ret
+_start:
+    call half
+    mov eax, 39; syscall; mov edi, eax; mov esi, 28; mov eax, 62; syscall
+    call half
+    mov eax, 60; xor edi, edi; syscall
+"""
+
+
+def count(*command, hook=""):
+    """The totals, and the program's output. The profile is in the file `count`."""
+    options = "count", "--engine=software", "--format=json", "--totals=totals", "-o", "count"
+    done = run(*same_addresses(), *(hooked(hook) if hook else [BRSTACK]), *options, "--", *command)
+    with open("totals") as file:
+        return json.load(file), done.stdout
+
+
+def trace(*command):
+    run(*same_addresses(), BRSTACK, "trace", "--engine=software", "-o", "trace", "--", *command)
+
+
+def tables(path):
+    """A profile's edges and ranges, by their binaries' paths. Generated code's holds a pid."""
+    profile = brstack.load_profile(path)
+    names = [each.path.partition("/tmp/perf-")[0] for each in profile.binaries]
+    edges, ranges = Counter(), Counter()
+    for one, source, other, target, number in profile.branch_counts():
+        edges[names[one], source, names[other], target] += number
+    for binary, start, end, number, _ in profile.ranges():
+        ranges[names[binary], start, end] += number
+    return edges, ranges
+
+
+def by_byte(ranges, names):
+    """How the count changes at each offset. That does not depend on how ranges were paired up."""
+    changes = Counter()
+    for (name, start, end), number in ranges.items():
+        changes[name, start] += number
+        changes[name, end + 1] -= number
+    return {place: change for place, change in changes.items() if change and place[0] in names}
+
+
+@pytest.mark.parametrize("seed", range(30, 36))
+def test_random_programs_count_what_stepping_finds(seed, tmp_path):
+    program = assemble(random_x86.program(seed, rounds=20, writable=seed % 2), *LAYOUTS[seed % 3])
+    truth = single_step(program, tmp_path)
+    totals, output = count(program)
+    assert (totals["instructions"], output) == (len(truth.addresses), truth.output)
+    load = truth.addresses[0] & -LOAD
+    edges = Counter((str(program), a - load, str(program), b - load) for a, b, _ in truth.branches)
+    assert tables("count")[0] == edges
+
+
+@pytest.mark.parametrize("hook", ["", SMALL_CACHE, FEW_PAIRS], ids=["plain", "full", "evicting"])
+def test_every_edge_and_range_of_a_program_and_its_libraries_is_a_trace_s(hook):
+    command = "/bin/sh", "-c", f"{build('library_calls.c', '-fPIE', '-pie', '-DDYNAMIC')}; exit 0"
+    trace(*command)
+    count(*command, hook=hook)
+    assert tables("count") == tables("trace")
+
+
+@pytest.mark.parametrize(("seed", "hook"), [(10, ""), (11, ""), (12, FEW_PAIRS), (13, FEW_PAIRS)])
+def test_signals_at_any_instruction_change_no_state_and_no_count(seed, hook):
+    def counted(rounds, interval):
+        text = random_x86.program(seed, rounds, interval, writable=seed % 2)
+        program = assemble(text, *LAYOUTS[seed % 3])
+        totals, output = count(program, hook=hook)
+        edges = tables("count")[0]
+        handler = min(source for _, source, _, _ in edges)
+        signals = sum(edges.pop(each) for each in list(edges) if each[1] == handler)
+        return totals, output, edges, signals
+
+    # A quicker machine needs more rounds to meet as many signals.
+    for rounds in (200_000 << doublings for doublings in range(8)):
+        stormy, stormy_output, stormy_edges, signals = counted(rounds, 1000)
+        if signals > 20:
+            break
+    text = random_x86.program(seed, rounds, writable=seed % 2)
+    program = assemble(text, *LAYOUTS[seed % 3])
+    calm, output = count(program)
+    assert stormy_output == output == run(program).stdout
+    assert signals > 20
+    # On a busy machine the signals can outrun the recorder. A handler runs three instructions.
+    if not stormy["is_short"]:
+        assert stormy_edges == tables("count")[0]
+        assert stormy["instructions"] == calm["instructions"] + 3 * signals
+
+
+@pytest.mark.parametrize("hook", ["", SMALL_CACHE], ids=["plain", "full"])
+def test_threads_forks_signals_and_generated_code_are_counted_as_a_trace_has_them(hook):
+    program = build("counted.c", "-pthread")
+    trace(program)
+    totals, _ = count(program, hook=hook)
+    ours, theirs = tables("count"), tables("trace")
+
+    def own(edges):
+        """The C library's code varies with how the threads meet."""
+        return {k: n for k, n in edges.items() if {k[0], k[2]} <= {str(program), ""}}
+
+    assert own(ours[0]) == own(theirs[0])
+    assert {name for name, *_ in own(ours[0])} == {str(program), ""}
+    assert by_byte(ours[1], {str(program), ""}) == by_byte(theirs[1], {str(program), ""})
+    assert not totals["is_short"]
+
+
+def test_a_pair_that_is_counted_beyond_32_bits_keeps_its_count():
+    nearly_full = """
+from brstack.engines.software.counting.thread_counts import ThreadCounts
+leave = ThreadCounts.take_out
+def take_out(self, *arguments):
+    for offset in self._totals.pairs[::8]:
+        if self._area[offset] % 2**32 == 5000:
+            self._area[offset] += 2**32 - 5001
+    leave(self, *arguments)
+ThreadCounts.take_out = take_out
+"""
+    program = assemble(TWO_HALVES, "-static")
+    count(program, hook=nearly_full)
+    assert max(tables("count")[0].values()) == 2**32 - 1 + 5000
+
+
+def test_a_process_with_little_address_space_gets_fewer_counters():
+    script = "ulimit -v 64000; exec dd if=/dev/zero of=/dev/null bs=40M count=1 status=none"
+    totals, _ = count("/bin/sh", "-c", script)
+    assert (totals["status"], totals["is_short"]) == (0, False)
