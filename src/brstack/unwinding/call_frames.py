@@ -1,12 +1,10 @@
 """One binary's call frame information: how to get from a frame to its caller's, by address."""
 
 import ctypes
-import struct
-from collections.abc import Callable
 from contextlib import suppress
-from ctypes import c_int, c_size_t, c_uint64, c_void_p
+from ctypes import c_int, c_size_t, c_void_p
 from enum import IntEnum
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from brstack.model.errors import FormatError
@@ -14,6 +12,7 @@ from brstack.symbols import libdw
 from brstack.symbols.dwarf import Dwarf
 from brstack.symbols.elf import Elf
 from brstack.unwinding.expressions import BREGX, CALL_FRAME_CFA, PLUS_UCONST, Expression, evaluate
+from brstack.unwinding.frame_reader import CFA, FrameReader
 
 # DWARF's numbers for the frame pointer, the stack pointer and the return address.
 FP, SP, PC = 6, 7, 16
@@ -43,9 +42,7 @@ class Rule(NamedTuple):
 
 UNKNOWN = Rule(Kind.UNKNOWN)
 _OUTERMOST = Rule(Kind.OUTERMOST)
-_CFA = -1
 _BELOW_CFA = (CALL_FRAME_CFA, 0, 0), (PLUS_UCONST, 2**64 - 8, 0)
-_OPERATION = struct.Struct("B7xQQ8x")
 _ELF_C_READ, _ELF_C_FDDONE = 1, 6
 _DEBUG_FRAME = frozenset({".debug_frame", ".zdebug_frame"})
 # glibc's loader starts with two calls that have no unwind information, within so many bytes.
@@ -58,10 +55,6 @@ _PROTOTYPES: dict[str, tuple[type | None, ...]] = {
     "dwarf_getcfi_elf": (_P, _P),
     "dwarf_getcfi": (_P, _P),
     "dwarf_cfi_end": (c_int, _P),
-    "dwarf_cfi_addrframe": (c_int, _P, c_uint64, _P),
-    "dwarf_frame_info": (c_int, _P, _P, _P, _P),
-    "dwarf_frame_cfa": (c_int, _P, _P, _P),
-    "dwarf_frame_register": (c_int, _P, c_int, _P, _P, _P),
 }
 
 
@@ -75,23 +68,18 @@ def library() -> ctypes.CDLL:
     return found
 
 
-_free: Callable[[c_void_p], object] = ctypes.CDLL(None).free
-
-
 class CallFrames:
     """Reads `.eh_frame` through libdw, or else `.debug_frame`. Addresses are the ELF ones."""
 
     def __init__(self, source: int | bytes) -> None:
         """Takes an image, or a descriptor that it does not keep. Any other file has no rules."""
-        self._libdw = dw = library()
         self._source, self._elf, self._own_table = source, None, None
+        self._libdw = dw = library()
         self._rules: dict[int, Rule] = {}
         self._expressions: dict[tuple[int, int], Expression] = {}
         self._tables: list[int] = []
         self._entry = self._plt = range(0)
-        self._frame, self._operations, self._count = c_void_p(), c_void_p(), c_size_t()
-        self._results = ctypes.addressof(self._operations), ctypes.addressof(self._count)
-        self._room, self._is_signal = ctypes.create_string_buffer(3 * _OPERATION.size), c_int()
+        self._reader = FrameReader()
         if isinstance(source, bytes):
             self._elf = dw.elf_memory(source, len(source))
         else:  # not mapped, since a file that shrank would then kill the recorder
@@ -105,7 +93,6 @@ class CallFrames:
 
     def __del__(self) -> None:
         if self._elf:
-            _free(self._frame)
             self._libdw.dwarf_cfi_end(self._own_table)
             self._libdw.elf_end(self._elf)
 
@@ -113,20 +100,22 @@ class CallFrames:
         rule = self._rules.get(address)
         if rule is None:
             try:
-                rule = self._read_rule(address) if self._select(address) else self._assumed(address)
+                is_listed = self._reader.select(self._tables, address)
+                rule = self._read_rule(address) if is_listed else self._assumed(address)
             except LookupError:
                 rule = UNKNOWN
             self._rules[address] = rule
         return rule
 
     def cfa_at(self, address: int) -> Expression:
-        return self.location_at(address, _CFA)
+        return self.location_at(address, CFA)
 
     def location_at(self, address: int, register: int) -> Expression:
         """Where the caller's value of a register is. Empty if this frame has not changed it."""
         found = self._expressions.get((address, register))
         if found is None:
-            found = self._expression(register) if self._select(address) else ()
+            is_listed = self._reader.select(self._tables, address)
+            found = (is_listed and self._reader.expression(register)) or ()
             self._expressions[address, register] = found
         return found
 
@@ -143,46 +132,15 @@ class CallFrames:
             self._dwarf = Dwarf(elf, _DEBUG_FRAME)
             self._tables += filter(None, [self._libdw.dwarf_getcfi(self._dwarf.handle)])
 
-    def _select(self, address: int) -> bool:
-        """Has libdw work out the frame at an address, for the calls that follow."""
-        _free(self._frame)
-        self._frame.value = None
-        frame = ctypes.addressof(self._frame)
-        return any(not self._libdw.dwarf_cfi_addrframe(t, address, frame) for t in self._tables)
-
-    def _expression(self, register: int) -> Expression:
-        if register == _CFA:
-            failed = self._libdw.dwarf_frame_cfa(self._frame, *self._results)
-        else:
-            arguments = self._frame, register, self._room, *self._results
-            failed = self._libdw.dwarf_frame_register(*arguments)
-        if failed:
-            raise LookupError
-        if not self._count.value:
-            return ()
-        size = self._count.value * _OPERATION.size
-        return tuple(_OPERATION.iter_unpack(ctypes.string_at(self._operations, size)))
-
     def _read_rule(self, address: int) -> Rule:
-        returns = self._expression(PC)
+        reader = self._reader
+        returns = reader.expression(PC)
         if not returns:
-            # libdw gives no operations for "the same" either, but then no pointer to them.
-            return _OUTERMOST if self._operations.value else UNKNOWN
+            return _OUTERMOST if returns is None else UNKNOWN
         if returns != _BELOW_CFA:
-            signal = ctypes.addressof(self._is_signal)
-            self._libdw.dwarf_frame_info(self._frame, None, None, signal)
-            return Rule(Kind.SIGNAL if self._is_signal.value else Kind.COMPUTED)
-        base, offset = _as_offset(self._expression(_CFA), address)
-        match self._expression(FP):
-            case ():
-                saved_fp = 0
-            case (first, (code, distance, _)) if (first, code) == (_BELOW_CFA[0], PLUS_UCONST):
-                saved_fp = 2**64 - 8 - distance
-            case _:
-                saved_fp = -1
-        if base not in (SP, FP) or saved_fp < 0:
-            return Rule(Kind.COMPUTED)
-        return Rule(Kind.FROM_SP if base == SP else Kind.FROM_FP, offset, saved_fp)
+            return Rule(Kind.SIGNAL if reader.is_signal else Kind.COMPUTED)
+        cfa = reader.expression(CFA) or ()
+        return _plain_rule(*_as_offset(cfa, address), reader.expression(FP))
 
     def _assumed(self, address: int) -> Rule:
         """For code with no unwind information whose shape the ABI fixes. lld gives its PLT none."""
@@ -192,6 +150,21 @@ class CallFrames:
             has_pushed = within % _PLT_ENTRY >= (_PLT_HEADER_PUSHED if is_header else _PLT_PUSHED)
             return Rule(Kind.FROM_SP, 8 * (1 + is_header + has_pushed))
         return _OUTERMOST if address in self._entry else UNKNOWN
+
+
+@lru_cache(1 << 12)
+def _plain_rule(base: int | None, offset: int, fp: Expression | None) -> Rule:
+    """For a frame whose return address is just below its CFA."""
+    match fp:
+        case None | ():
+            saved_fp = 0
+        case (first, (code, distance, _)) if (first, code) == (_BELOW_CFA[0], PLUS_UCONST):
+            saved_fp = 2**64 - 8 - distance
+        case _:
+            saved_fp = -1
+    if base not in (SP, FP) or saved_fp < 0:
+        return Rule(Kind.COMPUTED)
+    return Rule(Kind.FROM_SP if base == SP else Kind.FROM_FP, offset, saved_fp)
 
 
 def _as_offset(cfa: Expression, address: int) -> tuple[int | None, int]:

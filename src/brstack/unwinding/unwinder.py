@@ -1,8 +1,9 @@
 """Walks from a thread's innermost frame to its entry."""
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from brstack.unwinding.call_frames import FP, PC, SP, UNKNOWN, CallFrames, Kind, Rule
@@ -33,10 +34,14 @@ class Frame(NamedTuple):
 
 
 class Stack(NamedTuple):
-    """Frames, innermost first. `is_cut` says that the last is not the thread's entry."""
+    """Frames, innermost first."""
 
     frames: list[Frame]
-    is_cut: bool
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether it stops short of the thread's entry."""
+        return not self.frames or self.frames[-1].rule.kind is not Kind.OUTERMOST
 
     @property
     def return_addresses(self) -> list[int]:
@@ -44,68 +49,64 @@ class Stack(NamedTuple):
         return [frame.pc for frame in self.frames[1:]]
 
 
-def unwind(
-    registers: Sequence[int],
-    read: Callable[[int, int], bytes],
-    code_at: Callable[[int], Code | None],
-    most: int,
-) -> Stack:
-    """Finds up to `most` callers. The registers are in DWARF's order, and the last is the PC.
+class Unwinder:
+    """Unwinds one stack, once. It keeps three registers of each frame, since few rules need more.
 
-    `read` takes an address and a size, and gives as much as is mapped.
+    The registers are in DWARF's order, and the last is the PC. `read` takes an address and a size,
+    and gives as much as is mapped.
     """
-    walk = _Walk(registers, read)
-    try:
-        return Stack(walk.frames, not walk.run(code_at, most))
-    except (LookupError, RecursionError):
-        return Stack(walk.frames, True)
 
-
-class _Walk:
-    """Keeps only three registers for each frame, since few rules need any other."""
-
-    def __init__(self, registers: Sequence[int], read: Callable[[int, int], bytes]) -> None:
-        self._registers, self._read = registers, read
+    def __init__(
+        self,
+        registers: Sequence[int] | Mapping[int, int],
+        read: Callable[[int, int], bytes],
+        code_at: Callable[[int], Code | None],
+    ) -> None:
+        self._registers, self._read, self._code_at = registers, read, code_at
         self._start, self._bytes = 0, b""
-        self.frames: list[Frame] = []
+        self._frames: list[Frame] = []
 
-    def run(self, code_at: Callable[[int], Code | None], most: int) -> bool:
-        """Returns whether it reached the thread's entry."""
-        frames, word_at = self.frames, self._word_at
+    def stack(self, most_callers: int) -> Stack:
+        return Stack(list(islice(self, most_callers + 1)))
+
+    def __iter__(self) -> Iterator[Frame]:
+        frames, word_at = self._frames, self._word_at
         address = pc = self._registers[PC]
         sp, fp = self._registers[SP], self._registers[FP]
-        code: Code | None = None
-        while True:
-            if not (code and code.start <= address < code.end):
-                code = code_at(address)
-            if code is None:
-                return False
+        code = self._code_at(address)
+        while code:
             rule = code.frames.rule_at(address - code.bias) if code.frames else UNKNOWN
             frames.append(Frame(pc, sp, fp, address, code, rule))
+            yield frames[-1]
             kind, offset, saved_fp = rule
-            if kind in (Kind.OUTERMOST, Kind.UNKNOWN) or len(frames) > most:
-                return kind is Kind.OUTERMOST
-            if kind <= Kind.FROM_FP:
-                sp = (fp if kind else sp) + offset
-                fp = word_at(sp - 8 - saved_fp) if saved_fp else fp
-                pc = word_at(sp - 8)
-            else:
-                pc, sp, fp = (self._callers(len(frames) - 1, each) for each in (PC, SP, FP))
+            try:
+                if kind <= Kind.FROM_FP:
+                    sp = (fp if kind else sp) + offset
+                    fp = word_at(sp - 8 - saved_fp) if saved_fp else fp
+                    pc = word_at(sp - 8)
+                elif kind >= Kind.COMPUTED:
+                    pc, sp, fp = (self._callers(len(frames) - 1, each) for each in (PC, SP, FP))
+                else:
+                    return
+            except (LookupError, RecursionError):
+                return
             address = pc - (kind is not Kind.SIGNAL)
+            if not code.start <= address < code.end:
+                code = self._code_at(address)
 
     def _value(self, level: int, register: int) -> int:
         if register in (PC, SP, FP):
-            frame = self.frames[level]
+            frame = self._frames[level]
             return frame.pc if register == PC else frame.sp if register == SP else frame.fp
         for callee in reversed(range(level)):
-            _, _, _, address, code, _ = self.frames[callee]
+            _, _, _, address, code, _ = self._frames[callee]
             if code.frames and code.frames.location_at(address - code.bias, register):
                 return self._callers(callee, register)
         return self._registers[register]
 
     def _callers(self, level: int, register: int) -> int:
         """The value that a register had in a frame's caller."""
-        _, _, _, address, (_, _, table, bias), _ = self.frames[level]
+        _, _, _, address, (_, _, table, bias), _ = self._frames[level]
         assert table
         value = partial(self._value, level)
         cfa = evaluate(table.cfa_at(address - bias), value, self._word_at)

@@ -172,7 +172,8 @@ class Slot(IntEnum):
     STACK_HIGH = 0x510
     STACK_POSITION = 0x518  # how many branches came before the stack being unwound
     SET_ASIDE = 0x520  # one more than its reason for the service, while it asks for UNWIND
-    KEPT_REGISTERS = 0x528  # six more registers, for the supervisor to unwind with
+    RETRIES_STACK = 0x528  # that answer was the rules that it lacked, and not the stack itself
+    KEPT_REGISTERS = 0x530  # nine words, for the supervisor to unwind with
 
 
 class Reason(IntEnum):

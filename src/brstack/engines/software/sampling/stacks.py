@@ -2,6 +2,7 @@
 
 import struct
 from contextlib import suppress
+from itertools import islice, takewhile
 from weakref import WeakKeyDictionary
 
 from brstack.engines.software.backend import Registers, RuleTable, machine_code, stack_walk
@@ -16,8 +17,8 @@ from brstack.engines.software.tracing.images import CodeFile, MappedFile, file_o
 from brstack.engines.software.tracing.trust import bias_of
 from brstack.model.runs import CUT, MOST_CALLERS
 from brstack.stream.call_chains import WHOLE, CallChains
-from brstack.unwinding.call_frames import CallFrames, Kind
-from brstack.unwinding.unwinder import Code, Stack, unwind
+from brstack.unwinding.call_frames import FP, PC, SP, CallFrames, Kind
+from brstack.unwinding.unwinder import Code, Frame, Stack, Unwinder
 
 _MOST_FILES = 256
 _call_frames: dict[tuple[tuple[int, int], int], CallFrames] = {}
@@ -30,18 +31,24 @@ class ThreadStacks:
     def __init__(self, tid: int, code: CodeMap) -> None:
         self._tid, self._code = tid, code
         self._known: dict[int, tuple[CodeRegion, Code]] = {}
+        self._cache: CodeCache | None = None
 
     def of_stopped(self, registers: Registers, most: int = MOST_CALLERS) -> Stack:
         """Takes the program's own registers. The stack is cut at code that is not known yet."""
         values = stack_walk.stopped_registers(registers)
-        return unwind(values, self._code.memory.read, self._code_at, most)
+        return Unwinder(values, self._code.memory.read, self._code_at).stack(most)
+
+    def teach(self, area: ThreadArea) -> bool:
+        """Gives the cache the rules that a waiting thread lacked, if it can. That must have room."""
+        stuck = dict(zip((PC, SP, FP), stack_walk.stuck_frame(area), strict=True))
+        frames = islice(Unwinder(stuck, self._code.memory.read, self._learn), MOST_CALLERS)
+        return bool(list(takewhile(self._teach, frames)))
 
     def of_waiting(self, area: ThreadArea) -> Stack:
-        """For a thread that has asked, and whose cache has room. Next time it may not have to."""
+        """Also lets the thread read the part of its stack that it was found in."""
         values = stack_walk.waiting_registers(area)
-        stack = unwind(values, self._code.memory.read, self._learn, MOST_CALLERS)
+        stack = Unwinder(values, self._code.memory.read, self._learn).stack(MOST_CALLERS)
         if stack.frames:
-            self._teach(stack)
             _allow_reading(area, stack)
         return stack
 
@@ -77,16 +84,17 @@ class ThreadStacks:
             known = self._known[area.start] = region, code
         return known[1]
 
-    def _teach(self, stack: Stack) -> None:
-        """What else a private module's addresses may come to hold, only a cut is safe for."""
+    def _teach(self, frame: Frame) -> bool:
+        """Returns whether threads have a new rule."""
+        module, rule = self._known[frame.code.start][0].module, frame.rule
+        # A private module's addresses may come to hold other code, for which only a cut is safe.
+        if rule.kind > Kind.UNKNOWN or (module.is_private and frame.code.frames):
+            return False
         cache = self._code.view.cache
-        if cache not in _rule_tables:
-            _rule_tables[cache] = RuleTable(cache.translator.writer)
-        table = _rule_tables[cache]
-        for _, _, _, address, code, rule in stack.frames:
-            module = self._known[code.start][0].module
-            if rule.kind <= Kind.UNKNOWN and not (module.is_private and code.frames):
-                table.add(module.place_of(address), *rule)
+        if cache is not self._cache:
+            self._cache = cache
+            self._table = _rule_tables.setdefault(cache, RuleTable(cache.translator.writer))
+        return self._table.add(module.place_of(frame.address), *rule)
 
 
 class SampledStacks:
@@ -105,6 +113,11 @@ class SampledStacks:
         area[Slot.STACKS_FROM] = self._from
         if not area[Slot.STACK_LOW] <= source.stack_pointer < area[Slot.STACK_HIGH]:
             area[Slot.STACK_LOW] = area[Slot.STACK_HIGH] = 0  # they were another thread's
+
+    def let_retry(self) -> bool:
+        """Returns whether the waiting thread has been given what it lacked, and will try again."""
+        self._area[Slot.RETRIES_STACK] = has_learned = self._stacks.teach(self._area)
+        return has_learned
 
     def add_waiting(self) -> None:
         self._add(self._area[Slot.STACK_POSITION], self._stacks.of_waiting(self._area))

@@ -157,7 +157,7 @@ class SampledLog(ThreadLog):
         super().take_out(departure, registers)
 
     def unwind(self) -> None:
-        if self._stacks:
+        if self._stacks and not self._stacks.let_retry():
             self.drain()
             self._stacks.add_waiting()
 

@@ -27,10 +27,10 @@ class RuleTable:
     def __init__(self, writer: CodeWriter) -> None:
         self._writer = writer
 
-    def add(self, place: uint64_t, kind: uint32_t, offset: int, saved_fp: int) -> None:
-        """Takes a Rule of a kind up to UNKNOWN, if it fits. The cache must have room."""
+    def add(self, place: uint64_t, kind: uint32_t, offset: int, saved_fp: int) -> bool:
+        """Takes a Rule of a kind up to UNKNOWN. Returns False if it is there, or does not fit."""
         if (offset | saved_fp) % 8 or offset >> 24 or saved_fp >> 11:
-            return
+            return False
         window: cython.p_uchar = self._writer.window
         key: uint64_t = ~place
         bucket = cython.cast(cython.p_uint, window + _BUCKETS)
@@ -38,7 +38,7 @@ class RuleTable:
         at: uint32_t = bucket[0]
         while at:
             if cython.cast(cython.p_ulong, window + at)[0] == key:
-                return
+                return False
             at = cython.cast(cython.p_uint, window + at)[2]
         if not self._next % _PAGE:
             self._next = self._writer.top + -self._writer.top % _PAGE
@@ -49,3 +49,4 @@ class RuleTable:
         kernel.synchronize()  # threads are searching
         bucket[0] = self._next
         self._next += _RULE_SIZE
+        return True

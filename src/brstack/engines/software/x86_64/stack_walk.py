@@ -22,6 +22,7 @@ _DWARF_ORDER = ["rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "sp"]
 _DWARF_ORDER += [f"r{number}" for number in range(8, 16)]
 _KEPT = ("rbx", "rsp", "r12", "r13", "r14", "r15")
 _SLOTS = {name: Slot.KEPT_REGISTERS + 8 * index for index, name in enumerate(_KEPT)}
+_STUCK = Slot.KEPT_REGISTERS + 8 * len(_KEPT)
 _WAITING = [_SLOTS.get(name.replace("sp", "rsp")) or saved_slot(name) for name in _DWARF_ORDER]
 
 
@@ -33,6 +34,11 @@ def stopped_registers(registers: Registers) -> list[int]:
 def waiting_registers(area: ThreadArea) -> list[int]:
     """The same, of a thread that has asked for UNWIND."""
     return [area[slot] for slot in (*_WAITING, Slot.PC)]
+
+
+def stuck_frame(area: ThreadArea) -> tuple[int, int, int]:
+    """The address, stack pointer and frame pointer from which that thread could not go on."""
+    return area[_STUCK], area[_STUCK + 8], area[_STUCK + 16]
 
 
 def instruction_size(code: bytes) -> int:
@@ -48,6 +54,7 @@ def assemble(asm: Assembler, restamp: str) -> None:
     asm("""
         cmp qword gs:[STACKS_FROM], 0; je no_stack
         mov qword gs:[SET_ASIDE], 0
+    walk:
         mov rax, gs:[BUDGET]; cmp rax, gs:[LATE_BUDGET]; jg no_stack
         mov rcx, r11; sub rcx, gs:[START]; sar rcx, 4; test rcx, rcx; jle no_stack
         mov rax, gs:[FIRST]; xor edx, edx; div qword gs:[PERIOD]; add rdx, rcx
@@ -61,7 +68,7 @@ def assemble(asm: Assembler, restamp: str) -> None:
         movnti [rdi-32], rcx; mov eax, -1; movnti [rdi-16], rax
     """)
     _follow_rules(asm)
-    asm("no_rule:")
+    asm(f"no_rule:; mov gs:[{_STUCK + 8}], r8; mov gs:[{_STUCK + 16}], r9")
     for name, slot in _SLOTS.items():
         asm(f"mov gs:[{slot}], {name}")
     asm(f"lea eax, [r10+1]; mov gs:[SET_ASIDE], rax; mov r10d, {Reason.UNWIND}")
@@ -79,14 +86,16 @@ def assemble(asm: Assembler, restamp: str) -> None:
         {restamp}; add gs:[SPUN], rcx
     walked:
     """)
-    asm.restore("r8", "r9", "rbp")("has_stack:; mov r11, gs:[LOG]; mov rdi, gs:[STAMP]; no_stack:")
+    asm.restore("r8", "r9", "rbp")("mov r11, gs:[LOG]; mov rdi, gs:[STAMP]; no_stack:")
 
 
 def resume(asm: Assembler) -> None:
     """For after any answer. Goes back to the service's own business, if that was set aside."""
     asm("""
         mov r10, gs:[SET_ASIDE]; test r10, r10; je none_set_aside
-        mov qword gs:[SET_ASIDE], 0; dec r10; jmp has_stack
+        mov qword gs:[SET_ASIDE], 0; dec r10; mov r11, gs:[LOG]; mov rdi, gs:[STAMP]
+        cmp qword gs:[RETRIES_STACK], 0; jne walk
+        jmp no_stack
     none_set_aside:
     """)
 
@@ -96,12 +105,13 @@ def _follow_rules(asm: Assembler) -> None:
     asm(f"""
         mov rax, gs:[PC]; mov r8, rsp; mov r9, rbp; lea rsi, [rip+origin]
     other_module:
+        mov gs:[{_STUCK}], rax
         lea rcx, [rsi+{layout.RANGES}]; mov r11d, [rcx]; add r11, rcx
     next_module:
         sub r11, {layout.RANGE_SIZE}; cmp r11, rcx; jbe no_rule
         cmp rax, [r11]; jb next_module; cmp rax, [r11+8]; jae next_module
     in_module:
-        add rax, [r11+16]; not rax
+        mov gs:[{_STUCK}], rax; add rax, [r11+16]; not rax
         imul ecx, eax, {RULE_HASH}; shr ecx, {32 - layout.PAD_BUCKET_BITS}
         mov ecx, [rsi+rcx*4+{layout.PAD_BUCKETS}]
     next_rule:
