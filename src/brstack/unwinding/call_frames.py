@@ -107,6 +107,12 @@ class CallFrames:
             self._rules[address] = rule
         return rule
 
+    def reach_of(self, address: int) -> range:
+        """The address, and some around it that have the same rule."""
+        row = self._reader.row(self._tables, address)
+        is_fixed = address in row and len(self._reader.expression(CFA) or ()) == 1
+        return row if is_fixed else range(address, address + 1)
+
     def cfa_at(self, address: int) -> Expression:
         return self.location_at(address, CFA)
 

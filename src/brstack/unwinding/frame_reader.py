@@ -64,6 +64,21 @@ class FrameReader:
                 return True
         return False
 
+    def row(self, tables: list[int], address: uint64_t) -> range:
+        """Selects an address, and gives those around it that have the same frame, if it has one."""
+        start: uint64_t = 0
+        end: uint64_t = 0
+        if not self.select(tables, address):
+            return range(0)
+        self._describe(self._frame, cython.address(start), cython.NULL, cython.NULL)
+        # After DW_CFA_restore_state, libdw gives an earlier row's start. Its ends can be trusted.
+        while start <= address and self.select(tables, start):
+            self._describe(self._frame, cython.NULL, cython.address(end), cython.NULL)
+            if not start < end <= address:
+                return range(start, end)
+            start = end
+        return range(0)
+
     @property
     def is_signal(self) -> bool:
         flag: uint8_t = 0
@@ -88,5 +103,5 @@ class FrameReader:
         operations = []
         at: cython.size_t
         for at in range(count):
-            operations.append((found[at].code, found[at].first, found[at].second))  # noqa: PERF401
+            operations.append((found[at].code, found[at].first, found[at].second))
         return tuple(operations)

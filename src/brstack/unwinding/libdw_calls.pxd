@@ -10,7 +10,9 @@ cdef struct Operation:
     uint64_t offset
 
 ctypedef int (*FindFrame)(size_t table, uint64_t address, void **frame) noexcept
-ctypedef int (*DescribeFrame)(void *frame, void *start, void *end, uint8_t *is_signal) noexcept
+ctypedef int (*DescribeFrame)(
+    void *frame, uint64_t *start, uint64_t *end, uint8_t *is_signal
+) noexcept
 ctypedef int (*FindCfa)(void *frame, Operation **operations, size_t *count) noexcept
 ctypedef int (*FindRegister)(
     void *frame, int number, Operation *room, Operation **operations, size_t *count

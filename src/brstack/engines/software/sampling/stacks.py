@@ -21,6 +21,8 @@ from brstack.unwinding.call_frames import FP, PC, SP, CallFrames, Kind
 from brstack.unwinding.unwinder import Code, Frame, Stack, Unwinder
 
 _MOST_FILES = 256
+# A rule is taught for up to so many bytes on each side of the address that needed it.
+_REACH = 2048
 _call_frames: dict[tuple[tuple[int, int], int], CallFrames] = {}
 _rule_tables: WeakKeyDictionary[CodeCache, RuleTable] = WeakKeyDictionary()
 
@@ -39,7 +41,7 @@ class ThreadStacks:
         return Unwinder(values, self._code.memory.read, self._code_at).stack(most)
 
     def teach(self, area: ThreadArea) -> bool:
-        """Gives the cache the rules that a waiting thread lacked, if it can. That must have room."""
+        """Gives the cache the rules that a waiting thread lacked, if it can."""
         stuck = dict(zip((PC, SP, FP), stack_walk.stuck_frame(area), strict=True))
         frames = islice(Unwinder(stuck, self._code.memory.read, self._learn), MOST_CALLERS)
         return bool(list(takewhile(self._teach, frames)))
@@ -86,15 +88,22 @@ class ThreadStacks:
 
     def _teach(self, frame: Frame) -> bool:
         """Returns whether threads have a new rule."""
-        module, rule = self._known[frame.code.start][0].module, frame.rule
+        _, _, _, address, code, rule = frame
+        module = self._known[code.start][0].module
         # A private module's addresses may come to hold other code, for which only a cut is safe.
-        if rule.kind > Kind.UNKNOWN or (module.is_private and frame.code.frames):
+        if rule.kind > Kind.UNKNOWN or (module.is_private and code.frames):
             return False
         cache = self._code.view.cache
         if cache is not self._cache:
             self._cache = cache
             self._table = _rule_tables.setdefault(cache, RuleTable(cache.translator.writer))
-        return self._table.add(module.place_of(frame.address), *rule)
+        if not cache.has_room or self._table.has(module.place_of(address)):
+            return False
+        start, end = max(code.start, address - _REACH), min(code.end, address + _REACH)
+        if code.frames:
+            row = code.frames.reach_of(address - code.bias)
+            start, end = max(start, row.start + code.bias), min(end, row.stop + code.bias)
+        return self._table.add(module.place_of(start), module.place_of(end), rule)
 
 
 class SampledStacks:

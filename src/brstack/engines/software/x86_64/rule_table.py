@@ -1,6 +1,8 @@
 # cython: boundscheck=False
 """Puts unwind rules in a code cache, where the threads of every process that shares it look."""
 
+from collections.abc import Sequence
+
 import cython
 from cython.cimports.brstack.engines.software.tracing import kernel
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter
@@ -13,6 +15,7 @@ _BUCKETS = cython.declare(uint32_t, layout.PAD_BUCKETS)
 _SHIFT = cython.declare(uint32_t, 32 - layout.PAD_BUCKET_BITS)
 _HASH = cython.declare(uint32_t, stack_walk.RULE_HASH)
 _RULE_SIZE = cython.declare(uint32_t, stack_walk.RULE_SIZE)
+_LAST_BYTE = cython.declare(uint64_t, stack_walk.RULE_GRANULE - 1)
 _PAGE = cython.declare(uint32_t, layout.PAGE)
 
 
@@ -27,26 +30,41 @@ class RuleTable:
     def __init__(self, writer: CodeWriter) -> None:
         self._writer = writer
 
-    def add(self, place: uint64_t, kind: uint32_t, offset: int, saved_fp: int) -> bool:
-        """Takes a Rule of a kind up to UNKNOWN. Returns False if it is there, or does not fit."""
+    def has(self, place: uint64_t) -> bool:
+        key: uint64_t = ~(place | _LAST_BYTE)
+        at: uint32_t = self._bucket(key)[0]
+        while at:
+            node = cython.cast(cython.p_uint, self._writer.window + at)
+            is_same: cython.bint = cython.cast(cython.p_ulong, node)[0] == key
+            if is_same and node[4] <= place & _LAST_BYTE <= node[5]:
+                return True
+            at = node[2]
+        return False
+
+    def add(self, start: uint64_t, end: uint64_t, rule: Sequence[int]) -> bool:
+        """Takes places and their Rule, of a kind up to UNKNOWN. Returns False if it doesn't fit."""
+        kind, offset, saved_fp = rule
         if (offset | saved_fp) % 8 or offset >> 24 or saved_fp >> 11:
             return False
-        window: cython.p_uchar = self._writer.window
-        key: uint64_t = ~place
-        bucket = cython.cast(cython.p_uint, window + _BUCKETS)
-        bucket += cython.cast(uint32_t, key * _HASH) >> _SHIFT
-        at: uint32_t = bucket[0]
-        while at:
-            if cython.cast(cython.p_ulong, window + at)[0] == key:
-                return False
-            at = cython.cast(cython.p_uint, window + at)[2]
-        if not self._next % _PAGE:
-            self._next = self._writer.top + -self._writer.top % _PAGE
-            self._writer.top = self._next + _PAGE
-        rule: uint64_t = (offset | kind) << 8 | saved_fp >> 3
-        node = cython.cast(cython.p_ulong, window + self._next)
-        node[0], node[1] = key, rule << 32 | bucket[0]
-        kernel.synchronize()  # threads are searching
-        bucket[0] = self._next
-        self._next += _RULE_SIZE
+        packed: uint32_t = (offset | kind) << 8 | saved_fp >> 3
+        while start < end:
+            if not self._next % _PAGE:
+                self._next = self._writer.top + -self._writer.top % _PAGE
+                self._writer.top = self._next + _PAGE
+            last: uint64_t = start | _LAST_BYTE
+            bucket: cython.p_uint = self._bucket(~last)
+            node = cython.cast(cython.p_uint, self._writer.window + self._next)
+            cython.cast(cython.p_ulong, node)[0] = ~last
+            node[2], node[3] = bucket[0], packed
+            node[4], node[5] = start & _LAST_BYTE, min(last, end - 1) & _LAST_BYTE
+            kernel.synchronize()  # threads are searching
+            bucket[0] = self._next
+            self._next += _RULE_SIZE
+            start = last + 1
         return True
+
+    @cython.cfunc
+    @cython.exceptval(check=False)
+    def _bucket(self, key: uint64_t) -> cython.p_uint:
+        buckets = cython.cast(cython.p_uint, self._writer.window + _BUCKETS)
+        return buckets + (cython.cast(uint32_t, key * _HASH) >> _SHIFT)

@@ -13,13 +13,15 @@ from brstack.engines.software.x86_64.registers import Registers
 from brstack.engines.software.x86_64.state import saved_slot
 from brstack.model.runs import CUT, MOST_CALLERS
 
-# Rules share the pads' hash table. A node has the complement of a place, the offset of the next
-# node, and 32 bits: the frame's size plus its kind, and then a byte for the saved frame pointer.
-RULE_SIZE = 16
+# Rules share the pads' hash table, by the complement of a granule's last place. A node has that,
+# the offset of the next node, and the rule: a byte for the saved frame pointer, below the frame's
+# size plus its kind. Then come the first and the last byte of the granule that the rule holds for.
+RULE_SIZE, RULE_GRANULE = 32, 256
 RULE_HASH = 0x2545F491
 
 _DWARF_ORDER = ["rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "sp"]
 _DWARF_ORDER += [f"r{number}" for number in range(8, 16)]
+_BORROWED = ("r8", "r9", "rbp")
 _KEPT = ("rbx", "rsp", "r12", "r13", "r14", "r15")
 _SLOTS = {name: Slot.KEPT_REGISTERS + 8 * index for index, name in enumerate(_KEPT)}
 _STUCK = Slot.KEPT_REGISTERS + 8 * len(_KEPT)
@@ -61,7 +63,7 @@ def assemble(asm: Assembler, restamp: str) -> None:
         cmp rdx, gs:[STACKS_FROM]; jb no_stack
         add rcx, gs:[FIRST]; mov gs:[STACK_POSITION], rcx
     """)
-    asm.save("r8", "r9", "rbp")
+    asm.save(*_BORROWED)
     asm(f"""
         mov rdi, gs:[HEAD]; and edi, {layout.RING_SIZE - 1}
         add rdi, gs:[SELF]; add rdi, {layout.RING + layout.CHUNK_HEADER}; mov gs:[CHUNK], rdi
@@ -72,7 +74,7 @@ def assemble(asm: Assembler, restamp: str) -> None:
     for name, slot in _SLOTS.items():
         asm(f"mov gs:[{slot}], {name}")
     asm(f"lea eax, [r10+1]; mov gs:[SET_ASIDE], rax; mov r10d, {Reason.UNWIND}")
-    asm(f"mov r8, gs:[{saved_slot('r8')}]; mov r9, gs:[{saved_slot('r9')}]; jmp ask")
+    asm("".join(f"mov {name}, gs:[{saved_slot(name)}]; " for name in _BORROWED) + "jmp ask")
     asm(f"""
     last_frame:
         xor eax, eax; test cl, 1; je end_stack
@@ -86,7 +88,7 @@ def assemble(asm: Assembler, restamp: str) -> None:
         {restamp}; add gs:[SPUN], rcx
     walked:
     """)
-    asm.restore("r8", "r9", "rbp")("mov r11, gs:[LOG]; mov rdi, gs:[STAMP]; no_stack:")
+    asm.restore(*_BORROWED)("mov r11, gs:[LOG]; mov rdi, gs:[STAMP]; no_stack:")
 
 
 def resume(asm: Assembler) -> None:
@@ -111,12 +113,14 @@ def _follow_rules(asm: Assembler) -> None:
         sub r11, {layout.RANGE_SIZE}; cmp r11, rcx; jbe no_rule
         cmp rax, [r11]; jb next_module; cmp rax, [r11+8]; jae next_module
     in_module:
-        mov gs:[{_STUCK}], rax; add rax, [r11+16]; not rax
+        mov gs:[{_STUCK}], rax; add rax, [r11+16]; movzx ebp, al
+        or rax, {RULE_GRANULE - 1}; not rax
         imul ecx, eax, {RULE_HASH}; shr ecx, {32 - layout.PAD_BUCKET_BITS}
         mov ecx, [rsi+rcx*4+{layout.PAD_BUCKETS}]
     next_rule:
         test ecx, ecx; je no_rule
         mov edx, ecx; mov ecx, [rsi+rdx+8]; cmp rax, [rsi+rdx]; jne next_rule
+        cmp ebp, [rsi+rdx+16]; jb next_rule; cmp ebp, [rsi+rdx+20]; ja next_rule
 
         mov ecx, [rsi+rdx+12]; movzx edx, cl; shr ecx, 8
         test cl, 2; jne last_frame

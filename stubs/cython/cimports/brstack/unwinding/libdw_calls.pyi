@@ -1,4 +1,4 @@
-from cython import p_uchar, p_void, pointer
+from cython import p_uchar, p_ulong, p_void, pointer
 
 class Operation:
     code: int
@@ -9,7 +9,7 @@ class FindFrame:
     def __call__(self, table: int, address: int, frame: pointer[p_void]) -> int: ...
 
 class DescribeFrame:
-    def __call__(self, frame: p_void, start: p_void, end: p_void, is_signal: p_uchar) -> int: ...
+    def __call__(self, frame: p_void, start: p_ulong, end: p_ulong, is_signal: p_uchar) -> int: ...
 
 class FindCfa:
     def __call__(
