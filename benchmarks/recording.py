@@ -1,6 +1,7 @@
-"""Times exact mode and `trace` beside the program alone, QEMU and callgrind.
+"""Times exact mode, `trace` and `count` beside the program alone, QEMU and callgrind.
 
-python benchmarks/recording.py FOLDER [--rounds 3] [--with exact,trace,qemu,callgrind] [NAME...]
+python benchmarks/recording.py FOLDER [--rounds 3] [--with exact,trace,count,qemu,callgrind]
+    [NAME...]
 """
 
 import argparse
@@ -13,6 +14,7 @@ from pairs import BRSTACK, RECORD, compare
 PREFIXES = {
     "exact": [*RECORD, "-c", "10007", "-o", "exact.data", "--"],
     "trace": [BRSTACK, "trace", "--engine=software", "-o", "all.trace", "--"],
+    "count": [BRSTACK, "count", "--engine=software", "-o", "all.count", "--"],
     "qemu": ["qemu-x86_64"],
     "callgrind": ["valgrind", "--tool=callgrind", "--collect-jumps=yes", "--callgrind-out-file=cg"],
 }
@@ -29,7 +31,7 @@ folder.mkdir(exist_ok=True)
 
 
 def tidy():
-    for name in "exact.data", "all.trace":
+    for name in "exact.data", "all.trace", "all.count":
         (folder / name).unlink(missing_ok=True)
 
 
