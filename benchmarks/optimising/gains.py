@@ -1,159 +1,159 @@
-"""What each kind of profile gains on SQLite and Lua, trained and timed on different inputs.
+"""What each profile gains on Lua, SQLite and CPython, trained and timed on different inputs.
 
-    python benchmarks/optimising/gains.py WORK build --sqlite DIR --lua DIR
-    python benchmarks/optimising/gains.py WORK time --rounds 100
+    python benchmarks/optimising/gains.py WORK build --lua DIR --sqlite DIR --cpython DIR
+    python benchmarks/optimising/gains.py WORK time --seconds 600
+    python benchmarks/optimising/gains.py WORK training
 
-The folders hold SQLite's amalgamation and Lua 5.4's sources. `build` keeps the binaries that WORK
-already has, and `time` adds to the rounds already there, so both can be run in pieces.
+The folders hold Lua 5.4's sources, SQLite's amalgamation and CPython 3.11's tree. `build` keeps the
+files that WORK already has, and `time` adds to the rounds already there, so both can be run in
+pieces. `training` times BOLT's instrumented binary against `brstack count`.
 """
 
 import argparse
+import hashlib
 import json
+import math
 import random
 import shutil
 import statistics
 import subprocess
-import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-import workloads
+from programs import PROGRAMS, time_command
+from variants import BRSTACK, Variants
 
-HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent))
-from pairs import BRSTACK, time_command  # noqa: E402
+from pairs import compare  # isort: skip
 
-from brstack.outputs.optimisers.tools import BOLT_OPTIONS, RELOCATION_OPTIONS  # noqa: E402
 
-# The generator of each program's input, and the sizes to train on and to time.
-INPUTS = {"sqlite": (workloads.sql, 400_000, 35_000), "lua": (workloads.lua, 20_000, 1_500)}
-COMPILE = ("clang-19", "-O2", "-g", "-fdebug-info-for-profiling", "-w", "-Wl,--emit-relocs")
-GCC = ("gcc-11", "-O2", "-gdwarf-4", "-w")
+class Variant(NamedTuple):
+    title: str
+    # The build with no profile, and the instrumented one that this is held against.
+    base: str
+    rival: str = ""
+
+
 VARIANTS = {
-    "plain": "No profile",
-    "instrumented": "BOLT, its own instrumentation",
-    "brstack": "BOLT, `brstack record`",
-    "timer": "BOLT, timer samples at 4 kHz",
-    "fast_timer": "BOLT, timer samples at 25 kHz",
-    "autofdo": "AutoFDO, `brstack record`",
-    "gcc": "No profile, GCC",
-    "gcc_autofdo": "GCC's AutoFDO, `brstack record`, against plain GCC",
+    "bolt_instrumented": Variant("BOLT, instrumented", "clang"),
+    "bolt_brstack": Variant("BOLT, `optimize`", "clang", "bolt_instrumented"),
+    "gcc_pgo": Variant("GCC, instrumented", "gcc"),
+    "gcc_brstack": Variant("GCC, `export gcc`", "gcc", "gcc_pgo"),
+    "clang_pgo": Variant("Clang, instrumented", "clang"),
+    "clang_brstack": Variant("Clang, `export llvm`", "clang", "clang_pgo"),
+    "clang_contexts": Variant("Clang, `export llvm-contexts`", "clang", "clang_pgo"),
 }
+# The most points either way. BOLT's two builds are closer, so their difference needs more rounds.
+WIDEST, WIDEST_FOR_BOLT = 1.5, 0.5
+FEWEST_ROUNDS = 30
 
 
-class Builder:
-    """Each public method builds the variant of its name."""
+class Interval(NamedTuple):
+    """A median, with its 95% confidence interval from the order statistics."""
 
-    def __init__(self, folder: Path, sources: list[str | Path]) -> None:
-        self.folder = folder
-        self.sources = sources
+    median: float
+    low: float
+    high: float
 
-    def plain(self) -> None:
-        self._run(*COMPILE, *self.sources, "-lm", "-o", "plain")
+    @classmethod
+    def of(cls, values: list[float]) -> "Interval":
+        values = sorted(values)
+        rank = max(0, math.floor(len(values) / 2 - 0.98 * math.sqrt(len(values))) - 1)
+        return cls(statistics.median(values), values[rank], values[-1 - rank])
 
-    def instrumented(self) -> None:
-        counts = f"-instrumentation-file={self.folder}/instrumented.fdata"
-        # BOLT looks for its run-time library beside the path that it was started by.
-        bolt = Path(shutil.which("llvm-bolt-19") or "llvm-bolt-19").resolve()
-        self._run(bolt, "plain", "-instrument", counts, "-o", "counting")
-        self._run("./counting", "train")
-        self._bolt("instrumented")
+    @property
+    def reach(self) -> float:
+        return max(self.median - self.low, self.high - self.median)
 
-    def brstack(self) -> None:
-        choices = "--bolt", "llvm-bolt-19", "-o", "brstack"
-        self._run(BRSTACK, "optimize", *choices, "plain", "--", "./plain", "train")
-
-    def timer(self, name: str = "timer", frequency: int = 4000) -> None:
-        clock = "-e", "cpu-clock:u", f"-F{frequency}"
-        self._run("perf", "record", *clock, "-o", "timer.data", "./plain", "train")
-        samples = "-aggregate-only", "-nl", "-p", "timer.data"
-        self._run("llvm-bolt-19", "plain", *samples, "-o", f"{name}.fdata")
-        self._bolt(name)
-
-    def fast_timer(self) -> None:
-        self.timer("fast_timer", 25_000)
-
-    def autofdo(self) -> None:
-        self._run(BRSTACK, "record", "--", "./plain", "train")
-        self._run(BRSTACK, "export", "llvm", "--binary", "plain", "-o", "counts.txt")
-        counts = "--unsymbolized-profile=counts.txt"
-        self._run("llvm-profgen-19", "--binary=plain", counts, "--output=sample.prof")
-        use = "-fprofile-sample-use=sample.prof"
-        self._run(*COMPILE, use, *self.sources, "-lm", "-o", "autofdo")
-
-    def gcc(self) -> None:
-        self._run(*GCC, *self.sources, "-lm", "-o", "gcc")
-
-    def gcc_autofdo(self) -> None:
-        self._run(BRSTACK, "record", "--", "./gcc", "train")
-        self._run(BRSTACK, "export", "autofdo", "--binary", "gcc", "-o", "counts.txt")
-        counts = "--profiler=text", "--profile=counts.txt"
-        self._run("create_gcov", "--binary=gcc", *counts, "--gcov=gcc.afdo", "--gcov_version=1")
-        # A profile turns the vectoriser on, which then crashes GCC 11 on SQLite.
-        use = "-fauto-profile=gcc.afdo", "-fno-tree-vectorize"
-        self._run(*GCC, *use, *self.sources, "-lm", "-o", "gcc_autofdo")
-
-    def _bolt(self, name: str) -> None:
-        options = *BOLT_OPTIONS, *RELOCATION_OPTIONS
-        self._run("llvm-bolt-19", "plain", f"-data={name}.fdata", *options, "-o", name)
-
-    def _run(self, *command: str | Path) -> None:
-        time_command(command, self.folder)
+    def __str__(self) -> str:
+        return f"{self.median:+.1f} ({self.low:+.1f} to {self.high:+.1f})"
 
 
-def sources_of(program: str, folder: Path) -> list[str | Path]:
-    if program == "sqlite":
-        return [HERE / "run_sql.c", folder / "sqlite3.c", f"-I{folder}"]
-    others = ("luac.c", "onelua.c", "ltests.c")
-    # BOLT 19 cannot rewrite a computed goto in position-independent code.
-    flags = "-DLUA_USE_POSIX", "-fno-pie", "-no-pie"
-    return [*flags, *sorted(path for path in folder.glob("*.c") if path.name not in others)]
+class Rounds:
+    """One program's timings. A round runs a plain build and some of its variants, shuffled."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._log = folder, folder / "rounds.jsonl"
+        self.built = [name for name in VARIANTS if (folder / name).exists()]
+        names = {*self.built, *(VARIANTS[name].base for name in self.built)}
+        commands = (["sh", "timed", f"./{name}"] for name in names)
+        if len({subprocess.check_output(command, cwd=folder) for command in commands}) > 1:
+            raise SystemExit(f"the builds in {folder} give different answers")
+        # Times are kept by content, so those of a binary that was built again no longer count.
+        self._keys = {n: hashlib.sha1((folder / n).read_bytes()).hexdigest() for n in names}
+        self._log.touch()
+        self._rounds = [json.loads(line) for line in self._log.read_text().splitlines()]
+
+    def points(self, name: str, other: str) -> list[float]:
+        """In each round, the difference as a share of the plain build's time."""
+        ours, theirs, base = (self._keys[n] for n in (name, other, VARIANTS[name].base))
+        whole = (times for times in self._rounds if {ours, theirs, base} <= times.keys())
+        return [100 * (times[ours] - times[theirs]) / times[base] for times in whole]
+
+    def wanted(self) -> list[tuple[float, set[str]]]:
+        """How many times too wide each interval is, and the builds that it compares."""
+        found = []
+        for name in self.built:
+            _, base, rival = VARIANTS[name]
+            for other in base, *[rival] * (rival in self.built):
+                points = self.points(name, other)
+                widest = WIDEST_FOR_BOLT if other == "bolt_instrumented" else WIDEST
+                excess = Interval.of(points).reach / widest if points[FEWEST_ROUNDS:] else math.inf
+                if excess > 1:
+                    found.append((excess, {name, other, base}))
+        return found
+
+    def add(self, names: set[str]) -> None:
+        times = {}
+        # A file's place in memory changes its speed, so each round has new copies.
+        with tempfile.TemporaryDirectory(dir=self.folder) as copies:
+            order = random.sample(sorted(names), len(names))
+            paths = [
+                shutil.copy(self.folder / name, f"{copies}/{n}") for n, name in enumerate(order)
+            ]
+            for name, path in zip(order, paths, strict=True):
+                timing = time_command(["sh", "timed", path], self.folder)
+                times[self._keys[name]] = timing.cpu_seconds
+        self._rounds.append(times)
+        with open(self._log, "a") as log:
+            log.write(json.dumps(times) + "\n")
+
+    def report(self) -> None:
+        print(f"\n{self.folder.name}\n")
+        print("| Profile | CPU time, % | Points from instrumented | Share of its gain | Rounds |")
+        print("|---|---|---|---|---|")
+        for name in self.built:
+            title, base, rival = VARIANTS[name]
+            if not (points := self.points(name, base)):
+                continue
+            gain, gap, share = Interval.of(points), "", ""
+            if rival in self.built and self.points(name, rival):
+                gap = str(Interval.of(self.points(name, rival)))
+                share = f"{gain.median / statistics.median(self.points(rival, base)):.0%}"
+            print(f"| {title} | {gain} | {gap} | {share} | {len(points)} |")
 
 
-def build(folder: Path, source: Path, variants: list[str]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    make_input, train_size, timed_size = INPUTS[folder.name]
-    (folder / "train").write_text(make_input(1, train_size))
-    (folder / "timed").write_text(make_input(2, timed_size))
-    builder = Builder(folder, sources_of(folder.name, source))
-    for variant in variants:
-        if not (folder / variant).exists():
-            getattr(builder, variant)()
-            (folder / "rounds.jsonl").unlink(missing_ok=True)
+def narrow(programs: list[Rounds], deadline: float) -> None:
+    """Spends each round where an interval is furthest from narrow enough."""
+    while time.monotonic() < deadline:
+        wanted = [(excess, names, each) for each in programs for excess, names in each.wanted()]
+        if not wanted:
+            return
+        _, widest, rounds = max(wanted, key=lambda want: want[0])
+        base = widest & {"gcc", "clang"}
+        rounds.add(set().union(*(n for _, n, each in wanted if each is rounds and base <= n)))
 
 
-def add_rounds(folder: Path, count: int) -> list[dict[str, float]]:
-    variants = [name for name in VARIANTS if (folder / name).exists()]
-    answers = {subprocess.check_output([f"./{name}", "timed"], cwd=folder) for name in variants}
-    if len(answers) != 1:
-        raise SystemExit(f"the builds in {folder} disagree: {answers}")
-    with open(folder / "rounds.jsonl", "a+") as log:
-        for _ in range(count):
-            random.shuffle(variants)
-            times = {v: time_command([f"./{v}", "timed"], folder).cpu_seconds for v in variants}
-            print(json.dumps(times), file=log)
-        log.seek(0)
-        return [json.loads(line) for line in log]
-
-
-def difference(rounds: list[dict[str, float]], variant: str, base: str) -> str:
-    """The median difference within rounds, as a share of the unprofiled build's time."""
-    whole = "gcc" if base == "gcc" else "plain"
-    points = [100 * (times[variant] - times[base]) / times[whole] for times in rounds]
-    medians = [statistics.median(random.choices(points, k=len(points))) for _ in range(2000)]
-    low, *_, high = statistics.quantiles(medians, n=40)
-    return f"{statistics.median(points):+.1f} ({low:+.1f} to {high:+.1f})"
-
-
-def report(program: str, rounds: list[dict[str, float]]) -> None:
-    seconds = statistics.median(times["plain"] for times in rounds)
-    print(f"\n{program}: {len(rounds)} rounds, {seconds:.2f} s a run, 95% bootstrap intervals\n")
-    print("| Profile | CPU time, % | Points from instrumentation |\n|---|---|---|")
-    for variant, title in VARIANTS.items():
-        if variant in rounds[0] and variant not in ("plain", "gcc"):
-            gain = difference(rounds, variant, "gcc" if variant == "gcc_autofdo" else "plain")
-            is_rival = variant in ("brstack", "timer", "fast_timer")
-            gap = difference(rounds, variant, "instrumented") if is_rival else ""
-            print(f"| {title} | {gain} | {gap} |")
+def time_training(folder: Path, rounds: int) -> None:
+    train = "sh", "train"
+    commands = {
+        "brstack count": [BRSTACK, "count", "-o", "training_counts", "--", *train, "./clang"],
+        "BOLT's instrumentation": [*train, "./bolt_counting"],
+        "alone": [*train, "./clang"],
+    }
+    print(f"\n{folder.name}\n\n{compare(commands, rounds, folder)}", flush=True)
 
 
 def main() -> None:
@@ -162,19 +162,36 @@ def main() -> None:
     )
     parser.add_argument("work", type=Path)
     steps = parser.add_subparsers(dest="step", required=True)
-    building = steps.add_parser("build")
-    building.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    for program in INPUTS:
-        building.add_argument(f"--{program}", type=Path, metavar="DIR")
-    steps.add_parser("time").add_argument("--rounds", type=int, default=100)
+    building, timing = steps.add_parser("build"), steps.add_parser("time")
+    building.add_argument("--variants", nargs="+", default=list(VARIANTS))
+    for name in PROGRAMS:
+        building.add_argument(f"--{name}", type=Path, metavar="DIR")
+    timing.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
+    timing.add_argument("--jobs", type=int, default=1, help="how many rounds run at once")
+    steps.add_parser("training").add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    for program in INPUTS:
-        folder = arguments.work.resolve() / program
-        if arguments.step == "time":
-            if folder.exists():
-                report(program, add_rounds(folder, arguments.rounds))
-        elif source := getattr(arguments, program):
-            build(folder, source.resolve(), arguments.variants)
+    folders = [arguments.work.resolve() / name for name in PROGRAMS]
+    if arguments.step == "build":
+        for folder in folders:
+            if source := getattr(arguments, folder.name):
+                folder.mkdir(parents=True, exist_ok=True)
+                program = PROGRAMS[folder.name](folder, source.resolve())
+                program.write_inputs()
+                for name in arguments.variants:
+                    if name in VARIANTS:
+                        Variants(program).make(VARIANTS[name].base)
+                    Variants(program).make(name)
+    elif arguments.step == "training":
+        for folder in folders:
+            if (folder / "bolt_counting").exists():
+                time_training(folder, arguments.rounds)
+    else:
+        deadline = time.monotonic() + arguments.seconds
+        programs = [Rounds(folder) for folder in folders if folder.exists()]
+        with ThreadPoolExecutor(arguments.jobs) as pool:
+            list(pool.map(lambda _: narrow(programs, deadline), range(arguments.jobs)))
+        for each in programs:
+            each.report()
 
 
 if __name__ == "__main__":
