@@ -21,7 +21,9 @@ NOT_RUN = {"performance.md"}
 # Debian's names for the tools that the manual calls by their plain names.
 LINKS = {"clang": "clang-19", "llvm-profgen": "llvm-profgen-19", "lldb": "lldb-22"}
 LINKS["perf2bolt"] = "/usr/lib/llvm-19/bin/perf2bolt"
-OTHER_TOOLS = ("aarch64-linux-gnu-gcc", "create_gcov", "gcc-11")
+# Not rustup's, which would look for its compilers in the test's empty home folder.
+LINKS["rustc"] = "/usr/bin/rustc"
+OTHER_TOOLS = ("aarch64-linux-gnu-gcc",)
 ATTACHED = """touch started
 timeout 100 sh -c 'until [ "$(find perf.data* -newer started)" ]; do sleep 0.1; done' 2>&- & PID=$!
 """

@@ -1,5 +1,8 @@
 """The exports' text on hand-made recordings, and the checks against an empty profile."""
 
+import re
+from pathlib import Path
+
 import pyarrow.parquet
 import pytest
 from support.synthetic import BASE, addresses, compile_program, mapping, stack, write_recording
@@ -59,7 +62,7 @@ def test_what_is_counted_and_what_is_left_out(program):
     )
 
     def lines(form):
-        with pytest.warns(api.BrstackWarning, match="too few|GCC 12"):
+        with pytest.warns(api.BrstackWarning, match="too few|AutoFDO 0.19"):
             result = api.export(form, recording, program.with_name("out"), binary=program, tid=1)
         assert (result.branches, result.number, result.is_enough) == (7, 5, False)
         return program.with_name("out").read_text().splitlines()
@@ -152,8 +155,20 @@ def test_warnings_give_the_flag(tmp_path):
     recording_of(program)
     notes = export("bolt", program).stderr
     assert "-Wl,--emit-relocs" in notes and "reorder-functions" not in notes
-    assert "-gdwarf-4" in export("autofdo", program).stderr
-    assert "source lines" not in export("llvm", program).stderr
+    assert "next: brstack export gcc" in export("autofdo", program).stderr
+    assert "debug info" not in export("llvm", program).stderr
+
+
+def test_autofdo_gets_the_addresses_that_its_version_takes(tmp_path):
+    linkers = Path(tool("ld.lld-19")).resolve().parent
+    program = program_in(tmp_path, "-g", f"-B{linkers}", "-fuse-ld=lld")
+    recording_of(program)
+    listing = run(tool("objdump"), "-F", "--disassemble=main", program).stdout
+    address, offset = re.search(r"0*(\w+) <main> \(File Offset: 0x(\w+)\)", listing).groups()
+    assert address != offset
+    for version, start in ("0.19", address), ("0.20", offset):
+        export("autofdo", program, f"--autofdo-version={version}")
+        assert program.with_name("out").read_text().startswith(f"1\n{start}-")
 
 
 def test_debug_info_that_covers_only_a_library(tmp_path):

@@ -21,7 +21,7 @@ def export(form, subject, folder):
         "export", form, "-i", subject.recording, "--binary", subject.binary, "-o", output
     )
     assert ": enough" in done.stderr
-    assert not re.search("warning: (?!GCC 12)", done.stderr)
+    assert not re.search("warning: (?!AutoFDO 0.19)", done.stderr)
     return output, shlex.split(done.stderr.partition("next: ")[2])
 
 
@@ -72,10 +72,10 @@ def test_llvm_profgen(build, tmp_path, link):
 @pytest.mark.parametrize("link", LINKS)
 def test_autofdo(build, tmp_path, link):
     subject = build(link)
-    counts, command = export("autofdo", subject, tmp_path)
-    tool("create_gcov")
-    run(*command)
-    dump = run(tool("dump_gcov"), f"{subject.binary}.afdo", "--gcov_version=2").stdout
+    counts, _ = export("autofdo", subject, tmp_path)
+    files = f"--binary={subject.binary}", f"--profile={counts}", f"--gcov={tmp_path}/afdo"
+    run(tool("create_gcov"), *files, "--profiler=text", "--gcov_version=1")
+    dump = run(tool("dump_gcov"), tmp_path / "afdo", "--gcov_version=1").stdout
     heads = dict(re.findall(r"^(\w+) total:\d+ head:(\d+)", dump, re.MULTILINE))
     counts, _ = export("llvm", subject, tmp_path)
     by_llvm = profgen(subject.binary, tmp_path, f"--unsymbolized-profile={counts}")

@@ -4,6 +4,7 @@ import os
 from functools import cached_property
 
 from brstack.model.binary import Binary
+from brstack.model.branch import CALLS
 from brstack.model.errors import UsageError, warn
 from brstack.profile.counts import Profile, were_recorded
 from brstack.symbols.checksum import checksum
@@ -23,7 +24,7 @@ class BinaryCounts:
     """One binary's share of a profile, as optimisers want it. Every table is sorted."""
 
     def __init__(self, profile: Profile, number: int, shifts: Rows, image: ElfImage) -> None:
-        self._image = image
+        self.binary, self.image = profile.binaries[number], image
         edges = profile.edges
         edges = edges.where(edges["source_binary", "target_binary"].equals(number))
         sources = edges["source"].shifted(shifts).masked(edges["source_binary"].equals(number))
@@ -45,8 +46,36 @@ class BinaryCounts:
 
     def functions(self, addresses: Rows) -> Rows:
         """For each ELF address, a number for the symbol that holds it, or 0."""
-        back = shift_table((at + shift, size, -shift) for at, size, shift in self._image.shifts)
-        return self._image.symbols.find_all(addresses.shifted(back)).masked(addresses)
+        return self.image.symbols.find_all(self.offsets(addresses)).masked(addresses)
+
+    def offsets(self, addresses: Rows) -> Rows:
+        """Each ELF address's place in the file."""
+        back = shift_table((at + shift, size, -shift) for at, size, shift in self.image.shifts)
+        return addresses.shifted(back)
+
+    @cached_property
+    def calls(self) -> Rows:
+        """The edges that lead to a symbol's start, with the `caller`'s and the `callee`'s numbers.
+
+        They include tail calls, but not a loop that goes back to its function's first instruction.
+        """
+        edges, symbols = self.edges.where(self.edges["target"]), self.image.symbols
+        callers, callees = self.functions(edges["source"]), self.functions(edges["target"])
+        at_start = callees.map(symbols.start).differs(self.offsets(edges["target"])).equals(0)
+        calls = Rows.join(edges["source", "target", "count"], caller=callers, callee=callees)
+        calls = calls.where(at_start.masked(callees))
+        is_outer = calls["caller"].differs(calls["callee"])
+        own = calls.where(is_outer.equals(0))
+        return calls.where(is_outer) + own.where(self.types(own["source"]).map(CALLS.__contains__))
+
+    def types(self, sources: Rows) -> Rows:
+        """The `BranchType` of the instruction at each ELF address, or 0."""
+
+        def type_at(offset: int) -> int:
+            instruction = self.image.instruction(offset, "")
+            return (instruction and instruction.type) or 0
+
+        return self.offsets(sources).map(type_at).masked(sources)
 
 
 def counts_in(profile: Profile, path: str | os.PathLike[str]) -> BinaryCounts:

@@ -45,6 +45,7 @@ _PROTOTYPES: dict[str, tuple[type | None, ...]] = {
     "dwarf_setalt": (None, _P, _P),
     "dwarf_get_units": (c_int, _P, _P, _P, _P, _P, _P, _P),
     "dwarf_cu_info": (c_int, _P, _P, _P, _P, _P, _P, _P, _P),
+    "dwarf_cu_die": (_P, _P, _P, _P, _P, _P, _P, _P, _P),
     "dwarf_getfuncs": (c_ssize_t, _P, Visitor, _P, c_ssize_t),
     "dwarf_child": (c_int, _P, _P),
     "dwarf_siblingof": (c_int, _P, _P),
@@ -58,6 +59,10 @@ _PROTOTYPES: dict[str, tuple[type | None, ...]] = {
     "dwarf_filesrc": (c_char_p, _P, c_size_t, _P, _P),
     "dwarf_getsrc_die": (_P, _P, c_uint64),
     "dwarf_linesrc": (c_char_p, _P, _P, _P),
+    "dwarf_onesrcline": (_P, _P, c_size_t),
+    "dwarf_lineaddr": (c_int, _P, _P),
+    "dwarf_lineendsequence": (c_int, _P, _P),
+    "dwarf_linecol": (c_int, _P, _P),
     "dwarf_lineno": (c_int, _P, _P),
     "dwarf_linediscriminator": (c_int, _P, _P),
 }
@@ -71,8 +76,8 @@ def library() -> ctypes.CDLL:
         libdw = ctypes.CDLL(str(next(carried, "libdw.so.1")))
     except OSError:
         raise UnsupportedError(
-            "finding source lines needs elfutils' libdw: install libdw1 (Debian, Ubuntu) or "
-            "elfutils-libs (Fedora, RHEL)"
+            "source lines and call stacks need elfutils' libdw: install libdw1 (Debian, Ubuntu) "
+            "or elfutils-libs (Fedora, RHEL)"
         ) from None
     for name, (result, *parameters) in _PROTOTYPES.items():
         function = getattr(libdw, name)

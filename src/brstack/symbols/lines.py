@@ -2,7 +2,7 @@
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import addressof, byref, c_size_t, c_uint, c_uint8, c_uint64, c_void_p, cast
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -15,11 +15,14 @@ from brstack.symbols.elf import SHF_EXECINSTR, Elf
 from brstack.symbols.files import BuildFiles
 from brstack.symbols.libdw import Attribute, Die
 from brstack.symbols.options import SymbolOptions
+from brstack.symbols.unit_tables import SCOPE, SPAN, UnitTables
+from brstack.util.rows import Rows
 from brstack.util.text import printable
 
 _AT_NAME, _AT_COMP_DIR, _AT_DECL_LINE, _AT_CALL_FILE, _AT_CALL_LINE = 0x03, 0x1B, 0x3B, 0x58, 0x59
-_AT_STMT_LIST, _AT_LINKAGE_NAME, _AT_DWO_NAME = 0x10, 0x6E, 0x76
+_AT_STMT_LIST, _AT_PRODUCER, _AT_LINKAGE_NAME, _AT_DWO_NAME = 0x10, 0x25, 0x6E, 0x76
 _AT_MIPS_LINKAGE_NAME, _AT_GNU_DWO_NAME, _AT_GNU_DISCRIMINATOR = 0x2007, 0x2130, 0x2136
+_AT_TYPE = 0x49
 _TAG_INLINED_SUBROUTINE = 0x1D
 # Lexical, catch and try blocks.
 _BLOCK_TAGS = 0x0B, 0x25, 0x32
@@ -40,6 +43,28 @@ class Frame(NamedTuple):
     line: int
     discriminator: int = 0
     first_line: int = 0
+
+
+class SourceMap(NamedTuple):
+    """The source of all the code of some functions, in the tables of symbols/unit_tables.py."""
+
+    scopes: Rows
+    spans: Rows
+    statements: Rows
+    # For each address that was asked about and is in a function: that function's scope.
+    functions: dict[int, int]
+    # For each function's scope: the compiler and its options, as its unit gives them.
+    producers: dict[int, bytes]
+
+
+class Row(NamedTuple):
+    """The code from `start` up to `end`, which may be none, is of one place in the source."""
+
+    start: int
+    end: int
+    file: str
+    line: int
+    column: int
 
 
 class LineTable:
@@ -68,10 +93,36 @@ class LineTable:
         unit = self._reader and self._reader.unit_at(address)
         return unit.line(address) if unit else None
 
+    def rows(self) -> Iterator[Row]:
+        """All the code that has a line, unit by unit."""
+        for unit in self._reader.units if self._reader else ():
+            yield from unit.rows()
+
+    def is_gcc_function_with_result(self, address: int) -> bool:
+        unit = self._reader and self._reader.unit_at(address)
+        return bool(unit and unit.is_gcc_function_with_result(address))
+
     def frames(self, address: int) -> list[Frame]:
         """The innermost comes first, and each later one is where the previous was inlined."""
         unit = self._reader and self._reader.unit_at(address)
         return unit.frames(address) if unit else []
+
+    def source_map(self, addresses: Iterable[int], with_lines: bool) -> SourceMap:
+        """Of the functions that hold these addresses. Its strings last as long as this table."""
+        if self._reader is None:
+            return SourceMap(Rows(SCOPE), Rows(SPAN), Rows(SPAN), {}, {})
+        by_unit: dict[_Unit, list[int]] = {}
+        for address in addresses:
+            if unit := self._reader.unit_at(address):
+                by_unit.setdefault(unit, []).append(address)
+        tables, functions, producers = UnitTables(self._reader.lowest_code), {}, {}
+        for unit, inside in by_unit.items():
+            producer, found = unit.add_to(tables, inside, with_lines)
+            functions.update(found)
+            producers.update(dict.fromkeys(found.values(), producer))
+        if tables.is_damaged:
+            self._reader.complain()
+        return SourceMap(tables.scopes(), tables.spans(), tables.statements(), functions, producers)
 
 
 class _Reader:
@@ -91,12 +142,12 @@ class _Reader:
         starts = (section.address for section in elf.sections if section.flags & SHF_EXECINSTR)
         self.lowest_code = min(starts, default=0)
         self._shared = self._open_shared(elf, options)
-        self._units = list(self._find_units())
-        self._ranges = self.ranges([unit.die for unit in self._units])
+        self.units = list(self._find_units())
+        self._ranges = self.ranges([unit.die for unit in self.units])
 
     def unit_at(self, address: int) -> "_Unit | None":
         number = self._ranges.find(address)
-        return None if number is None else self._units[number]
+        return None if number is None else self.units[number]
 
     def ranges(self, dies: list[Die]) -> "_Ranges":
         found = DieRanges(cast(self.libdw.dwarf_ranges, c_void_p).value or 0, self.lowest_code)
@@ -278,6 +329,48 @@ class _Unit:
             source = self._reader.libdw.dwarf_filesrc(self._files, number, None, None)
             file = _path(self._folder, source)
         return frames or [innermost]
+
+    def add_to(
+        self, tables: UnitTables, addresses: list[int], with_lines: bool
+    ) -> tuple[bytes, dict[int, int]]:
+        """Adds the functions at some addresses. Gives the producer, and each address's scope."""
+        if not self._functions:
+            return b"", {}
+        # Reading a function's file would have libdw read the lines, so they are prepared first.
+        has_lines = with_lines and bool(self._files)
+        found = {at: scope for at in addresses if (scope := self._functions.inner(at))}
+        numbers = {s: tables.add_function(addressof(s.die)) for s in dict.fromkeys(found.values())}
+        rows, count = c_void_p(), c_size_t()
+        if has_lines:
+            self._reader.libdw.dwarf_getsrclines(self.die, byref(rows), byref(count))
+        tables.add_lines(rows.value or 0, count.value)
+        producer = self._reader.own_text(self._functions.die, _AT_PRODUCER)
+        return producer, {address: numbers[scope] for address, scope in found.items()}
+
+    def rows(self) -> Iterator[Row]:
+        library, table, count = self._reader.libdw, c_void_p(), c_size_t()
+        if not self._files or library.dwarf_getsrclines(self.die, byref(table), byref(count)):
+            return
+        address, line, column, is_end = c_uint64(), c_uint(), c_uint(), c_uint8()
+        row = None
+        for index in range(count.value):
+            start, following = address.value, library.dwarf_onesrcline(table, index)
+            library.dwarf_lineaddr(following, byref(address))
+            # Other units may describe the same copy of an inline function, or a discarded one.
+            if row and start <= address.value and self._reader.unit_at(start) is self:
+                library.dwarf_lineno(row, byref(line))
+                library.dwarf_linecol(row, byref(column))
+                file = _path(self._folder, library.dwarf_linesrc(row, None, None))
+                yield Row(start, address.value, file, line.value, column.value)
+            library.dwarf_lineendsequence(following, byref(is_end))
+            row = None if is_end.value else following
+
+    def is_gcc_function_with_result(self, address: int) -> bool:
+        reader, unit = self._reader, self._functions
+        if not unit or not (function := unit.inner(address)):
+            return False
+        has_result = reader.libdw.dwarf_attr_integrate(function.die, _AT_TYPE, Attribute())
+        return bool(has_result) and reader.own_text(unit.die, _AT_PRODUCER).startswith(b"GNU ")
 
     @cached_property
     def _folder(self) -> bytes:

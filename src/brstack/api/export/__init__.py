@@ -27,9 +27,12 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "bolt": Format("optimisers", "export_counts"),
-    "llvm": Format("optimisers", "export_counts"),
-    "autofdo": Format("optimisers", "export_counts"),
+    "bolt": Format("optimisers", "export_bolt"),
+    "gcc": Format("optimisers", "export_gcc", ("gcc_version",)),
+    "llvm": Format("optimisers", "export_llvm"),
+    "llvm-contexts": Format("optimisers", "export_llvm_contexts"),
+    "autofdo": Format("optimisers", "export_autofdo", ("autofdo_version",)),
+    "order": Format("optimisers", "export_order", ("linker",)),
     "html": Format("html", "export_html", ("functions", "source_folders")),
     "pprof": Format("stacks", "export_pprof"),
     "folded": Format("stacks", "export_folded"),
@@ -40,6 +43,11 @@ FORMATS = {
     ),
     "perf": Format("traces", "export_perf", ("period", "depth"), needs_trace=True),
     "intel-pt": Format("traces", "export_intel_pt", needs_trace=True, writes_folder=True),
+}
+CHOICES = {
+    "axis": ("time", "instructions"),
+    "autofdo_version": ("0.19", "0.20"),
+    "linker": ("lld", "mold"),
 }
 _COMMAND_LINE_NAMES = {"within": "range", "period": "count", "source_folders": "source"}
 
@@ -60,17 +68,23 @@ def export(
     symfs: Path | None = None,
     functions: int | None = None,
     source_folders: Path | Sequence[Path] = (),
+    gcc_version: int | None = None,
+    autofdo_version: Literal["0.19", "0.20"] | None = None,
+    linker: Literal["lld", "mold"] | None = None,
 ) -> ExportResult:
     """Does what `brstack export` does. `-` is standard output.
 
-    `bolt`, `llvm` and `autofdo` need `binary`, the file to optimise. For the other formats, that
-    names any files that have moved. Those three and `html` can sum several inputs. The arguments
+    The formats from `bolt` to `order` need `binary`, the file to optimise. For the others,
+    that names any files that have moved. Those and `html` can sum several inputs. The arguments
     from `within` to `depth` are for complete traces; `within` is `--range`, and `period` is `-c`.
     """
     if format not in FORMATS:
         raise UsageError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
     chosen, folders = FORMATS[format], as_names(source_folders) or None
     options = ExportOptions(functions, folders, within, layers, max_events, axis, period, depth)
+    options = options._replace(
+        gcc_version=gcc_version, autofdo_version=autofdo_version, linker=linker
+    )
     _check_options(format, options)
     binaries = tuple(as_names(binary or ()))
     symbols = SymbolOptions(os.fspath(symfs) if symfs else None, binaries=binaries)
@@ -89,5 +103,5 @@ def _check_options(format: str, options: ExportOptions) -> None:
             raise UsageError(f"export {format} takes no --{option}")
         if isinstance(value, int) and not 0 < value < 2**60:
             raise UsageError(f"--{option} must be more than 0 and less than 2^60, not {value}")
-    if options.axis not in (None, "time", "instructions"):
-        raise UsageError(f"the axis is time or instructions, not {options.axis!r}")
+        if value is not None and value not in CHOICES.get(name, (value,)):
+            raise UsageError(f"the {option} is {' or '.join(CHOICES[name])}, not {value!r}")

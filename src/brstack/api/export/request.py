@@ -18,6 +18,9 @@ class ExportOptions(NamedTuple):
     axis: Literal["time", "instructions"] | None = None
     period: int | None = None
     depth: int | None = None
+    gcc_version: int | None = None
+    autofdo_version: Literal["0.19", "0.20"] | None = None
+    linker: Literal["lld", "mold"] | None = None
 
 
 class ExportRequest(NamedTuple):

@@ -1,7 +1,6 @@
 """Finds beforehand what would make an optimiser fail, or write an empty profile and succeed."""
 
 import os
-import re
 
 from brstack.arch.processors import EM_AARCH64, EM_RISCV, EM_X86_64
 from brstack.model.errors import UsageError, warn
@@ -16,7 +15,6 @@ RELOCATIONS_CURE = "link it with -Wl,--emit-relocs"
 # On SQLite, BOLT's gain is three quarters there at 7 branches an edge, and whole at 40.
 _FEWEST_BRANCHES = 80_000
 _FEWEST_PER_EDGE = 30
-_HOT_RANGES = 200
 
 
 def check_program(elf: Elf) -> None:
@@ -32,13 +30,6 @@ def has_relocations(elf: Elf) -> bool:
 
 def is_bolted(elf: Elf) -> bool:
     return has_section(elf, ".note.bolt_info")
-
-
-def wants_gcov_2(elf: Elf) -> bool:
-    """GCC 12 changed the profile's format. The start-up files may come from a later compiler."""
-    comment = elf.section(".comment")
-    versions = re.findall(rb"GCC: \(.*?\) (\d{1,3})\.", elf.contents(comment) if comment else b"")
-    return min(map(int, versions), default=12) >= 12
 
 
 def check_for_bolt(elf: Elf) -> None:
@@ -73,12 +64,12 @@ def checked_debug_info(elf: Elf, options: SymbolOptions) -> Elf:
     )
 
 
-def check_for_autofdo(elf: Elf) -> None:
-    """Takes the file with the DWARF."""
-    if has_section(elf, ".debug_line_str", ".debug_str_offsets"):
-        warn(f"{elf.name} has DWARF 5, in which AutoFDO 0.19 finds nothing: compile with -gdwarf-4")
-    if wants_gcov_2(elf):
-        warn("GCC 12 crashes on what AutoFDO 0.19 writes: use GCC 11, or a later AutoFDO")
+def check_for_linker(elf: Elf) -> None:
+    check_program(elf)
+    if not has_section(elf, ".symtab"):
+        raise UsageError(
+            f"{elf.name} is stripped of its functions' names: give the unstripped build"
+        )
 
 
 def check_profile(profile: Profile) -> None:
@@ -92,7 +83,7 @@ def check_profile(profile: Profile) -> None:
 
 
 def branches_needed(counts: BinaryCounts) -> int:
-    """About how many branches make a profile of this much code worth using."""
+    """About how many branches BOLT or a linker needs for this much code."""
     return max(_FEWEST_BRANCHES, _FEWEST_PER_EDGE * len(counts.edges))
 
 
@@ -104,25 +95,12 @@ def check_counts(counts: BinaryCounts, elf: Elf) -> None:
             f"no two neighbouring branches fall in {elf.name}, so nothing says what ran: "
             "record a longer run, with a --depth of 2 or more"
         )
-    if counts.branches < (needed := branches_needed(counts)):
+
+
+def check_enough(counts: BinaryCounts, elf: Elf, needed: int, is_exact: bool) -> None:
+    if counts.branches < needed:
+        cure = "record for longer, raise -F, or give several recordings"
         warn(
             f"{counts.branches:,} branches in {elf.name} are too few for the full gain, which "
-            f"takes about {needed:,}: record for longer, raise -F, or give several recordings"
-        )
-
-
-def check_source_lines(counts: BinaryCounts, elf: Elf, options: SymbolOptions) -> None:
-    """A library linked in can bring debug info to a program that has none of its own."""
-    from brstack.symbols.lines import LineTable
-
-    # Pseudo-probes describe the code in place of its lines.
-    if has_section(elf, ".pseudo_probe"):
-        return
-    lines = LineTable(elf, options, bytes)
-    hot = counts.ranges.sorted("count", descending=True).head(_HOT_RANGES)
-    covered = sum(count for start, _, count in hot if lines.line(start))
-    if lines.was_read and covered < hot.total("count") / 2:
-        warn(
-            f"only {covered:.0%} of the hot code in {elf.name} has source lines, "
-            "and the profile will lack the rest: compile every file with -g"
+            f"takes about {needed:,}: {'train on more work' if is_exact else cure}"
         )

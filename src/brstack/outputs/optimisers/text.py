@@ -7,9 +7,9 @@ from brstack.profile.one_binary import OUTSIDE, BinaryCounts
 from brstack.symbols.elf import Elf
 from brstack.util.rows import ALL_BITS, Rows, shift_table
 
-_PAGE_MASK = ~0xFFF
+PAGE_MASK = ~0xFFF
 # llvm-profgen's address for anything outside the binary.
-_EXTERNAL = 1
+EXTERNAL = 1
 
 
 def bolt_text(counts: BinaryCounts, elf: Elf) -> bytes:
@@ -31,13 +31,17 @@ def bolt_text(counts: BinaryCounts, elf: Elf) -> bytes:
 
 def llvm_text(counts: BinaryCounts, elf: Elf) -> bytes:
     """A branch from outside is kept, since it counts towards its function's entries."""
-    base = next(segment.address for segment in elf.segments if segment.executable) & _PAGE_MASK
-    shifts = shift_table([(OUTSIDE, 1, _EXTERNAL - base), (0, ALL_BITS, -base)])
+    base = next(segment.address for segment in elf.segments if segment.executable) & PAGE_MASK
+    shifts = shift_table([(OUTSIDE, 1, EXTERNAL - base), (0, ALL_BITS, -base)])
     return _ranges(counts, shifts) + _edges(counts.edges, shifts)
 
 
-def autofdo_text(counts: BinaryCounts, elf: Elf) -> bytes:
-    shifts = shift_table([(0, ALL_BITS, -elf.segments[0].address)])
+def autofdo_text(counts: BinaryCounts, elf: Elf, is_old: bool) -> bytes:
+    """AutoFDO takes file offsets. Before 0.20 it took distances from the lowest address."""
+    if is_old:
+        shifts = shift_table([(0, ALL_BITS, -elf.segments[0].address)])
+    else:
+        shifts = shift_table((s.address, s.file_size, s.offset - s.address) for s in elf.segments)
     edges = counts.edges.where(counts.edges["source"])
     no_sampled_addresses = b"0\n"
     return _ranges(counts, shifts) + no_sampled_addresses + _edges(edges, shifts)

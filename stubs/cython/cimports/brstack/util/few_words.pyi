@@ -1,0 +1,3 @@
+from cython import pointer
+
+class FewWords(pointer[int]): ...
