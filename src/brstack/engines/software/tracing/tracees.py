@@ -103,6 +103,8 @@ class Tracees:
         is_thread = flags & syscalls.CLONE_THREAD
         pid, parent_pid = (parent.pid, parent.parent_pid) if is_thread else (tid, parent.pid)
         child = self.tasks[tid] = Task(tid, pid, parent_pid, parent.name)
+        if parent.log and self.mode.is_continuous and not is_thread:
+            parent.log.drain()  # a reader gives the child the calls that are open by now
         self.output.write(Fork(time.monotonic_ns(), *child.ids, *parent.ids))
         self.mode.follow(parent, child)
         is_from_cache = parent.inside and space.view and space.view.holds(registers.pc)
