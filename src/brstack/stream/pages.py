@@ -4,6 +4,7 @@
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
 from cython.cimports.brstack.util.bits import bytearray_words
+from cython.cimports.brstack.util.hashing import scrambled
 from cython.cimports.libc.stdint import uint64_t
 
 from brstack.model.runs import RunBatch
@@ -11,7 +12,6 @@ from brstack.model.runs import RunBatch
 PAGE_SHIFT = 12
 _PAGE_SHIFT = cython.declare(cython.int, PAGE_SHIFT)
 _SLOT_BITS = cython.declare(cython.int, 15)
-_GOLDEN = cython.declare(uint64_t, 0x9E3779B97F4A7C15)
 
 
 @cython.final
@@ -57,7 +57,7 @@ class PageFinder:
     @cython.inline
     @cython.exceptval(check=False)
     def _is_new(self, key: uint64_t, address: uint64_t) -> cython.bint:
-        mark: uint64_t = ((address >> _PAGE_SHIFT) + key * _GOLDEN) * _GOLDEN
+        mark: uint64_t = scrambled((address >> _PAGE_SHIFT) + scrambled(key))
         slot: cython.pointer[uint64_t] = self._slots + (mark >> 64 - _SLOT_BITS)
         if slot[0] == mark:
             return False
