@@ -45,7 +45,7 @@ def test_phases_that_bursts_cover_evenly_are_no_error():
     meter = AccuracyMeter()
     for burst in range(400):
         meter.start_round()
-        meter.add_time(3, 1)
+        meter.add_time(3), meter.add_time(1, "it slept")
         meter.add(samples([burst // 100] * 32))
     assert meter.accuracy() == (0, 0.25)
 
@@ -65,11 +65,12 @@ def test_each_file_of_a_recording_states_its_own(tmp_path):
     for unsampled in 1, 3:
         for _ in range(4):
             meter.start_round()
-            meter.add_time(1, unsampled)
+            meter.add_time(1), meter.add_time(unsampled, f"of cause {unsampled}")
             writer.write(samples([unsampled] * 32))
         writer.switch()
         writer.end_round()
     writer.close()
     stated = [brstack.info(path).description.accuracy for path in writer.paths]
     assert stated == [Accuracy(0, 0.5), Accuracy(0, 0.75), Accuracy(None, None)]
+    assert (meter.times, meter.main_cause) == ((16, 24), "of cause 3")
     assert "0.0%, 50.0% of the processor time not sampled" in str(brstack.info(writer.paths[0]))

@@ -10,9 +10,11 @@ from the edges which few windows saw.
 """
 
 import math
+import operator
 
 import cython
 from cython.cimports.brstack.model.layout import Bytes, Entry, Header
+from cython.cimports.brstack.util.hashing import scrambled
 from cython.cimports.brstack.util.memo import Cell, Memo, claim, clear, release
 from cython.cimports.libc.stdint import int32_t, uint64_t
 from cython.cimports.libc.string import memset
@@ -25,7 +27,6 @@ _COUNT = cython.declare(cython.int, 0)
 _WINDOWS = cython.declare(cython.int, 1)  # the last to see the edge, above a count that stops at 3
 # Edges are told apart by a hash of so many bits, which bounds the memory.
 _KEY_BITS = cython.declare(cython.int, 19)
-_GOLDEN = cython.declare(uint64_t, 0x9E3779B97F4A7C15)
 
 
 @cython.final
@@ -40,11 +41,12 @@ class AccuracyMeter:
     _signs: Cell
     _coverage: cython.double
     _has_bursts: cython.bint
-    _sampled_ns: cython.double
-    _unsampled_ns: cython.double
+    # Processor time, by why it was not sampled; that which was is under "".
+    _times: dict[str, float]
+    _earlier_files_times: tuple[float, float]
 
     def __init__(self, coverage: float = 0) -> None:
-        self._coverage = min(coverage, 1)
+        self._coverage, self._times = min(coverage, 1), {"": 0}
         self.reset()
 
     def __dealloc__(self) -> None:
@@ -54,17 +56,27 @@ class AccuracyMeter:
         """Forgets all samples, for a new file."""
         clear(cython.address(self._edges))
         memset(cython.address(self._all_edges), 0, cython.sizeof(Cell))
-        self._sampled_ns = self._unsampled_ns = 0
+        self._earlier_files_times = self.times
 
     def start_round(self) -> None:
         """The samples from now to the next round are one window."""
         self._has_bursts = True
         self._next_window()
 
-    def add_time(self, sampled_ns: float, unsampled_ns: float) -> None:
-        """Takes processor time that bursts have stood for, and some that they have missed."""
-        self._sampled_ns += sampled_ns
-        self._unsampled_ns += unsampled_ns
+    def add_time(self, nanoseconds: float, missed_because: str = "") -> None:
+        """Takes processor time that bursts have stood for, or some that they have missed."""
+        self._times[missed_because] = self._times.get(missed_because, 0) + nanoseconds
+
+    @property
+    def times(self) -> tuple[float, float]:
+        """The processor time that was missed, and all of it, over all files."""
+        total = sum(self._times.values())
+        return total - self._times[""], total
+
+    @property
+    def main_cause(self) -> str:
+        """Why most of that was missed, if any was."""
+        return max(filter(None, self._times), key=self._times.__getitem__, default="")
 
     def add(self, samples: RunBatch) -> None:
         if self._coverage == 1 or not samples.entries:
@@ -80,8 +92,8 @@ class AccuracyMeter:
             self._add_entries(entry + header[index].first, header[index].count)
 
     def accuracy(self) -> Accuracy:
-        total = self._sampled_ns + self._unsampled_ns
-        return Accuracy(self._error(), min(self._unsampled_ns / total, 1.0) if total > 0 else None)
+        missed, total = map(operator.sub, self.times, self._earlier_files_times)
+        return Accuracy(self._error(), min(missed / total, 1.0) if total > 0 else None)
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -166,5 +178,5 @@ def _key(entry: cython.pointer[Entry]) -> uint64_t:
 @cython.inline
 @cython.exceptval(check=False)
 def _scramble(word: uint64_t) -> uint64_t:
-    word *= _GOLDEN
-    return (word ^ word >> 32) * _GOLDEN
+    word = scrambled(word)
+    return scrambled(word ^ word >> 32)

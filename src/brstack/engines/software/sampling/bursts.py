@@ -6,7 +6,6 @@ where it began and what was in the cache do not decide what it sees.
 
 import random
 import time
-from collections import Counter
 from contextlib import suppress
 
 from brstack.engines.common import procfs
@@ -47,8 +46,12 @@ _SLEEPY = "its threads sleep long, and work little between; use -c N"
 class Burst:
     """One thread's part of it. `weight` is how many branches each of its branches stands for."""
 
-    def __init__(self, weight: float, left_ns: float, interval: float = 0) -> None:
+    def __init__(
+        self, weight: float, left_ns: float, interval: float = 0, is_opening: bool = False
+    ) -> None:
         self.weight, self.left_ns, self.interval = weight, left_ns, interval
+        # A launched command's first burst stands only for itself, and needs no warming up.
+        self.is_opening = is_opening
         # The thread's latest stamp, and when it was first seen.
         self.stamp, self.stamped = 0, time.monotonic_ns()
         self.is_over = self.is_inspected = self.is_filtered = False
@@ -56,11 +59,6 @@ class Burst:
         self.events = self.cpu_time = 0
         # The budget that it has been given back, and the part of its latest that was sampled.
         self.refunded_ns, self.sampled_share = 0.0, 1.0
-
-    @property
-    def is_opening(self) -> bool:
-        """A launched command's first burst stands only for itself, and needs no warming up."""
-        return self.weight == 1
 
 
 class Bursts:
@@ -74,17 +72,15 @@ class Bursts:
         self._sampling, self._controller = sampling, controller
         self._clock, self._output = clock, output
         self._bursts: dict[Task, Burst] = {}
-        # Processor time, by why it was not sampled; that which was is under "".
-        self._times: Counter[str] = Counter()
 
     def start(self, task: Task, interval: float) -> None:
         """For a thread that is about to stop, and stands for so much processor time."""
         weight = self._controller.start(interval)
         self._bursts[task] = Burst(weight, WARM_UP_NS + SAMPLED_NS, interval)
-        self._times[""] += round(interval)
+        self._output.meter.add_time(interval)
 
     def start_with_program(self, task: Task) -> None:
-        self._bursts[task] = Burst(1, OPENING_NS)
+        self._bursts[task] = Burst(1, OPENING_NS, is_opening=True)
 
     def follow(self, parent: Task, child: Task) -> None:
         burst = self._bursts.get(parent)
@@ -95,7 +91,7 @@ class Bursts:
                 left /= 2  # or a whole build would run in the cache
                 parent.area[Slot.BUDGET] = int(left / self._clock.tick_length)
                 burst.left_ns -= left
-            self._bursts[child] = Burst(burst.weight, left)
+            self._bursts[child] = Burst(burst.weight, left, is_opening=burst.is_opening)
             self.note_event(parent)
 
     def note_event(self, task: Task) -> None:
@@ -111,12 +107,8 @@ class Bursts:
         if (burst := self._bursts.get(task)) and not burst.is_over:
             burst.is_over = True
             unused = min(max(self._left(task, burst), 0) / SAMPLED_NS, 1)
-            self._times[""] -= round(burst.interval * unused)
-            self._times[reason] += round(burst.interval * unused)
-
-    def take_times(self) -> Counter[str]:
-        times, self._times = self._times, Counter()
-        return times
+            self._output.meter.add_time(-burst.interval * unused)
+            self._output.meter.add_time(burst.interval * unused, reason)
 
     def wants(self, task: Task, space: TracedSpace) -> bool:
         burst = self._bursts.get(task)
@@ -178,7 +170,7 @@ class Bursts:
         kernel = min(kernel, task.area[Slot.IN_CALLS] * self._clock.tick_length)
         times = Times(max(burst.left_ns - left, 0), user, kernel)
         burst.log.keep(self._controller.finish(burst.log.branches, burst.weight, times))
-        self._times[""] += round(times.native)
+        self._output.meter.add_time(times.native)
         burst.log, burst.left_ns = None, 0
 
     def remove(self, task: Task) -> None:

@@ -5,7 +5,6 @@ Between its bursts a thread has no tracer, so signals, forks and debuggers work 
 
 import os
 import time
-from collections import Counter
 from contextlib import suppress
 
 from brstack.engines.common import procfs
@@ -42,8 +41,6 @@ class Scheduler:
         self._is_stopped = False
         self._named: set[tuple[int, int]] = set()
         self._most_named = _FEW_THREADS
-        # Processor time, by why it was not sampled; that which was is under "".
-        self._times: Counter[str] = Counter()
         self._rounds, self._error, self._own_time = 0, 1.0, time.thread_time_ns()
 
     @property
@@ -67,25 +64,22 @@ class Scheduler:
             with suppress(OSError):
                 if space.is_mapped and space.is_alive and is_all_ours(pid, space):
                     attach.seize_threads(self._tracees, pid, space)
-        self._account(Counter())
-        total = self._times.total()
-        missed = total - self._times.pop("", 0)
+        missed, total = self._output.meter.times
         if missed > max(POOR_SHARE * total, _LITTLE_NS):
-            ((reason, _),) = self._times.most_common(1)
+            reason = self._output.meter.main_cause
             self._output.warn(f"{missed / total:.0%} of the time was not sampled, because {reason}")
 
     def _run_round(self, now: int) -> None:
-        missed: Counter[str] = Counter()
         started = 0
         for running in list(self._census.running(now)):
-            if running.tid not in self._tracees.tasks:
+            # The first round follows no interval, and so only shows the census the threads.
+            if self._interval and running.tid not in self._tracees.tasks:
                 interval = round(self._interval * running.weight)
                 with suppress(ProcessLookupError, FileNotFoundError):
                     if reason := self._start(running, interval, now):
-                        missed[reason] += interval
+                        self._output.meter.add_time(interval, reason)
                     else:
                         started += 1
-        self._account(missed)
         if started:
             self._output.meter.start_round()
         self._rounds += 1
@@ -94,11 +88,6 @@ class Scheduler:
             self._error = 1 if error is None else error
         before, self._own_time = self._own_time, time.thread_time_ns()
         self._controller.end_round(started, self._own_time - before)
-
-    def _account(self, times: Counter[str]) -> None:
-        times.update(self._bursts.take_times())
-        self._times.update(times)
-        self._output.meter.add_time(times[""], times.total() - times[""])
 
     def _forget_exited(self, now: int) -> None:
         spaces = self._tracees.spaces
