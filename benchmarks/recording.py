@@ -13,6 +13,7 @@ from pairs import BRSTACK, RECORD, compare
 
 PREFIXES = {
     "exact": [*RECORD, "-c", "10007", "-o", "exact.data", "--"],
+    "stacks": [*RECORD, "-g", "-c", "10007", "-o", "exact.data", "--"],
     "trace": [BRSTACK, "trace", "--engine=software", "-o", "all.trace", "--"],
     "count": [BRSTACK, "count", "--engine=software", "-o", "all.count", "--"],
     "qemu": ["qemu-x86_64"],

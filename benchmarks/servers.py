@@ -1,6 +1,7 @@
 """Records loaded servers by default, on loopback: how right the result is, and what it costs.
 
-    python benchmarks/servers.py FOLDER [accuracy] [cost] [--seconds 20] [--rounds 3] [--only NAME]
+    python benchmarks/servers.py FOLDER [accuracy] [cost] [stacks] [--seconds 20] [--rounds 3]
+        [--only NAME]
 
 As root, PostgreSQL runs as the user `postgres`, who must be able to reach FOLDER.
 """
@@ -19,6 +20,7 @@ from pathlib import Path
 from pairs import RECORD, Spread
 
 import brstack
+from brstack.model.runs import CUT
 
 NGINX = """daemon off; worker_processes 2; pid nginx.pid; events {{}}
 http {{
@@ -181,7 +183,30 @@ def cost(folder, names, seconds, rounds):
         print(f"| {name} | {Spread.of(losses)} | {Spread.of(shares)} |", flush=True)
 
 
-JOBS = {job.__name__: job for job in (accuracy, cost)}
+def stacks(folder, names, seconds, rounds):
+    """What `-g` adds to the recorder's own work, from the moment that it has attached."""
+    print("| Server | Recorder's share of one core, % | With `-g` | Whole stacks, % |")
+    print("|---" * 4 + "|")
+    for name in names:
+        with SERVERS[name](folder) as (pid, load):
+            shares, whole, path = {(): [], ("-g",): []}, [], folder / "default.data"
+            load(1)
+            for options in list(shares) * rounds:
+                with recording(pid, path, *options) as recorder:
+                    time.sleep(0.5)
+                    start, used = time.monotonic(), processor_seconds(recorder)
+                    while time.monotonic() < start + seconds:
+                        load(2)
+                    used = processor_seconds(recorder) - used
+                    shares[options].append(100 * used / (time.monotonic() - start))
+                if options:
+                    ends = [sample.call_chain[-1] for sample in brstack.open(path)]
+                    whole.append(100 - 100 * ends.count(CUT) / len(ends))
+        cells = *map(Spread.of, shares.values()), f"{min(whole):.2f}"
+        print(f"| {name} |", " | ".join(map(str, cells)), "|", flush=True)
+
+
+JOBS = {job.__name__: job for job in (accuracy, cost, stacks)}
 parser = argparse.ArgumentParser()
 parser.add_argument("folder", type=Path)
 parser.add_argument("jobs", nargs="*", default=list(JOBS))

@@ -71,6 +71,11 @@ def test_the_attr_is_the_one_that_perf_opens(tmp_path, event, words, rate):
     assert as_perf_prints(ours.pack()) == perf_attr(tmp_path, "-e", event, "-j", words, *options)
 
 
+def test_call_chains_are_asked_for_as_perf_does(tmp_path):
+    (ours,) = pmu.plan(event="cycles", call_graph=True).events
+    assert as_perf_prints(ours.pack()) == perf_attr(tmp_path, "-e", "cycles", "-b", "-g")
+
+
 def test_u_alone_keeps_the_event_out_of_the_kernel_too():
     fields = as_perf_prints(pmu.plan("any,u").events[0].pack())
     assert fields["exclude_kernel"] == fields["exclude_hv"] == "1"

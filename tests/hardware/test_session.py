@@ -80,6 +80,14 @@ def test_every_thread_and_child_is_sampled_through_a_ring_that_wraps(spinner, ou
     assert f"{build_id(spinner).hex()} {spinner}" in listed_build_ids(output)
 
 
+def test_the_kernel_s_call_chains_reach_perf(tmp_path, output):
+    flags = "-pthread", "-O0", "-fno-omit-frame-pointer"
+    spinner = str(compile_program(tmp_path, SPINNER, *flags, name="spinner"))
+    record(output, command=[spinner, "0.05"], call_graph=True)
+    text = run(reference_perf(), "script", "-i", output, "-F", "ip,sym").stdout
+    assert re.search(r" spin\n.* main\n", text)
+
+
 def test_losses_are_counted_and_reported(spinner, output):
     done = record(output, command=[spinner, "0.15"], period=100_000, ring_size=4096, stall=0.2)
     lost = sum(event.number for event in events_of(output, Lost))

@@ -1,14 +1,18 @@
 """`record -g`: each sample's call stack, against glibc's backtrace."""
 
 import collections
+import os
+import re
 import struct
 
 import pytest
+from support.lifetime import RECORD, has_samples, started, wait_until
 from support.programs import build
-from support.tools import complaints, record, run
+from support.synthetic import compile_program
+from support.tools import complaints, record, reference_perf, run
 
 import brstack
-from brstack.model.runs import CUT, USER_CONTEXT
+from brstack.model.runs import CUT, MOST_CALLERS, USER_CONTEXT
 
 WAYS = "tail recursion large realigned callback signal alternate cleanup catch longjmp thread child"
 
@@ -91,3 +95,65 @@ def test_stacks_change_no_sample_and_are_there_only_when_asked_for():
         (event,) = brstack.info("perf.data").description.events
         assert ("callchain" in event.fields) == bool(options)
     assert kept[0] == kept[1]
+
+
+def test_a_stack_that_cannot_be_finished_is_marked_and_does_no_harm():
+    done = record("-g", "-c", 1009, build("broken_stacks.c"))
+    in_generated_code, is_unharmed = (int(word, 0) for word in done.stdout.split())
+    assert is_unharmed and not complaints(done)
+    stacks = collections.defaultdict(collections.Counter)
+    for sample, function in samples():
+        stacks[function][callers(sample)] += 1
+    assert stacks["under_generated"].keys() == {(in_generated_code, CUT)}
+    assert stacks["wild_frame"].keys() == {(CUT,)}
+    ((deepest, _),) = stacks["too_deep"].most_common(1)
+    assert deepest == (deepest[0],) * MOST_CALLERS + (CUT,)
+
+
+# lld, too, gives its PLT no unwind table.
+@pytest.mark.parametrize("table", ["--ld-generated-unwind-info", "--no-ld-generated-unwind-info"])
+def test_stacks_are_whole_in_the_loader_the_plt_and_the_vdso(tmp_path, table):
+    source = """#include <time.h>
+        int main(void) { for (int n = 0; n < 30000; n++) n % 3 ? time(0) : difftime(n, 0); }"""
+    program = compile_program(tmp_path, source, "-O0", f"-Wl,-z,lazy,{table}")
+    record("-g", "-c", 67, program)
+    places, cuts = set(), set()
+    with brstack.open("perf.data") as recording:
+        for sample in recording:
+            dso, symbol, _ = recording.locate(sample.pid, sample.ip)
+            (cuts if sample.call_chain[-1] == CUT else places).add(symbol)
+            places.add(os.path.basename(dso))
+    assert {"[vdso]", "ld-linux-x86-64.so.2", "time@plt", "main"} <= places
+    # The compiler's start files have no unwind tables.
+    assert all(re.search("_init|_fini|tm_clones|dummy|dtors", each) for each in cuts)
+
+
+def test_perf_reads_the_stacks_and_passes_over_the_mark_of_a_cut():
+    record("-g", "-c", 1009, build("broken_stacks.c"))
+    options = "--no-branch-stack", "--no-children", "-g", "folded,0,caller,count", "--stdio"
+    folded = run(reference_perf(), "report", *options, "--max-stack", 1000).stdout
+    counts = collections.Counter(function for _, function in samples())
+    assert re.search(rf"^{counts['under_generated']} 0x\w+;under_generated$", folded, re.M)
+    assert re.search(rf"^\d+ (too_deep;){{{MOST_CALLERS}}}too_deep$", folded, re.M)
+    assert re.search(r"^\d+ _start;.*;main;too_deep;", folded, re.M)
+
+
+@pytest.mark.parametrize("options", [("-c", 10007), ("-F", 200)], ids=["exact", "bursts"])
+def test_attached_threads_have_the_frames_from_before(options):
+    with started(build("stacks.cpp"), 1 << 50) as process:
+        _, _, *frames = process.stdout.readline().split()
+        with started(*RECORD, "-g", *options, "-p", process.pid) as recorder:
+            wait_until(has_samples)
+            recorder.terminate()
+            recorder.wait()
+    stacks = {callers(each)[function == "tick" :] for each, function in samples()}
+    assert stacks == {tuple(int(each, 16) for each in frames)}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(("--depth", 2600), "at most 2500 branches"), (("--engine", "emulator"), "drop -g")],
+)
+def test_what_cannot_have_stacks_is_refused(options, message):
+    done = record("-g", *options, "true", check=False)
+    assert done.returncode and message in done.stderr

@@ -22,7 +22,10 @@ def check(request: Request) -> None:
     if request.pids:
         raise UnsupportedError("the emulator engine cannot record a running process; drop -p")
     if request.call_graph:
-        raise UnsupportedError("the emulator engine cannot unwind a stack; drop -g")
+        raise UnsupportedError(
+            "the emulator engine cannot read a thread's registers, so it cannot unwind its stack; "
+            "drop -g, or use `brstack trace`, whose calls give the stacks"
+        )
     check_without_hardware(request, NAME)
     if not request.kernel:
         if _F.K in request.branch_filter:
