@@ -1,0 +1,3 @@
+import platform
+
+collect_ignore_glob = [] if platform.machine() == "x86_64" else ["*.py"]
