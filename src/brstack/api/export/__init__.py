@@ -36,11 +36,13 @@ FORMATS = {
     "html": Format("html", "export_html", ("functions", "source_folders")),
     "pprof": Format("stacks", "export_pprof"),
     "folded": Format("stacks", "export_folded"),
+    "lcov": Format("lcov", "export_lcov"),
     "parquet": Format("parquet", "export_parquet"),
     "ctf": Format("traces", "export_ctf", ("within", "layers", "max_events"), needs_trace=True),
     "perfetto": Format(
         "traces", "export_perfetto", ("within", "axis", "max_events"), needs_trace=True
     ),
+    "callgrind": Format("callgrind", "export_callgrind", needs_trace=True),
     "perf": Format("traces", "export_perf", ("period", "depth"), needs_trace=True),
     "intel-pt": Format("traces", "export_intel_pt", needs_trace=True, writes_folder=True),
 }
