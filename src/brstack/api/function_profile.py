@@ -33,10 +33,12 @@ def load_functions(
     *,
     only: Only = EVERYTHING,
     with_stacks: bool = False,
+    with_tree: bool = True,
 ) -> tuple[Description, FunctionProfile]:
     """Reads each input once, so it may be a pipe. `only` chooses among a lone recording's samples.
 
-    Only a lone recording gives stacks, and `with_stacks` it needs no branches.
+    Only a lone recording gives stacks, and `with_stacks` it needs no branches. It is far quicker
+    to sum them by function than to keep their tree as well.
     """
     if isinstance(source, Profile):
         if tid is not None:
@@ -47,7 +49,7 @@ def load_functions(
     else:
         with Recording(names[0], symbols) as recording:
             chosen = only if tid is None else only._replace(tids=(tid,))
-            functions = _of_recording(recording, chosen, with_stacks)
+            functions = _of_recording(recording, chosen, with_stacks, with_tree)
             description, profile = recording.description, functions.profile
         _require_thread(tid, profile)
         return description, functions
@@ -56,9 +58,11 @@ def load_functions(
     return Description(events=(), format="merged profile"), FunctionProfile(profile, symbolizer)
 
 
-def load_stacks(path: str, symbols: SymbolOptions, tid: int | None = None) -> FunctionProfile:
+def load_stacks(
+    path: str, symbols: SymbolOptions, tid: int | None, by_address: bool
+) -> FunctionProfile:
     """A recording's stacks without its branches. It must have some."""
-    from brstack.profile.stacks import has_stacks, read_stacks
+    from brstack.profile.stacks import Detail, has_stacks, read_stacks
 
     if is_profile_file(path):
         raise FormatError(f"{path} is a profile, which keeps no call stacks: {_REMEDY}")
@@ -67,7 +71,8 @@ def load_stacks(path: str, symbols: SymbolOptions, tid: int | None = None) -> Fu
         if not has_stacks(description):
             raise FormatError(f"{recording.name} has no call stacks: {_REMEDY}")
         only = Only(tids=() if tid is None else (tid,))
-        stacks = read_stacks(recording.events(), description, spaces, only, recording.name)
+        detail = Detail.ADDRESSES if by_address else Detail.FUNCTIONS
+        stacks = read_stacks(recording.events(), description, spaces, detail, only, recording.name)
     if stacks is None:
         whose = "" if tid is None else f" of thread {tid}"
         raise FormatError(f"{recording.name} has no samples{whose}")
@@ -83,9 +88,10 @@ def _of_recording(
     recording: Recording,
     only: Only,
     with_stacks: bool,
+    with_tree: bool,
 ) -> FunctionProfile:
     description, spaces = recording.description, recording.address_spaces()
-    reader = _StackReader(recording, spaces, only)
+    reader = _StackReader(recording, spaces, only, with_tree)
     watch = reader.watch if with_stacks and _needs_stacks(description) else None
     if not watch:
         recording.require_branches()
@@ -115,21 +121,24 @@ def _needs_stacks(description: Description) -> bool:
 class _StackReader:
     """Follows a recording's call stacks while its profile is built."""
 
-    def __init__(self, recording: Recording, spaces: AddressSpaces, only: Only) -> None:
+    def __init__(
+        self, recording: Recording, spaces: AddressSpaces, only: Only, with_tree: bool
+    ) -> None:
         self.stacks: Stacks | None = None
         self.failure = ""
         self._recording, self._images, self._only = recording, spaces.images, only
-        self._has_read_all = False
+        self._with_tree, self._has_read_all = with_tree, False
 
     def watch(self, events: Iterator[Event]) -> Iterator[Event]:
-        from brstack.profile.stacks import read_stacks
+        from brstack.profile.stacks import Detail, read_stacks
 
+        detail = Detail.FUNCTIONS if self._with_tree else Detail.TOTALS
         recording = self._recording
         spaces, description = recording.address_spaces(), recording.description
         spaces.images = self._images
         try:
             self.stacks = read_stacks(
-                self._all_of(events), description, spaces, self._only, recording.name
+                self._all_of(events), description, spaces, detail, self._only, recording.name
             )
         except BrstackError as error:
             # A trace whose code is not at hand still has its edges, but a reader's failure stands.

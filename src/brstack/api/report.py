@@ -111,7 +111,9 @@ def _functions(
     order = ORDERS[0] if sort is None else sort if isinstance(sort, str) else ",".join(sort)
     if order not in ORDERS:
         raise UsageError(f"functions sort by one of {', '.join(ORDERS)}, not by {order!r}")
-    description, functions = load_functions(source, symbols, only=only, with_stacks=True)
+    description, functions = load_functions(
+        source, symbols, only=only, with_stacks=True, with_tree=False
+    )
     _check_events(only, description)
     profile, costs = functions.profile, costs_of(functions)
     only.warn_of_misses(profile.samples, functions.symbolizer)

@@ -1,8 +1,9 @@
 """Writes call stacks as pprof's protocol buffer, with names and source lines filled in."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
-from brstack.outputs.protobuf import field, varint
+from brstack.outputs.protobuf import field, heading, varint
 from brstack.profile.functions import Function, FunctionProfile
 from brstack.profile.stacks import CUT_NAME
 from brstack.symbols.lines import Frame
@@ -34,9 +35,16 @@ class Pprof:
             is_command = isinstance(frame, str)
             ids.append(b"" if is_command else varint(number + 1))
             labels.append(field(3, key, field(2, self._string(str(frame)))) if is_command else b"")
-        for path, outermost, weight, samples in stacks.tree.stacks(ids, True):
+
+        # There may be millions of stacks, but few of them differ in more than their path.
+        @lru_cache(1 << 16)
+        def around(size: int, outermost: int, weight: int, samples: int) -> tuple[bytes, bytes]:
             values = varint(samples) + varint(weight) if stacks.event else varint(weight)
-            yield field(_SAMPLE, field(1, path), field(2, values), labels[outermost])
+            head, tail = heading(1, size), field(2, values) + labels[outermost]
+            return heading(_SAMPLE, len(head) + size + len(tail)) + head, tail
+
+        for path, outermost, weight, samples in stacks.tree.stacks(ids, True):
+            yield path.join(around(len(path), outermost, weight, samples))
 
     def tables(self) -> Iterator[bytes]:
         stacks, string = self._stacks, self._string

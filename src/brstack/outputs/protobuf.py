@@ -10,4 +10,9 @@ def field(number: int, *value: int | str | bytes) -> bytes:
     if isinstance(value[0], int):
         return varint(number << 3) + varint(value[0])
     data = b"".join(part.encode() if isinstance(part, str) else bytes(part) for part in value)
-    return varint(number << 3 | 2) + varint(len(data)) + data
+    return heading(number, len(data)) + data
+
+
+def heading(number: int, size: int) -> bytes:
+    """What comes before a string or a message of that size."""
+    return varint(number << 3 | 2) + varint(size)

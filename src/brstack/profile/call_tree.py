@@ -3,7 +3,9 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import cython
 from cython.cimports.brstack.execution.frames import Change
@@ -25,11 +27,29 @@ CUT_LABEL = 0
 # In place of a new label, this leaves a frame out.
 DROPPED = ALL_BITS
 DEEPEST = 1000
-MOST_NODES = 1 << 22
+MOST_NODES = 1 << 21
 
 _NEW_TREE = cython.declare(uint64_t, NEW_TREE)
 _CUT_LABEL = cython.declare(uint32_t, CUT_LABEL)
 _DROPPED = cython.declare(uint64_t, DROPPED)
+
+
+class ThreadPiece(NamedTuple):
+    """How a traced thread's stack changed, from its instruction `start` up to `end`.
+
+    `labels` has a 32-bit word for each label of the `changes`, and `root` lies below every stack.
+    If `is_start`, the first stack to begin has no callers. Any other begins at a cut.
+    """
+
+    tid: int
+    changes: bytes
+    labels: bytearray
+    root: int
+    is_start: bool
+    start: int
+    end: int
+    # That of each instruction.
+    weight: int
 
 
 @cython.final
@@ -38,11 +58,14 @@ class CallTree:
     """The weight of each different call stack. A node is a stack, and node 0 the empty one.
 
     Frames are numbered labels. A stack that is too deep keeps its outer frames and its innermost,
-    with a cut between them. Once the tree `is_full`, a new stack keeps only its innermost frame.
-    So a label's own weight is always right.
+    with a cut between them. So do the lightest stacks, whenever there are too many: the tree
+    `was_pruned`. A label's own weight is always right.
     """
 
-    is_full = cython.declare(cython.bint, visibility="readonly")
+    was_pruned = cython.declare(cython.bint, visibility="readonly")
+    # Each thread's nodes, below which is one for its root.
+    _threads: dict[int, bytearray]
+    _lightest: uint64_t
     _deepest: uint32_t
     _most: uint32_t
     _count: uint32_t
@@ -54,7 +77,7 @@ class CallTree:
 
     def __init__(self, deepest: int = DEEPEST, most: int = MOST_NODES) -> None:
         self._deepest, self._most, self._count = deepest, most, 1
-        self._store, self._shift = bytearray(), 64 - 8
+        self._store, self._shift, self._threads = bytearray(), 64 - 8, {}
         self._grow()
 
     def __len__(self) -> int:
@@ -75,47 +98,39 @@ class CallTree:
                 cells[3 * node[0].parent + 2] += cells[3 * number + 2]
         return rows
 
-    def add(self, stack: bytes, weight: uint64_t, samples: uint64_t = 1) -> None:
-        """Takes a stack's labels as 32-bit words, outermost first."""
+    def add(self, stack: bytes, weight: uint64_t) -> None:
+        """Takes a sample's labels as 32-bit words, outermost first."""
         labels = cython.cast(cython.pointer[uint32_t], bytes_start(stack))
         node: uint32_t = 0
         index: cython.Py_ssize_t
         for index in range(len(stack) // 4):
             node = self._callee(node, labels[index])
         self._nodes[node].weight += weight
-        self._nodes[node].samples += samples
+        self._nodes[node].samples += 1
+        if self._count > self._most:
+            self._prune()
 
-    def follow(
-        self,
-        stack: bytearray,
-        changes: bytes,
-        labels: bytes | bytearray,
-        roots: tuple[int, bool],
-        instructions: tuple[int, int],
-        weight: uint64_t,
-    ) -> None:
-        """Gives `weight` to each of a thread's instructions, from one number up to the other.
-
-        `stack` is for the thread's nodes, and starts empty. `labels` has a 32-bit word for each
-        label of the `changes`. `roots` are the label below every stack, and whether the next stack
-        to begin has no callers. Any other begins at a cut.
-        """
+    def follow(self, piece: ThreadPiece) -> None:
+        changes: bytes = piece.changes
         change = cython.cast(cython.pointer[Change], bytes_start(changes))
         count: uint64_t = len(changes) // cython.sizeof(Change)
-        label = cython.cast(cython.pointer[uint32_t], cython.cast(cython.p_char, labels))
+        labels: bytearray = piece.labels
+        label = cython.cast(cython.pointer[uint32_t], bytearray_start(labels))
         known: uint64_t = len(labels) // 4
+        weight: uint64_t = piece.weight
+        stack: bytearray = self._threads.setdefault(piece.tid, bytearray())
         depth: uint64_t = len(stack) // 4 or 1
         stack += bytes(4 * (count + 1))
         nodes = cython.cast(cython.pointer[uint32_t], bytearray_start(stack))
-        is_start: cython.bint = roots[1]
-        start: uint64_t = instructions[0]
+        is_start: cython.bint = piece.is_start
+        start: uint64_t = piece.start
         index: uint64_t
         for index in range(count):
             self._nodes[nodes[depth - 1]].weight += (change[index].instruction - start) * weight
             start = change[index].instruction
             depth = min(depth, change[index].kept + 1)
             if change[index].opened == _NEW_TREE:
-                nodes[0] = self._callee(0, roots[0])
+                nodes[0] = self._callee(0, piece.root)
                 nodes[0] = nodes[0] if is_start else self._callee(nodes[0], _CUT_LABEL)
                 is_start = False
             if change[index].opened:
@@ -123,8 +138,10 @@ class CallTree:
                     raise IndexError(change[index].label)
                 nodes[depth] = self._callee(nodes[depth - 1], label[change[index].label])
                 depth += 1
-        self._nodes[nodes[depth - 1]].weight += (instructions[1] - start) * weight
+        self._nodes[nodes[depth - 1]].weight += (piece.end - start) * weight
         del stack[4 * depth :]
+        if self._count > self._most:
+            self._prune()
 
     def relabelled(self, labels: Rows, folds_recursion: cython.bint = False) -> CallTree:
         """The tree with `labels[label]` for each label. Stacks that become equal add up."""
@@ -139,43 +156,11 @@ class CallTree:
             label, own = cells[number], cells[node[0].parent]
             repeats: cython.bint = folds_recursion and own != 0 and tree._nodes[own].label == label
             if label != _DROPPED and not repeats:
-                own = tree._child(own, label, True)
+                own = tree._child(own, label)
             cells[number] = own
             tree._nodes[own].weight += node[0].weight
             tree._nodes[own].samples += node[0].samples
         return tree
-
-    def by_label(self, count: cython.Py_ssize_t) -> Rows:
-        """For each of `count` labels: its `own` weight and `samples`, and its `inclusive` weight.
-
-        That is the weight of the stacks that hold it, each counted once however often it recurs.
-        """
-        self._by_node(Rows.of(range(count)))
-        result = Rows(("own", "samples", "inclusive"), bytearray(24 * count))
-        sums: cython.pointer[uint64_t] = bytearray_words(result.data)
-        tables = self.nodes()["total"], bytearray(8 * len(self)), bytearray(8 * count)
-        totals: cython.pointer[uint64_t] = bytearray_words(tables[0].data)
-        # Each node's first child that has yet to be visited, and its next sibling.
-        links = cython.cast(cython.pointer[uint32_t], bytearray_start(tables[1]))
-        open_frames: cython.pointer[uint64_t] = bytearray_words(tables[2])
-        number: uint64_t
-        for number in range(1, self._count):
-            parent: uint64_t = self._nodes[number].parent
-            links[2 * number + 1], links[2 * parent] = links[2 * parent], number
-        number = 0
-        while number or links[0]:
-            child: uint64_t = links[2 * number]
-            if not child:
-                open_frames[self._nodes[number].label] -= 1
-                number = self._nodes[number].parent
-                continue
-            links[2 * number], number = links[2 * child + 1], child
-            label: uint64_t = self._nodes[child].label
-            sums[3 * label] += self._nodes[child].weight
-            sums[3 * label + 1] += self._nodes[child].samples
-            sums[3 * label + 2] += 0 if open_frames[label] else totals[child]
-            open_frames[label] += 1
-        return result
 
     def stacks(
         self, texts: list[bytes], innermost_first: bool
@@ -225,27 +210,66 @@ class CallTree:
     def _callee(self, parent: uint32_t, label: uint32_t) -> uint32_t:
         depth: uint32_t = self._nodes[parent].depth
         if depth == self._deepest:
-            parent = self._child(parent, _CUT_LABEL, True)
+            parent = self._child(parent, _CUT_LABEL)
         elif depth > self._deepest:
             parent = self._nodes[parent].parent
-        found: uint32_t = self._child(parent, label, self._count < self._most)
-        if found:
-            return found
-        self.is_full = True
-        return self._child(self._child(0, _CUT_LABEL, True), label, True)
+        return self._child(parent, label)
+
+    @cython.cfunc
+    def _prune(self) -> cython.int:
+        """Cuts ever heavier stacks, until half of the room is free. Running threads keep theirs."""
+        totals = self.nodes()["total"]
+        cells: cython.pointer[uint64_t] = bytearray_words(totals.data)
+        whole: uint64_t = cells[0]
+        for stack in self._threads.values():
+            for node in memoryview(stack).cast("I").tolist():
+                while node and cells[node] != _DROPPED:
+                    cells[node], node = _DROPPED, self._nodes[node].parent
+        self._lightest = max(self._lightest, whole // self._most + 1)
+        numbers = bytearray(4 * len(self))
+        tree: CallTree = self._without_light(cells, numbers)
+        while 2 * tree._count > self._most and self._lightest <= whole >> 1:
+            self._lightest *= 2
+            tree = self._without_light(cells, numbers)
+        new = memoryview(numbers).cast("I")
+        for stack in self._threads.values():
+            stack[:] = array("I", map(new.__getitem__, memoryview(bytes(stack)).cast("I")))
+        self._store, self._nodes, self._count = tree._store, tree._nodes, tree._count
+        self._bucket_store, self._buckets = tree._bucket_store, tree._buckets
+        self._shift, self._most = tree._shift, max(self._most, 2 * tree._count)
+        self.was_pruned = True
+        return 0
+
+    @cython.cfunc
+    def _without_light(self, totals: cython.pointer[uint64_t], numbers: bytearray) -> CallTree:
+        """`numbers` gets each node's new number, or else that of its nearest kept caller."""
+        tree: CallTree = CallTree()
+        new = cython.cast(cython.pointer[uint32_t], bytearray_start(numbers))
+        number: uint64_t
+        for number in range(1, self._count):
+            node = self._nodes + number
+            own: uint32_t = new[node[0].parent]
+            is_light: cython.bint = totals[number] < self._lightest
+            if not is_light:
+                own = tree._child(own, node[0].label)
+            new[number] = own
+            if is_light and node[0].weight:
+                if not own or tree._nodes[own].label != _CUT_LABEL:
+                    own = tree._child(own, _CUT_LABEL)
+                own = tree._child(own, node[0].label)
+            tree._nodes[own].weight += node[0].weight
+            tree._nodes[own].samples += node[0].samples
+        return tree
 
     @cython.cfunc
     @cython.inline
     @cython.exceptval(0xFFFFFFFF, check=False)
-    def _child(self, parent: uint32_t, label: uint32_t, may_add: cython.bint) -> uint32_t:
-        """0 if it is new, and may not be added."""
+    def _child(self, parent: uint32_t, label: uint32_t) -> uint32_t:
         number: uint32_t = self._bucket(parent, label)[0]
         while number:
             if self._nodes[number].parent == parent and self._nodes[number].label == label:
                 return number
             number = self._nodes[number].next
-        if not may_add:
-            return 0
         if self._count >> (64 - self._shift):
             self._grow()
         number = self._count

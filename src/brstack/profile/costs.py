@@ -63,14 +63,16 @@ def instructions_by_function(functions: FunctionProfile) -> tuple[Counter[Functi
 def _by_stacks(functions: FunctionProfile) -> Costs:
     stacks = functions.stacks
     assert stacks is not None
-    tree, labelled = functions.call_tree()
-    sums = tree.by_label(len(labelled))
     own, samples, inclusive = (
         Counter(
-            {each: n for each, n in zip(labelled, sums.column(name), strict=True) if each and n}
+            {
+                each: n
+                for each, n in zip(functions.frame_functions, column, strict=True)
+                if each and n
+            }
         )
-        for name in sums.columns
+        for column in map(stacks.totals.column, ("own", "samples", "inclusive"))
     )
-    cut = sums.column("inclusive")[labelled.index(None)]
+    cut = stacks.totals.column("inclusive")[stacks.frames.index(None)]
     inclusive_if_known = inclusive if stacks.has_callers else None
     return Costs(stacks.basis, own.total(), own, inclusive_if_known, cut, samples or None)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from brstack.execution.stack_effects import Label
+from brstack.profile.call_tree import DROPPED
 from brstack.profile.functions import Function, FunctionProfile
 from brstack.profile.stacks import CUT_NAME
 from brstack.util.numbering import Numbering
@@ -32,7 +33,9 @@ def flames_of(functions: FunctionProfile) -> Flames | None:
     """The heaviest frames. A function that calls itself stays in one."""
     if functions.stacks is None or not functions.stacks.has_callers:
         return None
-    tree, labelled = functions.call_tree(folds_recursion=True)
+    labelled, frames_in_order = functions.frame_functions, enumerate(functions.stacks.frames)
+    no_commands = Rows.of(DROPPED if isinstance(at, str) else n for n, at in frames_in_order)
+    tree = functions.stacks.tree.relabelled(no_commands, folds_recursion=True)
     nodes = Rows.join(tree.nodes(), node=Rows.of(range(len(tree))))
     # Ties go to the earlier node, so a kept node's parent is kept too.
     kept = nodes.where(nodes["total"]).sorted("total", descending=True).head(_MOST_FRAMES + 1)

@@ -13,7 +13,6 @@ from brstack.util.numbering import Numbering
 from brstack.util.rows import ALL_BITS, Rows, shift_table
 
 if TYPE_CHECKING:
-    from brstack.profile.call_tree import CallTree
     from brstack.profile.stacks import Stacks
 
 _UNNAMED = "[unknown]"
@@ -98,16 +97,6 @@ class FunctionProfile:
         numbers = iter(self._numbered(Rows.of(words, ("binary", "offset"))).words)
         functions = self._numbers.values
         return [functions[next(numbers)] if isinstance(at, tuple) else None for at in frames]
-
-    def call_tree(self, folds_recursion: bool = False) -> "tuple[CallTree, list[Function | None]]":
-        """The stacks by function, with each label's function. None stands for a cut."""
-        from brstack.profile.call_tree import DROPPED
-
-        assert self.stacks is not None
-        label: Numbering[Function | None] = Numbering()
-        frames = zip(self.stacks.frames, self.frame_functions, strict=True)
-        labels = Rows.of(DROPPED if isinstance(at, str) else label(each) for at, each in frames)
-        return self.stacks.tree.relabelled(labels, folds_recursion), label.values
 
     def names(self, functions: list[Function]) -> list[str]:
         """Names that are shown together, so that overloads get their parameters."""

@@ -9,3 +9,10 @@ cdef struct TreeNode:
     uint32_t depth
     # The next node in its bucket of the hash table, or 0.
     uint32_t next
+
+# One label's sums in frame_totals.py, and how many frames of the current stack have it.
+cdef struct FrameTotal:
+    uint64_t own
+    uint64_t samples
+    uint64_t inclusive
+    uint64_t open

@@ -13,7 +13,7 @@ from brstack.model import runs
 from brstack.model.description import Description, SampledEvent
 from brstack.model.filters import BranchFilter
 from brstack.model.runs import RunBatch
-from brstack.profile.call_tree import CUT_LABEL, CallTree
+from brstack.profile.call_tree import CUT_LABEL
 from brstack.symbols.space import Space
 
 _FIRST_CONTEXT = cython.declare(uint64_t, runs.FIRST_CONTEXT)
@@ -39,13 +39,13 @@ def _keeps_calls(event: SampledEvent) -> bool:
 @cython.final
 @cython.cclass
 class SampleStacks:
-    """Adds one event's samples to a tree, each with the weight of its period.
+    """Gives `add` the labels of each sample of one event, and its period as its weight.
 
     `thread_of` takes a sample's event, pid, tid and cpu, and gives its process's mappings and the
     label below its stack, or None to skip it. `label_of` gives an address's label.
     """
 
-    _tree: CallTree
+    _add: Callable[[bytes, int], object]
     _event: uint64_t
     _has_chains: cython.bint
     _has_calls: cython.bint
@@ -62,14 +62,14 @@ class SampleStacks:
 
     def __init__(
         self,
-        tree: CallTree,
+        add: Callable[[bytes, int], object],
         description: Description,
         number: int,
         thread_of: Callable[[int, int, int, int], tuple[Space, int] | None],
         label_of: Callable[[Space, int], int],
     ) -> None:
         event = description.events[number]
-        self._tree, self._event, self._store = tree, number, bytearray()
+        self._add, self._event, self._store = add, number, bytearray()
         self._thread_of, self._label_of = thread_of, label_of
         self._is_from_kernel = description.engine in ("", "hardware")
         self._has_chains = "callchain" in event.fields
@@ -106,7 +106,7 @@ class SampleStacks:
                 self._push(_CUT_LABEL)
             self._push(thread[1])
             start = cython.cast(cython.p_char, self._next)
-            self._tree.add(new_bytes(start, end - start), run[0].period or 1)
+            self._add(new_bytes(start, end - start), run[0].period or 1)
 
     @cython.cfunc
     def _walk(

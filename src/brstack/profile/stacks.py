@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
+from enum import IntEnum
 from functools import cache
 from typing import NamedTuple
 
@@ -10,14 +11,19 @@ from brstack.model.description import Description, SampledEvent
 from brstack.model.errors import warn
 from brstack.model.events import Comm, Event, Exit, Fork
 from brstack.model.runs import RunBatch
-from brstack.profile.call_tree import CUT_LABEL, MOST_NODES, CallTree
-from brstack.profile.counts import BinaryNumbers
+from brstack.profile.call_tree import MOST_NODES, CallTree, ThreadPiece
+from brstack.profile.counts import BinaryNumbers, Profile
+from brstack.profile.frame_totals import FrameTotals
+from brstack.profile.functions import Function, FunctionProfile
 from brstack.profile.sample_stacks import SampleStacks, has_call_stacks
 from brstack.profile.selection import EVERYTHING, Only, sample_contexts
+from brstack.profile.symbolizer import Symbolizer
 from brstack.symbols.image import Image
+from brstack.symbols.images import Images
 from brstack.symbols.space import Space
 from brstack.symbols.spaces import AddressSpaces
 from brstack.util.numbering import Numbering
+from brstack.util.rows import Rows
 from brstack.util.text import printable
 
 CUT_NAME = "[cut]"
@@ -27,14 +33,26 @@ _CLOCKS = "cpu-clock", "task-clock"
 Frame = tuple[int, int] | str | None
 
 
-class Stacks(NamedTuple):
-    """A recording's call stacks. The `tree`'s labels index `frames`, whose places index `binaries`.
+class Detail(IntEnum):
+    """How much of the stacks to keep. Each takes longer than the one before."""
 
-    The weights are the periods of the `event`. With no event, they are a trace's instructions, and
-    a place stands for its whole function. Unless it `has_callers`, a stack is just one place.
+    TOTALS = 0
+    # A tree as well, whose frames are whole functions.
+    FUNCTIONS = 1
+    # A tree whose frames are the sampled addresses and the calls. A trace has only functions.
+    ADDRESSES = 2
+
+
+class Stacks(NamedTuple):
+    """A recording's call stacks. Labels index `frames`, whose places index `binaries`.
+
+    `totals` has each label's `own` weight and `samples`, and its `inclusive` weight. The weights
+    are the periods of the `event`, or with none, a trace's instructions. Unless it `has_callers`,
+    each stack is just the place that was sampled.
     """
 
     tree: CallTree
+    totals: Rows
     frames: list[Frame]
     binaries: tuple[Binary, ...]
     event: SampledEvent | None
@@ -63,27 +81,54 @@ class Stacks(NamedTuple):
 
 
 class _Frames:
-    """Numbers the frames of one recording."""
+    """Numbers the frames of one recording. A function's frame is the first place seen in it."""
 
-    def __init__(self) -> None:
+    def __init__(self, images: Images, by_function: bool) -> None:
         self.number: Numbering[Frame] = Numbering()
-        self._binaries = BinaryNumbers()
-        self._binary_of = cache(lambda image: self._binaries(image.binary if image else UNKNOWN))
-        assert self.number(None) == CUT_LABEL
+        self.binaries = BinaryNumbers()
+        self._binary_of = cache(lambda image: self.binaries(image.binary if image else UNKNOWN))
+        self._functions = FunctionProfile(Profile(), Symbolizer(self.binaries.binaries, images))
+        self._places: dict[Function, tuple[int, int]] | None = {} if by_function else None
+        self.number(None)  # which is CUT_LABEL
 
     def in_image(self, image: Image | None, offset: int) -> int:
-        return self.number((self._binary_of(image), offset))
+        place = self._binary_of(image), offset
+        if self._places is not None:
+            place = self._places.setdefault(self._functions.at(*place), place)
+        return self.number(place)
 
     def at(self, space: Space, address: int) -> int:
         if region := space.find(address):
             return self.in_image(region.image, region.file_offset(address))
         return self.in_image(None, address)
 
-    def stacks(self, tree: CallTree, event: SampledEvent | None) -> Stacks:
-        if tree.is_full:
-            warn(f"there are over {MOST_NODES:,} different call stacks: the later ones are cut")
-        has_callers = event is None or has_call_stacks(event)
-        return Stacks(tree, self.number.values, tuple(self._binaries.binaries), event, has_callers)
+
+class _Sums:
+    """What is kept of one event's stacks."""
+
+    def __init__(self, event: SampledEvent | None, detail: Detail) -> None:
+        self.event, self.is_empty = event, True
+        self._tree, self._totals, self._has_tree = CallTree(), FrameTotals(), detail > Detail.TOTALS
+
+    def add(self, stack: bytes, weight: int) -> None:
+        self.is_empty = False
+        self._totals.add(stack, weight)
+        if self._has_tree:
+            self._tree.add(stack, weight)
+
+    def follow(self, piece: ThreadPiece) -> None:
+        self.is_empty &= not piece.weight
+        self._totals.follow(piece)
+        if self._has_tree:
+            self._tree.follow(piece)
+
+    def stacks(self, frames: _Frames) -> Stacks:
+        if self._tree.was_pruned:
+            warn(f"the call stacks have over {MOST_NODES:,} different frames: the lightest are cut")
+        labelled, binaries = frames.number.values, tuple(frames.binaries.binaries)
+        has_callers = self.event is None or has_call_stacks(self.event)
+        totals = self._totals.rows(len(labelled))
+        return Stacks(self._tree, totals, labelled, binaries, self.event, has_callers)
 
 
 def has_stacks(description: Description) -> bool:
@@ -94,20 +139,34 @@ def read_stacks(
     events: Iterable[Event],
     description: Description,
     spaces: AddressSpaces,
+    detail: Detail,
     only: Only = EVERYTHING,
     name: str = "the recording",
 ) -> Stacks | None:
     """None if no sample, or no instruction, was chosen. It applies the events to `spaces`."""
+    frames = _Frames(spaces.images, description.is_trace or detail < Detail.ADDRESSES)
     if description.is_trace:
-        return _of_trace(events, description, spaces, only, name)
-    return _of_samples(events, description, spaces, only)
+        every = [_Sums(None, detail)]
+        for piece in _pieces(events, description, spaces, frames, only, name):
+            every[0].follow(piece)
+    else:
+        every = _of_samples(events, description, spaces, frames, only, detail)
+    # Events count different things, so only the first that has samples is taken.
+    found = [sums for sums in every if not sums.is_empty]
+    if len(names := [sums.event.name for sums in found if sums.event]) > 1:
+        warn(f"only {names[0]} is counted, and not {', '.join(names[1:])}: see report's --event")
+    return found[0].stacks(frames) if found else None
 
 
 def _of_samples(
-    events: Iterable[Event], description: Description, spaces: AddressSpaces, only: Only
-) -> Stacks | None:
-    """Events count different things, so only the first that has stacks and samples is taken."""
-    frames, context_of = _Frames(), sample_contexts((), only, description.events, spaces)
+    events: Iterable[Event],
+    description: Description,
+    spaces: AddressSpaces,
+    frames: _Frames,
+    only: Only,
+    detail: Detail,
+) -> list[_Sums]:
+    context_of = sample_contexts((), only, description.events, spaces)
 
     @cache
     def thread_of(event: int, pid: int, tid: int, cpu: int) -> tuple[Space, int] | None:
@@ -116,12 +175,12 @@ def _of_samples(
         return spaces.of(pid), frames.number(printable(spaces.comm(tid)))
 
     wants_callers = has_stacks(description)
-    trees = {
-        number: CallTree()
+    sums = {
+        number: _Sums(event, detail)
         for number, event in enumerate(description.events)
         if (has_call_stacks(event) if wants_callers else "ip" in event.fields)
     }
-    readers = [SampleStacks(trees[n], description, n, thread_of, frames.at) for n in trees]
+    readers = [SampleStacks(sums[n].add, description, n, thread_of, frames.at) for n in sums]
     for each in events:
         if isinstance(each, RunBatch):
             for reader in readers:
@@ -129,22 +188,23 @@ def _of_samples(
         else:
             spaces.apply(each)
             thread_of.cache_clear()
-    found = [(description.events[number], tree) for number, tree in trees.items() if len(tree) > 1]
-    if others := ", ".join(event.name for event, _ in found[1:]):
-        warn(f"these are the samples of {found[0][0].name}; --event chooses another: {others}")
-    return frames.stacks(found[0][1], found[0][0]) if found else None
+    return list(sums.values())
 
 
-def _of_trace(
-    events: Iterable[Event], description: Description, spaces: AddressSpaces, only: Only, name: str
-) -> Stacks | None:
+def _pieces(
+    events: Iterable[Event],
+    description: Description,
+    spaces: AddressSpaces,
+    frames: _Frames,
+    only: Only,
+    name: str,
+) -> Iterator[ThreadPiece]:
     from brstack.execution.calls import CallStacks, StackChanges
     from brstack.execution.replay import Execution, ThreadChoice
     from brstack.symbols.blocks import ProcessImages
 
     # The threads whose next instruction is their program's first, or their own.
     starting: set[int] = set()
-    threads: dict[int, tuple[bytearray, int]] = {}
 
     def watched() -> Iterator[Event]:
         for event in events:
@@ -156,24 +216,18 @@ def _of_trace(
 
     choice = ThreadChoice(name, min(only.tids) if len(only.tids) == 1 else None, takes_all=True)
     calls = CallStacks(Execution(watched(), ProcessImages(spaces, description.arch), choice))
-    frames, tree, labels = _Frames(), CallTree(), bytearray()
     context_of = sample_contexts((), only, description.events, spaces)
-    has_any = False
+    labels, reached = bytearray(), dict[int, int]()
     for item in calls:
-        if not isinstance(item, StackChanges):
-            continue
-        pid, tid = item.pid, item.tid
-        labels += array(
-            "I", [frames.in_image(*at) for at in calls.label_places[len(labels) // 4 :]]
-        )
-        stack, start = threads.get(tid) or (bytearray(), 0)
-        threads[tid] = stack, item.instruction
-        is_chosen = not only.picks_samples or context_of(0, pid, tid, 0) is not None
-        roots = frames.number(printable(spaces.comm(tid))), tid in starting
-        tree.follow(stack, item.changes, labels, roots, (start, item.instruction), int(is_chosen))
-        has_any |= is_chosen
-        starting.discard(tid)
-    return frames.stacks(tree, None) if has_any else None
+        if isinstance(item, StackChanges):
+            tid, new = item.tid, calls.label_places[len(labels) // 4 :]
+            labels += array("I", [frames.in_image(*place) for place in new])
+            root = frames.number(printable(spaces.comm(tid)))
+            is_chosen = not only.picks_samples or context_of(0, item.pid, tid, 0) is not None
+            span = reached.get(tid, 0), item.instruction
+            yield ThreadPiece(tid, item.changes, labels, root, tid in starting, *span, is_chosen)
+            reached[tid] = item.instruction
+            starting.discard(tid)
 
 
 def _is_start(event: Fork | Comm) -> bool:

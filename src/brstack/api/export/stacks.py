@@ -12,7 +12,9 @@ from brstack.formats.whole_file import whole_file
 def export_folded(request: ExportRequest) -> ExportResult:
     from brstack.outputs.folded import folded_lines
 
-    lines = folded_lines(load_stacks(request.only_input, request.symbols, request.tid))
+    lines = folded_lines(
+        load_stacks(request.only_input, request.symbols, request.tid, by_address=False)
+    )
     with whole_file(request.output, sync=False) as file:
         return ExportResult(_write(file.write, lines), "stacks")
 
@@ -20,7 +22,7 @@ def export_folded(request: ExportRequest) -> ExportResult:
 def export_pprof(request: ExportRequest) -> ExportResult:
     from brstack.outputs.pprof import Pprof
 
-    profile = Pprof(load_stacks(request.only_input, request.symbols, request.tid))
+    profile = Pprof(load_stacks(request.only_input, request.symbols, request.tid, by_address=True))
     with (
         whole_file(request.output, sync=False) as file,
         gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed,

@@ -5,3 +5,9 @@ class TreeNode:
     label: int
     depth: int
     next: int
+
+class FrameTotal:
+    own: int
+    samples: int
+    inclusive: int
+    open: int
