@@ -10,7 +10,7 @@ from support.tools import brstack
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/output.txt"))
 TRANSCRIPT = re.compile(r"^\$ brstack (.*)\n((?:(?!\$ ).*\n)*)", re.MULTILINE)
 # A line that says what the shares are shares of, which the first release did not print.
-LEGEND = re.compile(r"^# percent: of .*\n", re.MULTILINE)
+LEGEND = re.compile(r"^# percent(?:: of | of: ).*\n", re.MULTILINE)
 
 
 @pytest.fixture(autouse=True)

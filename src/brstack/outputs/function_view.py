@@ -32,7 +32,7 @@ def function_view(functions: FunctionProfile, costs: Costs, order: str, only: On
     if only.dsos or only.functions:
         listed = [each for each in listed if only.wants(symbolizer, each.binary, each.symbol)]
     with_callees = costs.inclusive or costs.own
-    listed.sort(key=lambda each: (-ranking[each], -with_callees[each], each))
+    listed.sort(key=lambda each: (-ranking[each], -with_callees[each], -costs.own[each], each))
 
     def describe(top: Rows) -> Columns:
         shown = [listed[at] for at in top.column("at")]
