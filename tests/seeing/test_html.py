@@ -148,6 +148,19 @@ def test_a_recording_by_perf_record_g(page, trips, tmp_path):
     assert "brstack record -g" in page.visible(".note")[0]
 
 
+def test_a_search_counts_the_frames_that_the_page_lacks(page, trips, tmp_path, monkeypatch):
+    monkeypatch.setattr("brstack.profile.flames._MOST_FRAMES", 5)
+    api.export(
+        "html", trips / "perf.data", tmp_path / "page.html", functions=1, source_folders=trips
+    )
+    page.open(tmp_path / "page.html")
+    (odd,) = [row for row in page.rows("#function-table") if row["Function"] == "odd"]
+    page.click("nav a", "Flame graph")
+    page.all("#flame-search")[0].send_keys("odd")
+    expected = f"No match. With frames too small to keep, odd has {odd['With callees']}"
+    assert page.texts("#flame-matches") == [expected]
+
+
 def test_a_count(page, trips, traced, tmp_path):
     brstack("count", "-o", "counted", "--", trips / "trips", cwd=tmp_path)
     path, _ = export(tmp_path, "-i", "counted", "--functions", "1", "--source", trips)

@@ -151,7 +151,10 @@ def test_the_flame_graphs_search_steps_through_small_frames_while_zoomed(page, s
     page.all("#flame-search")[0].send_keys("tiny")
     callers = set()
     for number in 1, 2, 1:
-        assert page.texts("#flame-matches")[0].startswith(f"{number} of 2 matches, with <0.01% of")
+        assert (
+            page.texts("#flame-matches")[0]
+            == f"{number} of 2 matches, with <0.01% of all instructions"
+        )
         assert page.texts(".frame.chosen.found") == ["tiny"]
         assert page.in_view(".frame.chosen") == [True]
         callers |= set(page.texts(".frame"))

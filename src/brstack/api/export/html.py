@@ -47,7 +47,8 @@ def export_html(request: ExportRequest) -> ExportResult:
     if profile.instructions is not None:
         description = description._replace(format="count")
     summary = Summary(description, profile.samples, profile.branches, profile.contiguous, (), ())
-    facts = [fact for fact in summary.facts() if fact[0] != "samples" or not profile.is_exact]
+    is_moot = {"samples": profile.is_exact, "branches": not functions.hottest}
+    facts = [(name, value) for name, value in summary.facts() if not is_moot.get(name)]
     title = _title(description.command_line) or ", ".join(map(os.path.basename, paths[:_LISTED]))
     text = page(title, facts, functions, costs, code.annotations, code.obstacle, notes)
     write_whole(output, text, sync=False)

@@ -24,7 +24,7 @@ function flameGraph(flames) {
   const share = (weight) => `${percentage((100 * weight) / frames[0].weight, 2)} of all ${flames.basis}`;
   const overlap = (a, b) => a.start < b.start + b.weight && b.start < a.start + a.weight;
   // `zoomed` fills the width. `chosen` is the one that is described, and that the keys move.
-  let [zoomed, chosen, matches] = [frames[0], frames[0], []];
+  let [zoomed, chosen, matches, summary] = [frames[0], frames[0], [], ""];
 
   function describe({ name, entry, weight }) {
     const binary = entry ? ` (${data.binary_names[entry.binary]})` : "";
@@ -59,10 +59,8 @@ function flameGraph(flames) {
     styled(fill(graph, {}, visible.map((frame) => box(frame, room))), { height: `${(deepest + 1) * FRAME_HEIGHT}px` });
     graph.querySelector(".chosen").scrollIntoView({ block: "nearest" });
     byId("flame-focus").replaceChildren(describe(chosen), " ", chosen.entry ? link([chosen.label], "Show its code") : "");
-    const matched = matches.reduce((sum, frame) => sum + (frame.parent?.isWithinMatch ? 0 : frame.weight), 0);
     const place = matches.includes(chosen) ? `${matches.indexOf(chosen) + 1} of ` : "";
-    const count = `${place}${grouped(matches.length)} ${matches.length === 1 ? "match" : "matches"}`;
-    byId("flame-matches").textContent = search.value && (matches.length ? `${count}, with ${share(matched)}` : "No match");
+    byId("flame-matches").textContent = search.value && place + summary;
     byId("flame-previous").disabled = byId("flame-next").disabled = !matches.length;
   }
 
@@ -77,6 +75,18 @@ function flameGraph(flames) {
   const step = (by) => reveal(matches.at((Math.max(matches.indexOf(chosen), -(by > 0)) + by) % matches.length));
   const sibling = (by) => reveal(chosen.parent?.children[chosen.parent.children.indexOf(chosen) + by]);
 
+  // The page lacks a large graph's smallest frames, but its table of functions counts them.
+  function summarise(word) {
+    const matched = matches.reduce((sum, frame) => sum + (frame.parent?.isWithinMatch ? 0 : frame.weight), 0);
+    const [inclusive, named] = ["With callees", "Function"].map((name) => data.functions.columns.findIndex(([heading]) => heading === name));
+    const rows = data.functions.rows.filter((row) => placeName([row[named]], Infinity).toLowerCase().includes(word));
+    const [most] = rows.sort((a, b) => b[inclusive] - a[inclusive]);
+    const count = `${grouped(matches.length)} ${matches.length === 1 ? "match" : "matches"}`;
+    const found = matches.length ? `${count}, with ${share(matched)}` : "No match";
+    if (!(most?.[inclusive] > (100.1 * matched) / frames[0].weight)) return found;
+    return `${found}. With frames too small to keep, ${entries[most[named]].name} has ${percentage(most[inclusive], 2)}`;
+  }
+
   search.oninput = () => {
     const word = search.value.toLowerCase();
     for (const frame of frames) {
@@ -84,6 +94,7 @@ function flameGraph(flames) {
       frame.isWithinMatch = frame.isFound || frame.parent?.isWithinMatch;
     }
     matches = frames.filter((frame) => frame.isFound).sort((a, b) => b.weight - a.weight);
+    summary = summarise(word);
     zoomed = frames[0];
     reveal(matches[0] ?? frames[0]);
   };

@@ -97,7 +97,7 @@ function flowGraph(graph, choose) {
   byId("zoom-in").onclick = () => zoom(scale * 1.3);
   byId("zoom-out").onclick = () => zoom(scale / 1.3);
   byId("zoom-fit").onclick = () => zoom(fitting());
-  byId("hidden-blocks").textContent = graph.hidden ? `${grouped(graph.hidden)} colder blocks left out` : "";
+  byId("hidden-blocks").textContent = graph.hidden ? `Colder blocks left out: ${grouped(graph.hidden)}` : "";
   zoom(Math.max(fitting(), SMALLEST_FIRST_SCALE));
   return { mark };
 }
