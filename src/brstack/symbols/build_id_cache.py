@@ -13,7 +13,7 @@ from brstack.model.errors import FormatError
 from brstack.symbols.checksum import checksum
 from brstack.symbols.elf import Elf, open_regular, read_regular
 
-# Has a link to each binary that brstack has copied, dated by its last use. Only those are removed.
+# Has a link to each file that brstack has copied, dated by its last use. Only those are removed.
 _OURS = ".brstack"
 _MOST_BYTES = 4 << 30
 _LEAST_FREE = 1 << 30
@@ -68,8 +68,28 @@ def keep_binary(root: str, source: str, path: str, key: bytes) -> None:
         _make_room(root, size)
         folder = _entry(root, path, key)
         _write(f"{folder}/elf", copy)
+    _mark(folder, mark)
+
+
+def derived_file(name: str, key: bytes, size: int, fill: Callable[[BinaryIO], object]) -> str:
+    """The path of a file that is slow to make. `fill` writes it, if it is not there yet."""
+    root = cache_root()
+    folder, mark = f"{root}/{name}/{key.hex()}", f"{root}/{_OURS}/{key.hex()}"
+    with suppress(FileNotFoundError):
+        if os.stat(f"{folder}/elf").st_size == size:
+            with suppress(OSError):
+                os.utime(mark, follow_symlinks=False)
+            return f"{folder}/elf"
+    _make_room(root, size)
+    _make_folder(folder)
+    _write(f"{folder}/elf", fill)
+    _mark(os.path.realpath(folder), mark)
+    return f"{folder}/elf"
+
+
+def _mark(folder: str, mark: str) -> None:
     with suppress(FileExistsError):
-        os.symlink(os.path.relpath(folder, os.path.realpath(f"{root}/{_OURS}")), mark)
+        os.symlink(os.path.relpath(folder, os.path.realpath(os.path.dirname(mark))), mark)
 
 
 def _link(root: str, key: bytes) -> str:

@@ -3,11 +3,13 @@
 import ctypes
 import re
 import struct
+import sys
 from functools import cached_property
 
 from brstack.model.errors import FormatError
 from brstack.symbols.elf import SHT_NOBITS, Elf, open_regular
 from brstack.symbols.libdw import last_error, library
+from brstack.symbols.unpacked import SHF_COMPRESSED, unpacked_sections
 
 _SectionHeader = ctypes.c_uint32 * 16
 _ELF_C_READ_MMAP_PRIVATE, _ELF_C_FDDONE, _DWARF_C_READ = 11, 6, 0
@@ -28,6 +30,9 @@ class Dwarf:
         with open_regular(elf.name) as file:
             self._elf = libdw.elf_begin(file.fileno(), _ELF_C_READ_MMAP_PRIVATE, None)
             self._hide_unused_sections(elf, sections)
+            self._unpacked = unpacked_sections(elf, sections)
+            for number, contents in self._unpacked.items():
+                self._replace_section(number, contents)
             self.handle = libdw.dwarf_begin_elf(self._elf, _DWARF_C_READ, None)
             libdw.elf_cntl(self._elf, _ELF_C_FDDONE)
         if not self.handle:
@@ -62,6 +67,21 @@ class Dwarf:
                     contents = (ctypes.c_char * data[0].size).from_address(data[0].start)
                     return memoryview(contents).cast("B")
         return memoryview(b"")
+
+    def _replace_section(self, number: int, contents: memoryview) -> None:
+        """libdw still has the original file, beside which it looks for split DWARF."""
+        libdw, header = self._libdw, _SectionHeader()
+        section = libdw.elf_getscn(self._elf, number)
+        if not libdw.gelf_getshdr(section, header):
+            return
+        header[2 if sys.byteorder == "little" else 3] &= ~SHF_COMPRESSED
+        libdw.gelf_update_shdr(section, header)
+        # Which of the two it reads depends on its version.
+        libdw.elf_rawdata.restype = libdw.elf_getdata.restype
+        for get in libdw.elf_getdata, libdw.elf_rawdata:
+            if data := get(ctypes.c_void_p(section), None):
+                data[0].start = ctypes.addressof(ctypes.c_char.from_buffer(contents))
+                data[0].size = len(contents)
 
     def _hide_unused_sections(self, elf: Elf, used: frozenset[str]) -> None:
         """libdw would decompress them all, and open whatever path `.gnu_debugaltlink` gives."""
