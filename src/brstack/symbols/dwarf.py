@@ -13,6 +13,7 @@ from brstack.symbols.unpacked import SHF_COMPRESSED, unpacked_sections
 
 _SectionHeader = ctypes.c_uint32 * 16
 _ELF_C_READ_MMAP_PRIVATE, _ELF_C_FDDONE, _DWARF_C_READ = 11, 6, 0
+_WIDE_DISCRIMINATOR = rb"\0(?:\x05\x04[\x80-\xff]{3}[\x08-\x7f]|\x06\x04[\x80-\xff]{4}[\x01-\x0f])"
 _USED_SECTIONS = frozenset(
     f".{z}debug_{name}"
     for z in ("", "z")
@@ -48,6 +49,9 @@ class Dwarf:
 
         A linker puts the rows of code that it discards at address 0, and libdw would mix them with
         those of a PIE's first pages. So this moves them far away, in our copy of the section.
+
+        It also clears discriminators of over 24 bits, such as Clang's pseudo-probes, for which
+        libdw would refuse the whole table.
         """
         order, size = self._headers.order, 8 if self._headers.is_64_bit else 4
         table = self._lines[offset:]
@@ -57,6 +61,8 @@ class Dwarf:
         set_address = re.escape(bytes([0, 1 + size, 2]) + bytes(size))
         for found in re.finditer(set_address, table):
             table[found.end() - (1 if order == "<" else size)] = 0xF0
+        for found in re.finditer(_WIDE_DISCRIMINATOR, table):
+            table[found.start() + 3 : found.end()] = b"\x80" * (len(found[0]) - 4) + b"\0"
 
     @cached_property
     def _lines(self) -> memoryview:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import BinaryIO, NamedTuple
 
 from brstack.model.errors import FormatError
@@ -71,12 +72,12 @@ def _unpack(source: str, parts: list[_Part], output: BinaryIO) -> None:
         if os.pwrite(output.fileno(), piece, place) != len(piece):
             raise FormatError("its disk is full")
 
-    def copy(part: _Part) -> None:
-        for place, piece in _pieces(source, part):
+    def copy(others: list[_Part]) -> None:
+        for place, piece in chain.from_iterable(_pieces(source, part) for part in others):
             write(place, piece)
 
     with ThreadPoolExecutor(2) as pool:
-        rest = pool.submit(lambda: list(map(copy, parts[1:])))
+        rest = pool.submit(copy, parts[1:])
         writes: deque[Future[None]] = deque()
         for place, piece in _pieces(source, parts[0]):
             writes.append(pool.submit(write, place, piece))
@@ -107,7 +108,7 @@ def _inflated(file: BinaryIO) -> Iterator[bytes]:
     try:
         while not inflater.eof and (data := inflater.unconsumed_tail or file.read(_STEP // 4)):
             yield inflater.decompress(data, _STEP)
-    except zlib_ng.error as error:
+    except zlib_ng.error as error:  # type: ignore[misc]  # its stub has no class
         raise FormatError(str(error)) from None
 
 
