@@ -1,4 +1,4 @@
-# Some addresses that are spelled alike, as stacks.py keeps them: see RangeText in addresses.py.
+# Some addresses that are spelled alike, as ranges.py keeps them: see RangeText in addresses.py.
 from libc.stdint cimport int16_t, uint16_t, uint32_t, uint64_t
 
 cdef struct AddressRange:
@@ -14,3 +14,25 @@ cdef struct AddressRange:
     uint16_t extent
     # All ones if a number stands between the texts.
     int16_t shown
+
+cdef enum:
+    HINTS = 1 << 19
+
+
+cdef inline char *texts(AddressRange *range_) noexcept:
+    return <char *>(range_ + 1)
+
+
+cdef inline bint covers(AddressRange *range_, uint64_t key, uint64_t address) noexcept:
+    return range_.key == key and address - range_.first <= range_.extent
+
+
+cdef inline uint32_t *hint(uint32_t *hints, uint64_t key, uint64_t address) noexcept:
+    """Neighbours in the code have neighbouring hints."""
+    return hints + ((address >> 4) + (address >> 23) + key * 4099 & HINTS - 1)
+
+
+cdef inline AddressRange *hinted(
+    char *store, uint32_t *hints, uint64_t key, uint64_t address
+) noexcept:
+    return <AddressRange *>(store + hint(hints, key, address)[0])

@@ -4,17 +4,23 @@
 A copy may run past the text's end, since that costs less than a mispredicted branch.
 """
 
-import mmap
 from collections.abc import Callable
-from contextlib import suppress
 
 import cython
-from cython.cimports.brstack.model.layout import Bytes, Entry, WritableBytes
-from cython.cimports.brstack.outputs.script.address_range import AddressRange
+from cython.cimports.brstack.model.layout import Bytes, Entry
+from cython.cimports.brstack.outputs.script.address_range import (
+    AddressRange,
+    covers,
+    hint,
+    hinted,
+    texts,
+)
+from cython.cimports.brstack.outputs.script.hex_digits import put_four, put_hex, put_short
+from cython.cimports.brstack.outputs.script.memory import Memory
 from cython.cimports.brstack.outputs.script.plan import PlannedStack
-from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, leading_zeros, prefetch
-from cython.cimports.brstack.util.memo import Memo, claim, clear, release
-from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
+from cython.cimports.brstack.outputs.script.ranges import Ranges
+from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, prefetch
+from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
 from brstack.model.runs import Buffer
@@ -31,131 +37,11 @@ _OUTPUT_SIZE = cython.declare(int64_t, 4 << 20)
 # This many entries with short texts fit in what is spare after the output.
 _STRIDE = cython.declare(int64_t, 32)
 _SPARE = 32 << 10
-_HUGE_PAGE = 2 << 20
-_MOST_RANGE_BYTES = cython.declare(int64_t, 32 << 20)
-_MOST_PAGES = cython.declare(uint64_t, 100_000)
 # Entries are looked up among the known ones while that pays: each earns 1, and a miss costs more.
 _COST_OF_A_MISS = cython.declare(int64_t, 16)
 _CREDIT_A_WRITE = cython.declare(int64_t, 200)
 _MOST_CREDIT = cython.declare(int64_t, 20_000)
-_HINTS = 1 << 19
-
-
-@cython.final
-@cython.cclass
-class _Memory:
-    """Zeros that take no room until they are used."""
-
-    view: Buffer
-    start: cython.p_char
-    _view: WritableBytes
-
-    def __init__(self, size: int) -> None:
-        mapping = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
-        self._view = memoryview(mapping)
-        skip: int64_t = -cython.cast(uint64_t, cython.address(self._view[0])) % _HUGE_PAGE
-        self.view = memoryview(mapping)[skip:]
-        self.start = cython.cast(cython.p_char, cython.address(self._view[skip]))
-        # Small pages would cost a TLB miss for most entries of a large program.
-        if size >= _HUGE_PAGE:
-            with suppress(OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE, skip, size)
-
-
-@cython.final
-@cython.cclass
-class _Ranges:
-    """The ranges that have been found, cut at page boundaries and listed by page.
-
-    Each is stored with its two texts after it. Place 0 holds one that covers nothing, since no key
-    is 0. A hint is the place of the range that was last found for some 16 addresses.
-    """
-
-    store: cython.p_char
-    hints: cython.pointer[uint32_t]
-    # Earlier stores, until the caller clears this: it may still hold a range of theirs.
-    retired: list[_Memory]
-    _used: int64_t
-    _text_of: Callable[[int, int], addresses.RangeText]
-    _storage: _Memory
-    _hint_storage: _Memory
-    _pages: Memo
-
-    def __init__(self, text_of: Callable[[int, int], addresses.RangeText]) -> None:
-        self._text_of, self.retired = text_of, []
-        self._forget(0)
-
-    def __dealloc__(self) -> None:
-        release(cython.address(self._pages))
-
-    @cython.cfunc
-    @cython.inline
-    @cython.exceptval(check=False)
-    def hint(self, key: uint64_t, address: uint64_t) -> cython.pointer[uint32_t]:
-        """Neighbours in the code have neighbouring hints."""
-        return self.hints + ((address >> 4) + (address >> 23) + key * 4099 & (1 << 19) - 1)
-
-    @cython.cfunc
-    @cython.inline
-    @cython.exceptval(check=False)
-    def hinted(self, key: uint64_t, address: uint64_t) -> cython.pointer[AddressRange]:
-        return self._at(self.hint(key, address)[0])
-
-    @cython.cfunc
-    @cython.inline
-    @cython.exceptval(check=False)
-    def _at(self, place: uint64_t) -> cython.pointer[AddressRange]:
-        return cython.cast(cython.pointer[AddressRange], self.store + place)
-
-    @cython.cfunc
-    def _forget(self, extra: int64_t) -> cython.void:
-        self.retired.append(self._storage)
-        self._storage = _Memory(_MOST_RANGE_BYTES + extra + _SPARE)
-        self._hint_storage = _Memory(4 * _HINTS)
-        self.store, self._used = self._storage.start, cython.sizeof(AddressRange)
-        self.hints = cython.cast(cython.pointer[uint32_t], self._hint_storage.start)
-        clear(cython.address(self._pages))
-
-    @cython.cfunc
-    def search(
-        self, pid: uint64_t, key: uint64_t, address: uint64_t
-    ) -> cython.pointer[AddressRange]:
-        place: uint64_t = self._list(key, address)[0]
-        while place and not _covers(self._at(place), key, address):
-            place = self._at(place)[0].next
-        if not place:
-            place = self._add(pid, key, address)
-        self.hint(key, address)[0] = place
-        return self._at(place)
-
-    @cython.cfunc
-    @cython.inline
-    def _list(self, key: uint64_t, address: uint64_t) -> cython.pointer[uint64_t]:
-        return claim(cython.address(self._pages), address >> 12, 0, 0, key)[0].values
-
-    @cython.cfunc
-    def _add(self, pid: uint64_t, key: uint64_t, address: uint64_t) -> int64_t:
-        before: bytes
-        after: bytes
-        first: uint64_t
-        last: uint64_t
-        first, last, before, base, after = self._text_of(pid, address)
-        first, last = max(first, address >> 12 << 12), min(last, address | 0xFFF)
-        size: int64_t = cython.sizeof(AddressRange) + (len(before) + len(after) + 7 & -8)
-        if self._used + size > _MOST_RANGE_BYTES or self._pages.used > _MOST_PAGES:
-            self._forget(size)
-        place, self._used = self._used, self._used + size
-        range_, newest = self._at(place), self._list(key, address)
-        range_[0].first, range_[0].extent, range_[0].key = first, last - first, key
-        range_[0].base, range_[0].shown = base or 0, 0 if base is None else -1
-        range_[0].before, range_[0].after = len(before), len(after)
-        range_[0].next, newest[0] = newest[0], place
-        memcpy(_texts(range_), bytes_start(before), len(before))
-        memcpy(_texts(range_) + len(before), bytes_start(after), len(after))
-        at: uint64_t
-        for at in range(first >> 4, (last >> 4) + 1):
-            self.hint(key, at << 4)[0] = place
-        return place
+_DIGITS = cython.declare(bytes, bytes(range(256)).hex().encode())
 
 
 @cython.final
@@ -167,19 +53,17 @@ class StackWriter:
     """
 
     _write: Callable[[memoryview], object]
-    _ranges: _Ranges
+    _ranges: Ranges
     _lead: cython.bint
-    _output: _Memory
+    _output: Memory
     _used: int64_t
     _flushes: int64_t
-    # The four hex digits of each 16 bits.
-    _digits: _Memory
     # Lossy caches, whose slots start with what they are for and end with their text's size: the
     # digits of an address above its low 16 bits, and what follows an entry's target.
-    _highs: _Memory
-    _tails: _Memory
+    _highs: Memory
+    _tails: Memory
     # Another, whose slots hold a source, a target, a tag, a size, and then the entry's text.
-    _known: _Memory
+    _known: Memory
     _credit: int64_t
 
     def __init__(
@@ -189,15 +73,10 @@ class StackWriter:
         leading_space: bool,
     ) -> None:
         self._write, self._lead = write, leading_space
-        self._ranges = cython.cast(_Ranges, _Ranges(text_of) if text_of else None)
-        self._output, self._digits = _Memory(_OUTPUT_SIZE + _SPARE), _Memory((4 << 16) + 4)
-        self._highs, self._tails = _Memory(32 << 12), _Memory(64 << 12)
-        self._known, self._credit = _Memory(128 << 12), _MOST_CREDIT
-        digits, alphabet = self._digits.start, bytes_start(b"0123456789abcdef")
-        at: int64_t
-        for at in range(1 << 16):
-            digits[4 * at], digits[4 * at + 1] = alphabet[at >> 12], alphabet[at >> 8 & 15]
-            digits[4 * at + 2], digits[4 * at + 3] = alphabet[at >> 4 & 15], alphabet[at & 15]
+        self._ranges = cython.cast(Ranges, Ranges(text_of) if text_of else None)
+        self._output = Memory(_OUTPUT_SIZE + _SPARE)
+        self._highs, self._tails = Memory(32 << 12), Memory(64 << 12)
+        self._known, self._credit = Memory(128 << 12), _MOST_CREDIT
 
     def write(
         self, text: bytearray, used: int64_t, plan: bytearray, runs: int64_t, entries: Buffer
@@ -258,7 +137,7 @@ class StackWriter:
     @cython.inline
     @cython.exceptval(-1)
     def _put_bare(self, stack: cython.pointer[Entry], count: int64_t) -> cython.int:
-        digits, highs, tails = self._digits.start, self._highs.start, self._tails.start
+        digits, highs, tails = bytes_start(_DIGITS), self._highs.start, self._tails.start
         out, entry = self._output.start + self._used, stack + count
         while entry != stack:
             entry += -1
@@ -280,24 +159,24 @@ class StackWriter:
     ) -> cython.int:
         """Prefetches the ranges of the entries `ahead` further on, and the hints beyond those."""
         ranges, lead = self._ranges, self._lead
-        digits, tails = self._digits.start, self._tails.start
+        digits, tails = bytes_start(_DIGITS), self._tails.start
         out, entry = self._output.start + self._used, stack + count
         if len(ranges.retired):
             ranges.retired.clear()
-        later = ranges.hinted(key, stack[count - 1].target)
+        later = hinted(ranges.store, ranges.hints, key, stack[count - 1].target)
         while entry != stack:
             entry += -1
-            prefetch(ranges.hint(key, entry[2 * ahead].source))
-            range_ = ranges.hinted(key, entry[ahead].source)
+            prefetch(hint(ranges.hints, key, entry[2 * ahead].source))
+            range_ = hinted(ranges.store, ranges.hints, key, entry[ahead].source)
             prefetch(range_)
-            prefetch(_texts(range_) + 48)
+            prefetch(texts(range_) + 48)
             source, target = entry[0].source, entry[0].target
             range_ = _find(ranges, pid, key, source)
             out[0] = ord(" ")
             out = _put_name(self, out + lead, range_, source, digits)
             out[0] = ord("/")
             # The code fell through from the target to the later branch.
-            if not _covers(later, key, target):
+            if not covers(later, key, target):
                 later = _find(ranges, pid, key, target)
             out = _put_name(self, out + 1, later, target, digits)
             out, later = _put_tail(out, entry[0].flags, tails), range_
@@ -364,12 +243,12 @@ class StackWriter:
         self, out: cython.p_char, range_: cython.pointer[AddressRange], address: uint64_t
     ) -> cython.p_char:
         self._used = out - self._output.start
-        self._put(_texts(range_), range_[0].before)
+        self._put(texts(range_), range_[0].before)
         if range_[0].shown:
             out = self._output.start + self._used
-            self._used += _put_hex(out, address - range_[0].base, self._digits.start) - out
+            self._used += put_hex(out, address - range_[0].base, bytes_start(_DIGITS)) - out
         if range_[0].after:
-            self._put(_texts(range_) + range_[0].before, range_[0].after)
+            self._put(texts(range_) + range_[0].before, range_[0].after)
         return self._output.start + self._used
 
 
@@ -377,10 +256,10 @@ class StackWriter:
 @cython.cfunc
 @cython.inline
 def _find(
-    ranges: _Ranges, pid: uint64_t, key: uint64_t, address: uint64_t
+    ranges: Ranges, pid: uint64_t, key: uint64_t, address: uint64_t
 ) -> cython.pointer[AddressRange]:
-    range_ = ranges.hinted(key, address)
-    return range_ if _covers(range_, key, address) else ranges.search(pid, key, address)
+    range_ = hinted(ranges.store, ranges.hints, key, address)
+    return range_ if covers(range_, key, address) else ranges.search(pid, key, address)
 
 
 @cython.cfunc
@@ -393,21 +272,35 @@ def _put_name(
     digits: cython.p_char,
 ) -> cython.p_char:
     before, after, shown = range_[0].before, range_[0].after, range_[0].shown
-    if before | after > 63:
-        if before > 256 or after > 63:
-            return writer.put_long_name(out, range_, address)
-        memcpy(out + 64, _texts(range_) + 64, 192)
     number: uint64_t = address - range_[0].base & shown
-    memcpy(out, _texts(range_), 64)
+    if before >> 6 | after | number >> 16:
+        return _put_unusual_name(writer, out, range_, address, digits)
+    memcpy(out, texts(range_), 64)
+    return out + before + (put_short(out + before, number, digits) & shown)
+
+
+@cython.cfunc
+def _put_unusual_name(
+    writer: StackWriter,
+    out: cython.p_char,
+    range_: cython.pointer[AddressRange],
+    address: uint64_t,
+    digits: cython.p_char,
+) -> cython.p_char:
+    before, after = range_[0].before, range_[0].after
+    if before > 256 or after > 63:
+        return writer.put_long_name(out, range_, address)
+    memcpy(out, texts(range_), 128)
+    if before > 128:
+        memcpy(out + 128, texts(range_) + 128, 128)
     out += before
-    if number >> 16:
-        out = _put_hex(out, number, digits)
-    else:
-        size: int64_t = 67 - leading_zeros(number | 1) >> 2
-        memcpy(out, digits + 4 * number + (4 - size), 4)
-        out += size & shown
+    number: uint64_t = address - range_[0].base
+    if range_[0].shown and number >> 16:
+        out = put_hex(out, number, digits)
+    elif range_[0].shown:
+        out += put_short(out, number, digits)
     if after:
-        memcpy(out, _texts(range_) + before, 64)
+        memcpy(out, texts(range_) + before, 64)
     return out + after
 
 
@@ -421,35 +314,9 @@ def _words(start: cython.p_char) -> cython.pointer[uint64_t]:
 @cython.cfunc
 @cython.inline
 @cython.exceptval(check=False)
-def _texts(range_: cython.pointer[AddressRange]) -> cython.p_char:
-    return cython.cast(cython.p_char, range_ + 1)
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
-def _covers(range_: cython.pointer[AddressRange], key: uint64_t, address: uint64_t) -> cython.bint:
-    return range_[0].key == key and address - range_[0].first <= range_[0].extent
-
-
-@cython.cfunc
-@cython.inline
-@cython.exceptval(check=False)
 def _slot_of(word: uint64_t) -> uint64_t:
     golden_ratio: uint64_t = 0x9E3779B97F4A7C15
     return word * golden_ratio >> 52
-
-
-@cython.cfunc
-@cython.exceptval(check=False)
-def _put_hex(out: cython.p_char, number: uint64_t, digits: cython.p_char) -> cython.p_char:
-    zeros: uint64_t = leading_zeros(number | 1) & 60
-    number <<= zeros
-    memcpy(out, digits + 4 * (number >> 48), 4)
-    memcpy(out + 4, digits + 4 * (number >> 32 & 0xFFFF), 4)
-    memcpy(out + 8, digits + 4 * (number >> 16 & 0xFFFF), 4)
-    memcpy(out + 12, digits + 4 * (number & 0xFFFF), 4)
-    return out + (16 - (zeros >> 2))
 
 
 @cython.cfunc
@@ -468,7 +335,7 @@ def _put_address(
         return _put_new_address(out + 1, address, slot, digits)
     size: int64_t = _words(slot)[3]
     memcpy(out + 1, slot + 8, 16)
-    memcpy(out + 1 + size, digits + 4 * (address & 0xFFFF), 4)
+    put_four(out + 1 + size, address, digits)
     return out + size + 5
 
 
@@ -478,7 +345,7 @@ def _put_new_address(
     out: cython.p_char, address: uint64_t, slot: cython.p_char, digits: cython.p_char
 ) -> cython.p_char:
     memcpy(out, bytes_start(b"0x"), 2)
-    end = _put_hex(out + 2, address, digits)
+    end = put_hex(out + 2, address, digits)
     if address >> 16:
         _words(slot)[0], _words(slot)[3] = address | 0xFFFF, end - out - 4
         memcpy(slot + 8, out, 16)

@@ -1,0 +1,1 @@
+from brstack.outputs.script.memory import Memory as Memory

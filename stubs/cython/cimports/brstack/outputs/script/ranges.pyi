@@ -1,0 +1,1 @@
+from brstack.outputs.script.ranges import Ranges as Ranges
