@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from brstack.symbols.spaces import AddressSpaces
 
 Filter = str | BranchFilter | None
+_LARGE_FILE = 16 << 20
 
 
 class Location(NamedTuple):
@@ -154,6 +155,10 @@ class Recording:
         """A new, empty set of processes that finds names as this recording was told to."""
         from brstack.symbols.spaces import AddressSpaces
 
+        if self.shareable_size > _LARGE_FILE:
+            from brstack.util.heap import use_huge_pages
+
+            use_huge_pages()
         about = self.description
         spaces = AddressSpaces(
             about.build_ids, self._symbols, about.os_release, self._embedded, self._stamp()

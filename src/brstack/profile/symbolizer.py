@@ -116,17 +116,15 @@ class Symbolizer:
 
     def function_names(self, functions: Rows) -> list[str]:
         """The symbol, or the address as perf shows it."""
-        names = labels(functions["binary", "symbol"], self._distinct_name)
-        addresses = functions["symbol_offset"].format(b"0x%X ").decode().split()
-        return [name or at for name, at in zip(names, addresses, strict=True)]
+        return labels(functions[IN_SYMBOL], self._distinct_name)
 
-    def _distinct_name(self, binary: int, symbol: int) -> str:
+    def _distinct_name(self, binary: int, symbol: int, address: int) -> str:
         name = self.symbol_name(binary, symbol)
         if symbol and name and len(others := self._namesakes[name]) > 1:
             own = self.signature(binary, symbol)
             if any(self.signature(*other) != own for other in others):
                 return own
-        return name
+        return name or f"{address:#018x}"
 
     def _signature(self, binary: int, symbol: int) -> str:
         return signature(self.image(binary).symbols, symbol).decode()

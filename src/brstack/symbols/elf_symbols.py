@@ -152,8 +152,9 @@ def _symbols_and_strings(elf: Elf, kind: int) -> tuple[Rows, bytes]:
         return Rows(_ELF_SYMBOL), b""
     strings = elf.contents(elf.sections[section.link])
     if elf.is_64_bit and elf.order == "<" and sys.byteorder == "little":
-        table = elf.contents(section)
-        return Rows(_ELF_SYMBOL, table[: len(table) - len(table) % 24]), strings
+        table = bytearray(elf.contents(section))
+        del table[len(table) - len(table) % 24 :]
+        return Rows(_ELF_SYMBOL, table), strings
     if elf.is_64_bit:
         fields = elf.rows("IBBHQQ", section.offset, section.size // 24)
         fields = _past_descriptors(elf, fields) if elf.machine == EM_PPC64 else fields

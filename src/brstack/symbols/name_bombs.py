@@ -1,3 +1,4 @@
+# cython: boundscheck=False
 """Spots mangled names that a demangler would never finish.
 
 A name can refer to its own earlier parts, so 400 bytes can stand for terabytes. The libraries
@@ -6,15 +7,13 @@ cannot be interrupted, so the rare name that might do that is first tried in ano
 
 import contextlib
 import os
-import re
-from collections import Counter
 from collections.abc import Callable
+
+import cython
 
 SURELY_SAFE, _LONGEST = 128, 1 << 14
 _MOST_GROWTH = _LONGEST_RESULT = 1 << 20
 _SECONDS = 0.05
-_CPP_REFERENCE = rb"[ST][0-9A-Z]*_"
-_RUST_REFERENCE = rb"B[0-9A-Za-z]*_"
 # How much one expansion of a parameter pack is taken to add.
 _PACK_GROWTH = 16
 
@@ -24,15 +23,38 @@ def is_bomb(name: bytes, demangle: Callable[[bytes], bytes | None]) -> bool:
         return False
     if len(name) > _LONGEST:
         return True
-    growth: int = _PACK_GROWTH ** name.count(b"Dp")
+    growth = _PACK_GROWTH ** name.count(b"Dp")
     # Every reference ends with an underscore, and at most doubles the size.
     if growth << name.count(b"_") <= _MOST_GROWTH:
         return False
-    references = re.findall(_RUST_REFERENCE if name.startswith(b"_R") else _CPP_REFERENCE, name)
     # Each use of a part can at most add all that came before that part's first use.
-    for uses in Counter(references).values():
+    for uses in _references(name).values():
         growth *= uses + 1
     return growth > _MOST_GROWTH and not _finishes(name, demangle)
+
+
+@cython.cfunc
+def _references(name: bytes) -> dict[bytes, int]:
+    """How often each is used: in C++ `[ST][0-9A-Z]*_`, and in Rust `B[0-9A-Za-z]*_`."""
+    is_rust: cython.bint = name.startswith(b"_R")
+    text = cython.cast(cython.p_char, name)
+    uses: dict[bytes, int] = {}
+    start: cython.Py_ssize_t = -1
+    at: cython.Py_ssize_t
+    for at in range(len(name)):
+        letter: cython.char = text[at]
+        if start < 0:
+            start = at if (letter == ord("B") if is_rust else letter in b"ST") else -1
+        elif letter == ord("_"):
+            reference, start = name[start : at + 1], -1
+            uses[reference] = uses.get(reference, 0) + 1
+        elif not (
+            ord("0") <= letter <= ord("9")
+            or ord("A") <= letter <= ord("Z")
+            or (is_rust and ord("a") <= letter <= ord("z"))
+        ):
+            start = -1
+    return uses
 
 
 def _finishes(name: bytes, demangle: Callable[[bytes], bytes | None]) -> bool:
@@ -51,7 +73,7 @@ def _finishes(name: bytes, demangle: Callable[[bytes], bytes | None]) -> bool:
             os._exit(0)
     os.close(writing)
     with open(reading, "rb") as answer:
-        has_finished = bool(answer.read(1))
+        reply = answer.read(1)
     with contextlib.suppress(ChildProcessError):
         os.waitpid(pid, 0)
-    return has_finished
+    return bool(reply)

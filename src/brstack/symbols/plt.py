@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from functools import lru_cache
 from typing import NamedTuple
 
 from brstack.arch.processors import EM_386, EM_AARCH64, EM_ARM, EM_RISCV, EM_X86_64
@@ -14,6 +15,9 @@ _SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
 _SIZES = {EM_ARM: (20, 12), EM_AARCH64: (32, 16), EM_RISCV: (32, 16)}
 _X86 = (EM_X86_64, EM_386)
 _JUMP_THROUGH_SLOT = b"\xff\x25"
+# Tables are read so much at a time, which is a whole number of relocations.
+_BLOCK = 24 << 9
+_LONGEST_NAME = 1 << 14
 
 
 class Group(NamedTuple):
@@ -35,7 +39,9 @@ class Stubs:
     def __init__(self, elf: Elf, format_name: Callable[[bytes], bytes]) -> None:
         self._elf = elf
         self._format_name = format_name
-        self._contents: dict[Section, bytes] = {}
+        self._block: Callable[[int], bytes] = lru_cache(256)(
+            lambda offset: elf.read(offset, _BLOCK)
+        )
         self._jumps = elf.section(".rela.plt") or elf.section(".rel.plt")
         self._jump_count = self._jumps.size // max(self._jumps.entry_size, 1) if self._jumps else 0
         self._is_resolving = False
@@ -71,31 +77,40 @@ class Stubs:
         offset = offsets[number - first]
         relocation = None
         if self._elf.machine == EM_X86_64:
-            relocation = self._by_slot(section, offset - section.offset, offsets.step)
+            relocation = self._by_slot(
+                section, offset - section.offset, offsets.step, number - first
+            )
         elif section.name in (".plt", ".plt.sec") and self._jumps:
             relocation = self._jumps, (number - first) * self._jumps.entry_size
         target = self._target(*relocation, table) if relocation else b""
         return (target or b"offset_%#x" % offset) + b"@plt"
 
-    def _by_slot(self, section: Section, at: int, size: int) -> tuple[Section, int] | None:
-        code = self._read(section)[at : at + size]
+    def _by_slot(
+        self, section: Section, at: int, size: int, number: int
+    ) -> tuple[Section, int] | None:
+        code = self._read(section, at, size)
         jump = code.find(_JUMP_THROUGH_SLOT)
         if not 0 <= jump <= len(code) - 6:
             return None
         slot = section.address + at + jump + 6 + struct.unpack_from("<i", code, jump + 2)[0]
         wanted = struct.pack("<Q", slot % 2**64)
-        for relocations in filter(None, map(self._elf.section, (".rela.plt", ".rela.dyn"))):
-            rows = self._read(relocations)
-            found = len(rows)
-            while (found := rows.rfind(wanted, 0, found + 7)) >= 0:
-                if found % 24 == 0:
-                    return relocations, found
+        # Most stubs are in the order of their relocations.
+        if self._jumps and self._read(self._jumps, 24 * number, 8) == wanted:
+            return self._jumps, 24 * number
+        for relocations in filter(None, (self._jumps, self._elf.section(".rela.dyn"))):
+            # Those with a symbol come last, after what may be megabytes of others.
+            for start in reversed(range(0, min(relocations.size, self._elf.size), _BLOCK)):
+                rows = self._block(relocations.offset + start)[: relocations.size - start]
+                found = len(rows)
+                while (found := rows.rfind(wanted, 0, found + 7)) >= 0:
+                    if found % 24 == 0:
+                        return relocations, start + found
         return None
 
     def _target(self, relocations: Section, at: int, table: SymbolTable) -> bytes:
         elf = self._elf
         word = "Q" if elf.is_64_bit else "I"
-        row = self._read(relocations)[at : at + relocations.entry_size].ljust(24, b"\0")
+        row = self._read(relocations, at, min(relocations.entry_size, 24)).ljust(24, b"\0")
         _, info, addend = struct.unpack_from(elf.order + 3 * word, row)
         symbol = info >> (32 if elf.is_64_bit else 8)
         if not symbol:
@@ -110,10 +125,13 @@ class Stubs:
             symbols = elf.sections[relocations.link]
             strings = elf.sections[symbols.link]
             at = symbol * symbols.entry_size
-            (name,) = struct.unpack_from(elf.order + "I", self._read(symbols), at)
+            (name,) = struct.unpack(elf.order + "I", self._read(symbols, at, 4))
         except (IndexError, OverflowError, struct.error):
             return b""
-        return self._format_name(abi.string_at(self._read(strings), name))
+        text = self._read(strings, name, 256)
+        if b"\0" not in text:
+            text = self._read(strings, name, _LONGEST_NAME)
+        return self._format_name(abi.string_at(text, 0))
 
     def _resolver(self, address: int, table: SymbolTable) -> bytes:
         """The name of an indirect function, whose relocation gives its address."""
@@ -126,7 +144,8 @@ class Stubs:
                 return table.name(place) if place and table.start(place) == offset else b""
         return b""
 
-    def _read(self, section: Section) -> bytes:
-        if section not in self._contents:
-            self._contents[section] = self._elf.contents(section)
-        return self._contents[section]
+    def _read(self, section: Section, at: int, size: int) -> bytes:
+        size, skip = max(min(size, section.size - at), 0), at % _BLOCK
+        if skip + size > _BLOCK:
+            return self._elf.read(section.offset + at, size)
+        return self._block(section.offset + at - skip)[skip : skip + size]

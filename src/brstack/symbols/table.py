@@ -39,9 +39,10 @@ class SymbolTable:
     its `name` turned into text by `format_name`, only when it is first found: most of a large
     program's symbols never are.
 
-    `strings` are ELF string tables. A `name` whose upper half numbers one of them is a place in it,
-    and `spell` turns what is there into text. `implemented` gives, by the offset of each
-    implementation of an indirect function, that function's names.
+    It takes `symbols` over, and may change their sizes. `strings` are ELF string tables.
+    A `name` whose upper half numbers one of them is a place in it, and `spell` turns what is there
+    into text. `implemented` gives, by the offset of each implementation of an indirect function,
+    that function's names.
     """
 
     table: Rows
@@ -61,6 +62,11 @@ class SymbolTable:
     # Each index's first row in `symbols`.
     firsts: cython.pointer[uint64_t]
     wholes: cython.pointer[uint64_t]
+    # For each stretch of `1 << stretch_bits` offsets, the last symbol that starts below it.
+    stretch_store: bytearray
+    stretches: cython.pointer[uint64_t]
+    stretch_bits: cython.int
+    stretch_count: uint64_t
     implemented: Callable[[], dict[int, list[int]]]
 
     def __init__(
@@ -73,7 +79,7 @@ class SymbolTable:
     ) -> None:
         if symbols.columns != SYMBOL_COLUMNS:
             raise ValueError("not a table of symbols")
-        self.table = symbols.sorted("start")
+        self.table = symbols if _is_sorted(symbols) else symbols.sorted("start")
         self.symbols = cython.cast(cython.pointer[Symbol], bytearray_words(self.table.data))
         self.format_name, self.strings, self.spell = format_name, tuple(strings), spell
         self.hashes, self.implemented = bytearray(), implemented
@@ -104,6 +110,24 @@ class SymbolTable:
                     symbol[0].size = self.starts[index + 1] - symbol[0].start
                 self.reaches[index] = max(self.reaches[index], symbol[0].start + symbol[0].size)
         self.names = [None] * (self.count + 1)
+        self.divide()
+
+    @cython.cfunc
+    def divide(self) -> cython.void:
+        """Spares `nearest` most of its steps, each of which would miss the cache."""
+        extent: uint64_t = self.starts[self.count] - self.starts[1] if self.count else 0
+        self.stretch_bits = 0
+        while extent >> self.stretch_bits > cython.cast(uint64_t, self.count // 2 + 1):
+            self.stretch_bits += 1
+        self.stretch_count = (extent >> self.stretch_bits) + 1
+        self.stretch_store = bytearray(8 * (self.stretch_count + 1))
+        self.stretches = bytearray_words(self.stretch_store)
+        index: cython.Py_ssize_t
+        stretch: uint64_t
+        for index in range(1, self.count + 1):
+            self.stretches[(self.starts[index] - self.starts[1] >> self.stretch_bits) + 1] = index
+        for stretch in range(self.stretch_count):
+            self.stretches[stretch + 1] = max(self.stretches[stretch + 1], self.stretches[stretch])
 
     def __len__(self) -> int:
         return self.count
@@ -112,8 +136,13 @@ class SymbolTable:
     @cython.inline
     def nearest(self, offset: uint64_t) -> cython.Py_ssize_t:
         """The last symbol that starts at or below the offset, or 0."""
-        index: cython.Py_ssize_t = 0
-        span: cython.Py_ssize_t = self.count + 1
+        if not self.count or offset < self.starts[1]:
+            return 0
+        stretch: uint64_t = offset - self.starts[1] >> self.stretch_bits
+        if stretch >= self.stretch_count:
+            return self.count
+        index: cython.Py_ssize_t = self.stretches[stretch]
+        span: cython.Py_ssize_t = self.stretches[stretch + 1] - index + 1
         while span > 1:
             half: cython.Py_ssize_t = span >> 1
             index += half if self.starts[index + half] <= offset else 0
@@ -298,6 +327,16 @@ class SymbolTable:
         if new_merit != old_merit:
             return new_merit > old_merit
         return old_name.startswith((b"SyS", b"compat_SyS"))
+
+
+@cython.cfunc
+def _is_sorted(symbols: Rows) -> cython.bint:
+    rows = cython.cast(cython.pointer[Symbol], bytearray_words(symbols.data))
+    count: cython.Py_ssize_t = len(symbols)
+    row: cython.Py_ssize_t = 1
+    while row < count and rows[row - 1].start <= rows[row].start:
+        row += 1
+    return row >= count
 
 
 @cython.cfunc

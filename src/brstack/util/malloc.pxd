@@ -1,0 +1,3 @@
+# What heap.py needs of the C library.
+from libc.stdlib cimport free, malloc
+from posix.mman cimport MADV_HUGEPAGE, madvise
