@@ -17,12 +17,12 @@ _REMEDIES = {
     "or run `jcmd PID Compiler.perfmap` now",
     r"libcoreclr\.so|libclrjit\.so": "set DOTNET_PerfMapEnabled=1",
     r"beam\.smp": "run erl with +JPperf map",
-    r"(lib)?ruby[-.\d]*(\.so.*)?": "run ruby with --yjit-perf",
+    r"(lib)?ruby[-.\d]*(\.so.*)?": "run ruby 3.3 or later with --yjit-perf",
     r"php.*|opcache\.so": "run php with -d opcache.jit_debug=0x10",
     r"(lib)?luajit.*": "build LuaJIT with -DLUAJIT_USE_PERFTOOLS",
     r"wasmtime": "run wasmtime with --profile=perfmap",
     r"libjulia.*": "set ENABLE_JITPROFILING=1",
-    r"qemu-.*": "run QEMU with -perfmap",
+    r"qemu-.*": "run QEMU 8 or later with -perfmap",
 }
 _ANY_RUNTIME = "have its runtime write /tmp/perf-PID.map or a jitdump file"
 
