@@ -40,6 +40,9 @@ print("ANSWERS", json.dumps(answers))
 """
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:this is thread")
+
+
 def no_cores():
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
@@ -129,6 +132,19 @@ def test_every_command_names_the_crash(traced, way, words):
         assert all(word in text for word in words), text
 
 
+@pytest.mark.parametrize("way", ["store", "divide", "thread", "child", "abort", "handled"])
+def test_the_emulator_finds_the_same(traced, gdb, way):
+    tool("qemu-x86_64")
+    (number, _, address), frames = gdb[way]
+    with brstack.open_trace(traced(way, "--engine", "emulator")[0]) as trace:
+        (end,) = trace.crashes()
+        own = own_frames(trace.backtrace())
+    assert end.signal == number and in_page(end.cause.place.address) == in_page(frames[0][0])
+    assert end.cause.address == (address if number == signal.SIGSEGV else None)
+    # A child's branches say nothing of the calls before its fork, `_start` among them.
+    assert own == gdbs_own(frames)[: -1 if way == "child" else None]
+
+
 def test_the_listing_ends_at_the_faulting_instruction(traced, gdb):
     lines = command("insns", "-i", traced("store")[0]).stdout.splitlines()
     last = [line for line in lines if ": 0x" in line][-1]
@@ -136,6 +152,8 @@ def test_the_listing_ends_at_the_faulting_instruction(traced, gdb):
 
 
 def test_other_endings_and_signals_are_kept(traced):
+    emulated = brstack.info(traced("survives", "--engine", "emulator")[0], instructions=False)
+    assert emulated.signals == {"SIGUSR1": 1} and emulated.endings[0].status == 3
     summary = json.loads(command("info", "--format", "json", traced("survives")[0]).stdout)
     assert summary["signals"] == {"SIGUSR1": 1, "SIGWINCH": 1}
     assert [(end["status"], end["signal"]) for end in summary["endings"]] == [(3, None)]

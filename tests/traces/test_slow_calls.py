@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from support.programs import build
 from support.tools import brstack as command
+from support.tools import tool
 
 import brstack
 
@@ -50,6 +51,12 @@ def errors(path, readings):
 def test_a_wait_belongs_to_the_call_that_waited(waits):
     # On a busy machine, a thread may be preempted between its own reading and the call.
     for name, each in errors(*waits).items():
+        assert statistics.median(each) < MILLISECOND, name
+
+
+def test_so_it_does_in_the_emulator(tmp_path):
+    tool("qemu-x86_64")
+    for name, each in errors(*traced(tmp_path, "--engine", "emulator")).items():
         assert statistics.median(each) < MILLISECOND, name
 
 

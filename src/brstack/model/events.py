@@ -130,8 +130,8 @@ class TraceError(NamedTuple):
 class Signal(NamedTuple):
     """A thread got a signal, when its next instruction was the one at `ip`.
 
-    `code` is siginfo's `si_code`, or None if it is not known. For a fault, `ip` is the faulting
-    instruction and `address` is `si_addr`. `sender` is the process that sent it, if one did.
+    `code` is siginfo's `si_code`. For a fault, `ip` is the faulting instruction and `address` is
+    `si_addr`. `sender` is the process that sent it. What is not known is None, or as `number`, 0.
     """
 
     time: int

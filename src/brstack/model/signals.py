@@ -28,7 +28,8 @@ _CHILD: dict[int, tuple[str, str]] = {
     _S.SIGCHLD: ("CLD_", "EXITED KILLED DUMPED TRAPPED STOPPED CONTINUED")
 }
 _SI_KERNEL = 0x80
-_SENT = {0: "SI_USER", -1: "SI_QUEUE", -6: "SI_TKILL"}
+SI_TKILL = -6
+_SENT = {0: "SI_USER", -1: "SI_QUEUE", SI_TKILL: "SI_TKILL"}
 _GENERAL = _SENT | {
     _SI_KERNEL: "SI_KERNEL",
     -2: "SI_TIMER",
@@ -42,7 +43,7 @@ CRASHES = frozenset({*_FAULTS, *_TRAPS, _S.SIGABRT})
 
 
 def signal_name(number: int) -> str:
-    return _NAMES.get(number, f"signal {number}")
+    return _NAMES.get(number, f"signal {number}" if number else "an unknown signal")
 
 
 def code_name(signal: Signal) -> str:
@@ -54,7 +55,7 @@ def code_name(signal: Signal) -> str:
 
 def is_fault(signal: Signal) -> bool:
     """Whether the instruction at its `ip` raised it, and so did not run."""
-    return signal.number in _FAULTS and (signal.code or 0) > 0
+    return signal.number in _FAULTS and (signal.code is None or signal.code > 0)
 
 
 def signal_event(

@@ -83,6 +83,8 @@ class Follower:
     """
 
     time = cython.declare(uint64_t, visibility="public")
+    # The instruction before which the latest gap began.
+    stopped_at = cython.declare(uint64_t, visibility="readonly")
     _settings: FollowerSettings
     _decode: Callable[[int], None]
     _deliver: Callable[[RunBatch], None]
@@ -193,6 +195,14 @@ class Follower:
         elif block.level and self._left.level:
             self._end_run(self._left.start + self._left.size)
         self._block.level = self._left.level = 0
+
+    def wait(self, began: uint64_t, ended: uint64_t) -> None:
+        """Stamps both sides of a wait, or it would be spread over the branches around it."""
+        self.time = began
+        self.flush()
+        self.time = ended
+        if self._block.level:
+            self._hand_over(self._header[0].addr, 0)
 
     @cython.ccall
     def flush(self) -> cython.void:
@@ -348,6 +358,7 @@ class Follower:
 
     @cython.cfunc
     def _end_run(self, address: uint64_t) -> cython.void:
+        self.stopped_at = address
         self._hand_over(address, STOPS)
 
     @cython.cfunc

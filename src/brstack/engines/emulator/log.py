@@ -10,6 +10,7 @@ import os
 import struct
 from collections.abc import Callable
 from enum import IntEnum
+from typing import NamedTuple
 
 from brstack.engines.common import libc
 from brstack.engines.emulator.follow import acquire, release, skip_blocks
@@ -21,7 +22,7 @@ MOST_THREADS = 2048
 
 _ROLES = 14 * 8
 _RINGS, _RING_SIZE = 1 << 16, 384
-_HEAD, _PROGRESS, _TAIL = 128, 144, 256
+_HEAD, _PROGRESS, _FAULT, _CALL_BEGAN, _WAITED, _TAIL = 128, 144, 152, 184, 192, 256
 _WORDS = _RINGS + MOST_THREADS * _RING_SIZE
 _HEAP = _WORDS + MOST_THREADS * RING_WORDS * 4
 _SIZE = _HEAP + (CELL << 26)
@@ -51,6 +52,7 @@ class Message(IntEnum):
     GUEST_RECORDS = 3
     NEXT_PROGRAM = 4
     SIGNAL = 5
+    WAIT = 6
 
 
 class Role(IntEnum):
@@ -61,6 +63,14 @@ class Role(IntEnum):
     MAPS = 3
     SETS_HANDLER = 4
     EXECS = 5
+
+
+class Fault(NamedTuple):
+    """A bad access to memory: the signal's number, its code and the guest's address."""
+
+    number: int
+    code: int
+    address: int
 
 
 class Ring:
@@ -85,8 +95,19 @@ class Ring:
         return acquire(self._control, _PROGRESS)
 
     @property
+    def fault(self) -> Fault | None:
+        """In a trace, one that the thread has done nothing since."""
+        head, number, code, address = struct.unpack_from("4Q", self._control, _FAULT)
+        return Fault(number, code, address) if number and head == self.head else None
+
+    @property
     def has_ended(self) -> bool:
         return acquire(self._control, 0) == _ENDED
+
+    def time_of_unread(self, now: int) -> int:
+        """A time by which the unread blocks had run, or 0 if a message among them will give one."""
+        began = acquire(self._control, _CALL_BEGAN)
+        return 0 if acquire(self._control, _WAITED) > self.tail else began or now
 
     def advance(self, count: int) -> None:
         self.tail += count

@@ -19,6 +19,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <time.h>
 #include <unistd.h>
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -79,7 +80,7 @@ __attribute__((constructor)) static void choose_version(int count, char **words)
 
 enum { RINGS = 2048, RING_WORDS = 1 << 20, CELL = 64, HANDLERS = 1024, CALLS = 512 };
 enum { FREE, CLAIMED, LIVE, ENDED };
-enum { CALL, RETURN, QEMU_LOG, GUEST_RECORDS, NEXT_PROGRAM, SIGNAL };
+enum { CALL, RETURN, QEMU_LOG, GUEST_RECORDS, NEXT_PROGRAM, SIGNAL, WAIT };
 enum { IGNORED, REPORTED, UNMAPS, MAPS, SETS_HANDLER, EXECS };
 
 struct ring {
@@ -88,6 +89,10 @@ struct ring {
     u64 limit;
     /* In a trace: how far into its latest block the thread has begun an instruction. */
     u64 progress;
+    /* In a trace: the host's latest fault in this thread, and the head at that moment. */
+    struct { u64 head, signal, code, address; } fault;
+    /* In a trace: when the system call in progress began, and a place in the latest WAIT. */
+    u64 call_began, waited_head;
     _Alignas(128) u64 tail;
 };
 
@@ -134,7 +139,7 @@ static bool claim_ring(void)
         struct ring *ring = &shared->rings[index];
         if (!__sync_bool_compare_and_swap(&ring->state, FREE, CLAIMED))
             continue;
-        ring->progress = 0;
+        ring->progress = ring->fault.signal = ring->call_began = 0;
         ring->pid = getpid();
         ring->tid = syscall(SYS_gettid);
         ring->parent_pid = self.parent_pid ?: ring->pid;
@@ -323,8 +328,12 @@ __attribute__((noinline)) static void executed_slowly(uint32_t cell)
     if (is_ring_full() || signals_of(address, -1)) {
         u64 mask = set_marker(SIG_BLOCK);
         u64 signals = mask & SIGNAL_BIT(MARKER) ? 0 : signals_of(address, mask);
+        struct ring *ring = self.ring;
+        u64 fault = ring->fault.head == ring->head ? ring->fault.signal : 0;
+        u64 report[] = { ring->progress, !!(signals & FAULTS), signals, fault, ring->fault.code,
+                         ring->fault.address };
         if (signals)
-            send_message(SIGNAL, (u64[]){ self.ring->progress, !!(signals & FAULTS) }, 16);
+            send_message(SIGNAL, report, sizeof report);
     }
     self.ring->progress = 0;
     if (make_room(1))
@@ -338,6 +347,35 @@ static void executed(unsigned cpu, void *data)
         return executed_slowly((u64)data);
     self.ring->progress = 0;
     send_block((u64)data);
+}
+
+/* A guest's bad access is one of QEMU's too, so QEMU's handlers are the place to learn its address.
+ * If the thread runs another block afterwards, QEMU has dealt with it or a handler has begun. */
+
+static struct sigaction qemu_actions[2];
+
+static void faulted(int number, siginfo_t *info, void *context)
+{
+    struct ring *ring = self.ring;
+    if (info->si_code > 0) {
+        ring->fault.head = ring->head;
+        ring->fault.signal = number;
+        ring->fault.code = info->si_code;
+        ring->fault.address = (u64)info->si_addr - guest_base;
+    }
+    qemu_actions[number == SIGBUS].sa_sigaction(number, info, context);
+}
+
+/* QEMU sets its handlers after it has loaded the plug-in, and then leaves them. */
+static void watch_faults(void)
+{
+    for (int is_bus = 0; is_bus < 2; is_bus++) {
+        sigaction(is_bus ? SIGBUS : SIGSEGV, NULL, &qemu_actions[is_bus]);
+        struct sigaction ours = qemu_actions[is_bus];
+        ours.sa_sigaction = faulted;
+        if (ours.sa_flags & SA_SIGINFO)
+            sigaction(is_bus ? SIGBUS : SIGSEGV, &ours, NULL);
+    }
 }
 
 /* Nothing else says which instruction of a block has faulted. */
@@ -455,16 +493,37 @@ static u64 role_of(int64_t number)
     return (u64)number < CALLS ? shared->roles[number] : IGNORED;
 }
 
+static u64 nanoseconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+/* The reader has only its own clock, so it is told of each call that took more than a moment. */
+static void end_wait(struct ring *ring)
+{
+    enum { MOMENT = 50000 };
+    u64 times[] = { ring->call_began, nanoseconds() };
+    if (times[1] - times[0] > MOMENT) {
+        STORE(ring->waited_head, ring->head + 1);
+        send_message(WAIT, times, sizeof times);
+    }
+    STORE(ring->call_began, 0);
+}
+
 static void called(unsigned cpu, int64_t number, u64 first, u64 second, u64 third, u64 fourth)
 {
     u64 role = role_of(number);
+    if (shared->is_trace && self.ring != &no_ring)
+        STORE(self.ring->call_began, nanoseconds());
     /* No other program may inherit the marker. */
     if (role == REPORTED || role == EXECS)
         set_marker(SIG_UNBLOCK);
     if (role == EXECS)
         exec_emulated((char *)guest_base + first, second, third);
     if (role == REPORTED || role == EXECS) {
-        u64 report[] = { number, first, read_guest(second), read_guest(second + 8) };
+        u64 report[] = { number, first, read_guest(second), read_guest(second + 8), second, third };
         send_message(CALL, report, sizeof report);
     } else if (role == SETS_HANDLER && first - 1 < 64 && second) {
         u64 handler = read_guest_number(second), flags = read_guest_number(second + 8);
@@ -483,6 +542,8 @@ static void called(unsigned cpu, int64_t number, u64 first, u64 second, u64 thir
 
 static void returned(unsigned cpu, int64_t number, int64_t result)
 {
+    if (self.ring->call_began)
+        end_wait(self.ring);
     if (role_of(number) == REPORTED || role_of(number) == EXECS)
         send_message(RETURN, (int64_t[]){ number, result }, 16);
     /* The next block takes the slow path, which puts the marker back. */
@@ -633,6 +694,9 @@ static void instrument(void *tb, u64 cell, u64 start)
 {
     struct movable *movable;
     if (!is_system) {
+        static pthread_once_t once = PTHREAD_ONCE_INIT;
+        if (shared->is_trace)
+            pthread_once(&once, watch_faults);
         void *data = (void *)(cell | (start & 0xffff) << 32);
         qemu_plugin_register_vcpu_tb_exec_cb(tb, executed, NO_REGISTERS, data);
         size_t count = shared->is_trace && cell ? qemu_plugin_tb_n_insns(tb) : 0;

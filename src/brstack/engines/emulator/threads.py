@@ -85,10 +85,11 @@ class EmulatedThread:
         deliver = self._sample if self._sampler else recorder.output.write
         template = Run(0, pid, tid, flags=flags)
         self.follower = Follower(recorder.follower_settings, template, self._decode, deliver)
+        self.follower.time = recorder.now
 
     def read(self, ring: Ring, head: int) -> bool:
         """Follows a ring up to `head`. Returns True if it stopped before that, at a message."""
-        self.follower.time = self._recorder.now
+        self.follower.time = ring.time_of_unread(self._recorder.now) or self.follower.time
         return ring.read_blocks(head, self.follower.read)
 
     def write(self, event: Event) -> None:

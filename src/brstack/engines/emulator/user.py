@@ -11,8 +11,9 @@ from brstack.engines.common import libc
 from brstack.engines.common.launch import Command, HeldSignals, sent_by_terminal
 from brstack.engines.common.request import Notify, Request, Sink
 from brstack.engines.emulator.areas import CodeArea, code_area
+from brstack.engines.emulator.endings import Endings
 from brstack.engines.emulator.libraries import Libraries
-from brstack.engines.emulator.log import RING_WORDS, Message, PluginLog, Ring, Role, Word
+from brstack.engines.emulator.log import RING_WORDS, Fault, Message, PluginLog, Ring, Role, Word
 from brstack.engines.emulator.program import Program
 from brstack.engines.emulator.qemu import user_qemu
 from brstack.engines.emulator.threads import EmulatedThread, SharedRecorder
@@ -20,7 +21,7 @@ from brstack.model.errors import UnsupportedError
 from brstack.model.events import Code, Comm, Exit, Fork
 
 _ROLES = {
-    Role.REPORTED: ("execveat", "prctl", "rt_sigreturn"),
+    Role.REPORTED: ("execveat", "exit_group", "prctl", "rt_sigreturn", "tgkill"),
     Role.EXECS: ("execve",),
     Role.UNMAPS: ("munmap", "mremap"),
     Role.MAPS: ("mmap",),
@@ -68,6 +69,7 @@ def _watch(command: Command, processes: "_Processes", signals: HeldSignals, noti
             if not sent_by_terminal(info):
                 command.send(info.si_signo)
         pause = processes.read(pause)
+    processes.endings.statuses[command.pid] = ended[1]
     since, has_told = time.monotonic(), False
     while not processes.recorder.log.is_deserted:
         is_late = time.monotonic() - since > _GRACE
@@ -86,7 +88,7 @@ class _Processes:
     """All the emulated processes: reads their threads' rings, and sees them fork, exec and end."""
 
     def __init__(self, recorder: SharedRecorder, program: Program) -> None:
-        self.recorder = recorder
+        self.recorder, self.endings = recorder, Endings(recorder)
         self._program = program
         self._threads: dict[Ring, EmulatedThread] = {}
         # Each process's pidfd, by its pid.
@@ -115,11 +117,14 @@ class _Processes:
         for ring in [*self._threads, *new]:
             if ring not in self._threads:
                 self._add(ring)
-            has_ended = ring.has_ended or ring.pid in dead
+            has_exited, thread = ring.has_ended, self._threads[ring]
             most = max(most, self._drain(ring))
-            if has_ended:
+            if ring.pid in dead and not has_exited:
+                self.endings.on_last_thread(thread, ring.fault)
+            if has_exited or ring.pid in dead:
                 self._remove(ring)
         for pid in dead:
+            self.endings.on_death(pid, self._processes.get(pid))
             self._announced.pop(pid, None)
             self._next_programs.pop(pid, None)
             self._in_exec.discard(pid)
@@ -138,6 +143,9 @@ class _Processes:
                     libc.pidfd_send_signal(descriptor, number)
 
     def finish(self) -> None:
+        self.read(0)
+        # A process lets go of the log a moment before it is seen to have ended.
+        self._gone |= self._processes.keys()
         self.read(0)
         for ring in list(self._threads):
             self._remove(ring)
@@ -173,6 +181,8 @@ class _Processes:
         thread, recorder = self._threads.pop(ring), self.recorder
         if not recorder.is_over:
             self._note_progress(thread, ring.progress)
+            recorder.tick()
+            thread.follower.time = recorder.now
             thread.stop()
         if not recorder.is_over and not goes_on:
             thread.write(Exit(recorder.now, ring.pid, ring.tid, ring.parent_pid, ring.parent_tid))
@@ -202,9 +212,14 @@ class _Processes:
             self._next_programs[thread.pid] = os.fsdecode(body)
             return
         number, value = struct.unpack_from("2q", body)
+        if kind == Message.WAIT:
+            thread.follower.wait(number, value)
+            return
         if kind == Message.SIGNAL:
             self._note_progress(thread, number)
             thread.follower.enter_handler(is_fault=bool(value))
+            signals, fault, code, address = struct.unpack_from("4Q", body, 16)
+            self.endings.on_handler(thread, signals, Fault(fault, code, address) if fault else None)
             return
         name = self._calls.get(number, "")
         if name.startswith("exec"):
@@ -212,6 +227,11 @@ class _Processes:
             (self._in_exec.add if kind == Message.CALL else self._in_exec.discard)(thread.pid)
         elif name == "rt_sigreturn" and kind == Message.RETURN and value != _RESTARTED:
             thread.follower.return_from_signal()
+        elif name == "exit_group" and kind == Message.CALL:
+            self.endings.statuses[thread.pid] = value % 256 << 8
+        elif name == "tgkill" and kind == Message.CALL:
+            tid, sent = struct.unpack_from("2Q", body, 32)
+            self.endings.on_tgkill(thread.pid, tid % 2**32, sent % 2**32)
         elif name == "prctl" and kind == Message.CALL and value == _PR_SET_NAME:
             given = os.fsdecode(body[16:31].partition(b"\0")[0])
             thread.write(Comm(self.recorder.now, thread.pid, thread.tid, given))

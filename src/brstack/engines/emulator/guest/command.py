@@ -6,7 +6,7 @@ import select
 import struct
 from contextlib import suppress
 
-from brstack.engines.common.launch import original_environment, shell_status
+from brstack.engines.common.launch import original_environment
 from brstack.engines.emulator.guest.remote import Call, RemoteCalls
 from brstack.engines.emulator.program import Program
 from brstack.model.errors import CommandError
@@ -62,7 +62,7 @@ class GuestCommand:
         self._remote.run([("kill", -self.pid if to_group else self.pid, number)])
 
     def look(self) -> int | None:
-        """Waits a moment for news, and passes it on. Gives the status, once there is one."""
+        """Waits a moment for news, and passes it on. Gives the wait status, once there is one."""
         self._take_input()
         remote, ends = self._remote, self._ends
         outputs = [stream for stream in ends if stream]
@@ -93,7 +93,7 @@ class GuestCommand:
                 if stream in ends:
                     read = "read", ends[stream], self._buffers[stream], _CHUNK
                     self._give_output(stream, *remote.run([read]))
-        return shell_status(int.from_bytes(remote.read(self._status, 4), "little"))
+        return int.from_bytes(remote.read(self._status, 4), "little")
 
     def _open_pipe(self) -> tuple[int, int]:
         self._remote.call("pipe2", self._status, _CLOSE_ON_EXEC)

@@ -1,6 +1,6 @@
 """Boots a guest, records one command in it, and ends it."""
 
-from brstack.engines.common.launch import HeldSignals, sent_by_terminal
+from brstack.engines.common.launch import HeldSignals, sent_by_terminal, shell_status
 from brstack.engines.common.request import Request, Sink
 from brstack.engines.emulator.guest.command import GuestCommand
 from brstack.engines.emulator.guest.files import GuestFiles
@@ -13,6 +13,7 @@ from brstack.engines.emulator.log import PluginLog, Word
 from brstack.engines.emulator.program import Program
 from brstack.engines.emulator.threads import SharedRecorder
 from brstack.model.errors import BrstackError, CommandError, warn
+from brstack.model.signals import ending_event
 
 # The status when the command never ended, because its guest did.
 GUEST_FAILED = 125
@@ -50,10 +51,14 @@ class _GuestSession:
             if not self._tasks:
                 raise BrstackError(f"the guest {error} before it could run the command") from None
             warn(f"the guest {error} before the command ended; the recording goes up to there")
-            status = GUEST_FAILED
+            status = None
         assert self._tasks
         self._tasks.finish()
-        return status
+        if status is None:
+            return GUEST_FAILED
+        if self._recorder.is_trace and not self._recorder.is_over:
+            self._recorder.output.write(ending_event(self._recorder.now, command.pid, status))
+        return shell_status(status)
 
     def _start(self, program: Program, files: GuestFiles) -> GuestCommand:
         machine, recorder = self._machine, self._recorder
