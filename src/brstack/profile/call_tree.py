@@ -16,6 +16,7 @@ from cython.cimports.brstack.util.bits import (
     bytes_start,
     new_bytes,
 )
+from cython.cimports.brstack.util.hashing import scrambled
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
@@ -283,8 +284,7 @@ class CallTree:
     @cython.inline
     @cython.exceptval(check=False)
     def _bucket(self, parent: uint64_t, label: uint64_t) -> cython.pointer[uint32_t]:
-        golden: uint64_t = 0x9E3779B97F4A7C15
-        return self._buckets + ((label << 32 | parent) * golden >> self._shift)
+        return self._buckets + (scrambled(label << 32 | parent) >> self._shift)
 
     @cython.cfunc
     def _grow(self) -> cython.int:

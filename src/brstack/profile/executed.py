@@ -2,44 +2,48 @@
 
 from bisect import bisect_left
 from collections import Counter
-from itertools import accumulate
+from collections.abc import Iterator
+from functools import reduce
+from itertools import accumulate, chain
 
 from brstack.arch.instruction import InstructionDecoder
 from brstack.model.branch import INTERRUPTIONS, TYPE_BITS, BranchType, type_number
-from brstack.model.counts import BRANCHES, RANGE_WORDS
+from brstack.model.counts import BRANCHES
 from brstack.profile.counts import EXECUTED, SOURCE, Profile
 from brstack.profile.symbolizer import Symbolizer
 from brstack.util.rows import Rows
+from brstack.util.workers import fork_map, usable_cores
 
 _T = BranchType
 _ALWAYS_TAKEN = frozenset({_T.UNCOND, _T.IND, _T.CALL, _T.IND_CALL, _T.RET})
 _WINDOW = 256
+_RANGES_A_CORE = 5000
 
 
 def executed_of(profile: Profile, symbolizer: Symbolizer) -> tuple[Rows, Counter[int]]:
     """The table of EXECUTED; and by binary, the runs of ranges left out for lack of their code."""
-    missing: Counter[int] = Counter()
     if profile.executed is not None:
-        return profile.executed, missing
-    ranges, interrupted = profile.ranges()["binary", "start", "end", "count"], _interrupted(profile)
+        return profile.executed, Counter()
+    ranges = _ranges_that_ran(profile).sorted("binary", "start")
     decoders = {binary: symbolizer.decoder(binary) for (binary,) in ranges["binary"].summing()}
     readers = {binary: symbolizer.image(binary).code for binary in decoders}
-    words: list[int] = []
-    for binary, start, end, count in ranges:
-        decoder, size = decoders[binary], end + 1 - start
-        code = readers[binary](start, size + decoder.longest_instruction) if decoder else b""
-        if not decoder or not (found := measure(decoder, code, size)):
-            missing[binary] += count
-            continue
-        words += binary, start, count, *found
-        # An interrupted instruction runs only after the return from the interrupt.
-        if interrupted and (put_off := min(count, interrupted[binary, end])):
-            interrupted[binary, end] -= put_off
-            words[-3] -= put_off
-            words += binary, start, put_off, *(measure(decoder, code, size - 1) or found)
-    rows = Rows.of(words, ("binary", "start", *RANGE_WORDS[2:]))
-    totals = Rows.join(rows["binary", "start"], rows[EXECUTED[2:]].scaled(rows["count"]))
-    return totals.summing(*EXECUTED[2:]), missing
+    parts = min(usable_cores(), len(ranges) // _RANGES_A_CORE + 1)
+
+    def measured(part: int) -> Iterator[Rows]:
+        words: list[int] = []
+        numbers = range(len(ranges) * part // parts, len(ranges) * (part + 1) // parts)
+        for binary, start, end, _ in ranges.take(Rows.of(numbers)):
+            found, size = None, end + 1 - start
+            if decoder := decoders[binary]:
+                code = readers[binary](start, size + decoder.longest_instruction)
+                found = measure(decoder, code, size)
+            words += (*found, 0) if found else (0, 0, 1)
+        yield Rows.of(words, (*EXECUTED[2:], "missing"))
+
+    with fork_map(measured, parts) as results:
+        each = reduce(Rows.__add__, chain(*results))
+    totals = Rows.join(ranges["binary", "start"], each.scaled(ranges["count"]))
+    return totals[EXECUTED].summing(*EXECUTED[2:]), +totals.totals_by("binary", "missing")
 
 
 def measure(decoder: InstructionDecoder, code: bytes, size: int) -> tuple[int, int] | None:
@@ -68,8 +72,19 @@ def measure(decoder: InstructionDecoder, code: bytes, size: int) -> tuple[int, i
     return instructions, branches
 
 
-def _interrupted(profile: Profile) -> Counter[tuple[int, int]]:
-    edges = profile.with_sources()
+def _ranges_that_ran(profile: Profile) -> Rows:
+    """An interrupted instruction ends a range, but runs only after the interrupt's return."""
+    ranges, edges = profile.ranges()["binary", "start", "end", "count"], profile.with_sources()
     flags = edges["detail"].bits(0, TYPE_BITS).map(lambda bits: type_number(bits) in INTERRUPTIONS)
     counts = edges.where(flags)[*SOURCE, "count"].summing("count")
-    return Counter({(binary, source): count for binary, source, count in counts})
+    if not len(counts):
+        return ranges
+    interrupted = Counter({(binary, source): count for binary, source, count in counts})
+    words: list[int] = []
+    for binary, start, end, count in ranges:
+        put_off = min(count, interrupted[binary, end])
+        words += binary, start, end, count - put_off
+        if put_off:
+            interrupted[binary, end] -= put_off
+            words += (binary, start, end - 1, put_off) if end > start else ()
+    return Rows.of(words, ranges.columns)

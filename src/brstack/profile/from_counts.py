@@ -92,6 +92,7 @@ class CountBuilder:
         space = self._space(pid)
         places = Rows.join(addresses, addresses).named("binary", "offset")
         cells: cython.pointer[uint64_t] = bytearray_words(places.data)
+        known: dict[Region | None, tuple[int, int]] = {None: (0, 0)}
         first: uint64_t = 1
         last: uint64_t = 0
         base: uint64_t = 0
@@ -101,8 +102,9 @@ class CountBuilder:
             address: uint64_t = cells[2 * row]
             if not first <= address <= last:
                 first, last, region = space.extent(address)
-                base = region.base if region else 0
-                binary = self._numbers(region.image.binary) if region else 0
+                if region is not None and region not in known:
+                    known[region] = region.base, self._numbers(region.image.binary)
+                base, binary = known[region]
             cells[2 * row], cells[2 * row + 1] = binary, address - base
         return places
 
