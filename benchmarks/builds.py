@@ -19,6 +19,7 @@ SMALL_FILES = sorted(workloads.SMALL_FILES.glob("*.c"))
 PREFIXES = {
     "exact": [*RECORD, "-c", "10007", "-o", "out.data", "--"],
     "trace": [BRSTACK, "trace", "--engine=software", "-o", "out.trace", "--"],
+    "count": [BRSTACK, "count", "--engine=software", "-o", "out.count", "--"],
     "bursts": [*RECORD, "-o", "out.data", "--"],
 }
 PERL = "my %n; $n{$_ * 7919 % 97}++ for 1..45000; print qq($_ $n{$_}\\n) for keys %n"
@@ -94,7 +95,7 @@ folder.mkdir(exist_ok=True)
 
 
 def tidy():
-    for name in "out.data", "out.trace":
+    for name in "out.data", "out.trace", "out.count":
         (folder / name).unlink(missing_ok=True)
 
 
