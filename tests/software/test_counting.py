@@ -1,13 +1,18 @@
 """The counters of `count`, against single-stepping and traces."""
 
 import json
+import os
+import signal
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from support import random_x86
+from support.lifetime import started, wait_until
 from support.programs import build
 from support.random_x86 import LAYOUTS, assemble
 from support.stepping import same_addresses, single_step
+from support.synthetic import compile_program
 from support.tools import BRSTACK, hooked, run
 
 import brstack
@@ -32,6 +37,18 @@ _start:
     mov eax, 39; syscall; mov edi, eax; mov esi, 28; mov eax, 62; syscall
     call half
     mov eax, 60; xor edi, edi; syscall
+"""
+# Runs each argument's code at one address, where it could also write: once, twice and so on.
+MAPS_FILES = """
+#include <fcntl.h>
+#include <sys/mman.h>
+int main(int count, char **paths) {
+    for (int n = 1; n < count; n++) {
+        int file = open(paths[n], O_RDONLY), flags = MAP_PRIVATE | MAP_FIXED;
+        void (*code)(void) = mmap((void *)0x10000000, 4096, 7, flags, file, 0);
+        for (int i = 0; i < n; i++) code();
+    }
+}
 """
 
 
@@ -151,3 +168,44 @@ def test_a_process_with_little_address_space_gets_fewer_counters():
     script = "ulimit -v 64000; exec dd if=/dev/zero of=/dev/null bs=40M count=1 status=none"
     totals, _ = count("/bin/sh", "-c", script)
     assert (totals["status"], totals["is_short"]) == (0, False)
+
+
+def test_writable_files_that_take_turns_at_one_address_keep_their_own_counts(tmp_path):
+    files = tmp_path / "one", tmp_path / "two"
+    for file in files:
+        file.write_bytes(b"\x90\xc3")
+    count(compile_program(tmp_path, MAPS_FILES), *files)
+    assert [tables("count")[1][str(file), 0, 1] for file in files] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("crash", "instructions"),
+    [("mov eax, [0]", 1), ("xor eax, eax; call rax", 3), ("bts rax, 62; jmp rax", 2), ("ud2", 1)],
+)
+def test_a_program_that_crashes_is_counted_up_to_its_fault(crash, instructions):
+    program = assemble(f".intel_syntax noprefix\n.globl _start\n_start: nop; {crash}", "-static")
+    done = run(BRSTACK, "count", "--format=json", "--totals=-", program, check=False)
+    totals = json.loads(done.stdout)
+    assert (totals["instructions"], totals["is_short"]) == (instructions, False)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_attached_process_runs_on_however_the_count_ends(ending):
+    with started(build("steady.c")) as program:
+        program.stdout.readline()
+        maps = Path(f"/proc/{program.pid}/maps")
+        options = "--format=json", "--totals=totals", "-p", program.pid
+        with started(BRSTACK, "count", *options) as counter:
+            wait_until(lambda: "SYSV" in maps.read_text())
+            ticks = processor_time(program.pid)
+            wait_until(lambda: processor_time(program.pid) > ticks + 10)
+            os.kill(counter.pid, ending)
+            counter.wait(12)
+        if ending == signal.SIGINT:
+            assert "SYSV" not in maps.read_text()
+            assert json.loads(Path("totals").read_text())["instructions"] > 1000
+        assert program.communicate(timeout=12)[0] == "wrong 0\n"
+
+
+def processor_time(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().split()[13])

@@ -239,12 +239,22 @@ class CodeMap:
             region = CodeRegion(areas, start, end, module, file, False, witness)
         else:
             volatile = Trust.VOLATILE in trusts or not self.is_watched
-            private = self._private = self._private or PrivateModule(self.view)
+            private = self._private_for(areas)
             private.cover(start, end)
             private.inodes.update(area.inode for area in areas if not volatile)
             region = CodeRegion(areas, start, end, private.module, None, volatile)
         self._regions.append(region)
         self._listener.note_module(region.module, start, end)
+
+    def _private_for(self, areas: tuple[Area, ...]) -> PrivateModule:
+        """Counts are summed by place, so for those a place must keep its binary."""
+        old, is_counting = self._private, self.view.cache.is_counting
+        if old and is_counting and any(map(old.had_other_binary, areas)):
+            self._retire_private()
+        self._private = self._private or PrivateModule(self.view)
+        for area in areas if is_counting else ():
+            self._private.note_area(area)
+        return self._private
 
     def _can_share(self, area: Area) -> bool:
         # A trace must carry the code of a file that is gone, and a copy hides critical sections.

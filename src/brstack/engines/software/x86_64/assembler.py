@@ -7,6 +7,7 @@ target or after `rip+`, one is an offset in the code window. `@label` is a label
 import itertools
 import re
 from bisect import bisect_right
+from functools import cache
 from typing import Any, NamedTuple
 
 from iced_x86 import Code, Encoder, Instruction, MemoryOperand, Register
@@ -160,9 +161,10 @@ class Assembler:
 
 
 def _is_indirect(target: str) -> bool:
-    return "[" in target or hasattr(Register, target.upper())
+    return "[" in target or target.upper() in vars(Register)
 
 
+@cache
 def _operand(text: str) -> _Operand:
     if memory := _MEMORY.fullmatch(text):
         size, segment, terms = memory.groups()
@@ -191,7 +193,7 @@ def _memory(terms: str, segment: Any, bits: int) -> _Operand:
             displacement += Slot[word]
         elif word[0] in "-0123456789":
             displacement += int(word, 0)
-        elif not hasattr(Register, word.upper()):
+        elif word.upper() not in vars(Register):
             name = word
         elif factor or base:
             index, scale = getattr(Register, word.upper()), int(factor or 1)
@@ -214,13 +216,18 @@ def _select(mnemonic: str, operands: list[_Operand]) -> Instruction:
     for operand in operands:
         width = operand.bits or bits
         if operand.kind == "imm":
-            forms.append(["IMM8"] * (-128 <= operand.value < 128) + ["IMM32", "IMM16"])
+            forms.append(("IMM8",) * (-128 <= operand.value < 128) + ("IMM32", "IMM16"))
         else:
             plain = [f"R{width}"] if operand.kind == "reg" else ["M", f"M{width}"]
-            forms.append([f"RM{width}", *plain])
-    names = ("_".join((mnemonic.upper(), *form)) for form in itertools.product(*forms))
-    code = next(getattr(Code, name) for name in names if hasattr(Code, name))
+            forms.append((f"RM{width}", *plain))
+    code = _code(mnemonic, *forms)
     kinds = (operand.kind.replace("imm", "i32") for operand in operands)
     create = getattr(Instruction, "_".join(("create", *kinds)))
     instruction: Instruction = create(code, *(operand.value for operand in operands))
     return instruction
+
+
+@cache
+def _code(mnemonic: str, *forms: tuple[str, ...]) -> Any:
+    names = ("_".join((mnemonic.upper(), *form)) for form in itertools.product(*forms))
+    return next(getattr(Code, name) for name in names if hasattr(Code, name))
