@@ -1,28 +1,31 @@
-"""`optimize`: records a training run, and has BOLT lay the binary out anew."""
+"""`optimize`: counts a training run, and has BOLT lay binaries out anew."""
 
 import os
-import re
 import shutil
 import signal
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, overload
 
-from brstack.api.export import export
+from brstack.api.bolt_profile import write_profile
+from brstack.api.count import count
 from brstack.api.export.request import ExportResult
 from brstack.api.open import Recording
 from brstack.api.paths import Path, as_names
+from brstack.api.profile import load_profile
 from brstack.api.record import record
-from brstack.formats.whole_file import check_writable, write_whole
+from brstack.api.subprocess import arguments_of
+from brstack.engines.choose import choose
+from brstack.engines.common.request import Request
+from brstack.formats.whole_file import check_writable, write_whole, writing
 from brstack.model.errors import BrstackError, UnsupportedError, UsageError, warn
-from brstack.outputs.optimisers import checks, tools
+from brstack.outputs.optimisers import bolted_file, checks
+from brstack.outputs.optimisers.bolt import Bolt, check_original
 from brstack.symbols.elf import Elf
 
 # How a server's training run is ended.
 _STOPPED_ON_PURPOSE = (128 + signal.SIGINT, 128 + signal.SIGTERM)
-_MOST_SKIPPED_FUNCTIONS = 16
 
 
 class Optimized(NamedTuple):
@@ -36,8 +39,41 @@ class Optimized(NamedTuple):
     engine: str
 
 
-def optimize(
+def debug_file_of(output: str) -> str:
+    """Where the unstripped copy of a stripped output goes."""
+    return f"{output}.debug"
+
+
+@overload
+def optimize(  # type: ignore[overload-overlap]
     binary: Path,
+    command: Sequence[str] = ...,
+    *,
+    inputs: Sequence[Path] = ...,
+    output: Path | None = ...,
+    frequency: int | None = ...,
+    engine: str = ...,
+    bolt: str | None = ...,
+    bolt_options: Sequence[str] = ...,
+    strip: bool = ...,
+    optimized: Sequence[Path] = ...,
+) -> Optimized: ...
+@overload
+def optimize(
+    binary: Sequence[Path],
+    command: Sequence[str] = ...,
+    *,
+    inputs: Sequence[Path] = ...,
+    output: Path | None = ...,
+    frequency: int | None = ...,
+    engine: str = ...,
+    bolt: str | None = ...,
+    bolt_options: Sequence[str] = ...,
+    strip: bool = ...,
+    optimized: Sequence[Path] = ...,
+) -> list[Optimized]: ...
+def optimize(
+    binary: Path | Sequence[Path],
     command: Sequence[str] = (),
     *,
     inputs: Sequence[Path] = (),
@@ -46,8 +82,13 @@ def optimize(
     engine: str = "auto",
     bolt: str | None = None,
     bolt_options: Sequence[str] = (),
-) -> Optimized:
-    """Records `command`, or reads `inputs`, and writes BINARY.bolt. The original is untouched.
+    strip: bool = False,
+    optimized: Sequence[Path] = (),
+) -> Optimized | list[Optimized]:
+    """Counts `command`, or reads `inputs`, and writes BINARY.bolt. The original is untouched.
+
+    A list of binaries gives a list of results, and its `output` is a folder. With a `frequency`,
+    the command is sampled. What ran may be an earlier output, which `optimized` can help to find.
 
     `bolt` names the llvm-bolt to run. `bolt_options` are added to the defaults, or replace those
     of the same name. Ctrl-C ends the training run, and the work goes on. If a step after the
@@ -55,95 +96,100 @@ def optimize(
     """
     if bool(command) == bool(inputs):
         raise UsageError("give either a command to train on, after --, or recordings with -i")
-    output = os.fspath(output or f"{os.fspath(binary)}.bolt")
-    check_writable(output, as_names([binary, *inputs]))
-    bolt_command = [_find_bolt(bolt), os.path.abspath(binary), *_options(binary, bolt_options)]
+    is_one = isinstance(binary, str | os.PathLike)
+    binaries, sources = as_names(binary), as_names(inputs)
+    outputs = [os.fspath(output)] if is_one and output else _outputs(binaries, output)
+    debug_files = list(map(debug_file_of, outputs))
+    tool, originals = Bolt(bolt, bolt_options), list(map(_original, binaries))
+    if output and not is_one:
+        with writing(os.fspath(output)):
+            os.makedirs(output, exist_ok=True)
+    for path in outputs + debug_files * strip:
+        check_writable(path, binaries + sources)
+    earlier = [*map(_checked_elf, as_names(optimized)), *debug_files, *outputs]
     with tempfile.TemporaryDirectory(prefix="brstack-") as folder:
-        recording, counts, draft = (f"{folder}/{name}" for name in ("perf.data", "counts", "new"))
+        recording, results = f"{folder}/training.data", []
         try:
             engine = _train(command, recording, frequency, engine) if command else ""
-            profile = export("bolt", inputs or [recording], counts, binary=binary)
-            _run_bolt([*bolt_command, "--pa", "-p", counts, "-o", draft])
-            with open(draft, "rb") as file:
-                write_whole(output, file.read(), os.stat(binary).st_mode & 0o777)
+            profile = load_profile(sources or [recording])
+            checks.check_profile(profile)
+            for number, (elf, path) in enumerate(zip(originals, outputs, strict=True)):
+                options, counts = write_profile(profile, elf, tool, f"{folder}/counts", earlier)
+                tool.optimise(elf, options, f"{folder}/{number}")
+                results.append(Optimized(path, counts, engine))
+            for number, (elf, path) in enumerate(zip(originals, outputs, strict=True)):
+                _install(f"{folder}/{number}", path, elf, strip)
         except BrstackError as error:
-            if _has_samples(recording):
-                kept = shutil.move(recording, _unused_name(f"{output}.data"))
+            if _has_branches(recording):
+                kept = shutil.move(recording, _unused_name(f"{outputs[0]}.data"))
                 error.args = (f"{error} (the recording is kept as {kept}, for -i)",)
             raise
-    return Optimized(output, profile, engine)
+    return results[0] if is_one else results
 
 
-def _find_bolt(name: str | None) -> str:
-    found = shutil.which(name or tools.find_tool("llvm-bolt") or "llvm-bolt")
-    if not found:
-        raise UnsupportedError(
-            f"{name or 'llvm-bolt'} is not installed: install BOLT (on Debian, bolt-19), "
-            "or name it with --bolt"
-        )
-    # BOLT looks for its run-time libraries beside the path that it was started by.
-    real = os.path.realpath(found)
-    return real if os.path.basename(real) == "llvm-bolt" else found
+def _outputs(binaries: list[str], folder: Path | None) -> list[str]:
+    """In a folder they keep their names, so that a program finds its libraries there."""
+    outputs = [
+        os.path.join(folder, os.path.basename(path)) if folder else f"{path}.bolt"
+        for path in binaries
+    ]
+    if not outputs:
+        raise UsageError("give a binary to optimise")
+    if len(set(map(os.path.realpath, outputs))) < len(outputs):
+        raise UsageError("two of the binaries would be written to the same file")
+    return outputs
 
 
-def _options(binary: Path, added: Sequence[str]) -> list[str]:
-    with Elf.open(binary) as elf:
-        if checks.is_bolted(elf):
-            raise UsageError(f"BOLT wrote {elf.name} and cannot take it again: give the original")
-        checks.check_for_bolt(elf)
-        if not checks.has_relocations(elf):
-            raise UsageError(f"{elf.name} has no relocations: {checks.RELOCATIONS_CURE}")
-        defaults = tools.bolt_options(elf)
-    names = {_option_name(option) for option in added}
-    return [*(option for option in defaults if _option_name(option) not in names), *added]
+def _original(path: str) -> Elf:
+    with Elf.open(path) as elf:
+        check_original(elf)
+    return elf
 
 
-def _option_name(option: str) -> str:
-    return option.lstrip("-").partition("=")[0]
+def _checked_elf(path: str) -> str:
+    Elf.open(path).close()
+    return path
 
 
 def _train(command: Sequence[str], recording: str, frequency: int | None, engine: str) -> str:
     """Returns the name of the engine that recorded."""
+    request, name = Request(arguments_of(command)), ""
+    # Branch hardware only samples. A machine that has nothing else can still be trained on.
+    if frequency is None and engine != "hardware":
+        with suppress(UnsupportedError):
+            name = choose(request._replace(complete=True), engine, lambda _: None).NAME
     try:
-        status = record(command, recording, frequency=frequency, engine=engine).status
+        if name:
+            status = count(command, recording, engine=name).status
+        else:
+            status = record(command, recording, frequency=frequency, engine=engine).status
     except KeyboardInterrupt:
         if not os.path.exists(recording):
             raise
         status = 0
     if status and status not in _STOPPED_ON_PURPOSE:
         raise BrstackError(f"{command[0]} failed with status {status}")
+    if name:
+        return name
     with Recording(recording) as finished:
         return finished.description.engine
 
 
-def _run_bolt(command: list[str]) -> None:
-    """Where BOLT names a function that it cannot rewrite, tries again without it."""
-    for _ in range(_MOST_SKIPPED_FUNCTIONS):
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-        )
-        log = done.stdout
-        if not done.returncode:
-            if re.search(r"BOLT-INFO: 0 out of \d+ functions .* non-empty execution profile", log):
-                raise BrstackError("BOLT matched the profile to none of the binary's functions")
-            return
-        culprit = re.search(r"in function (\S+?)(\(\*\d+\))?\. Consider adding .*skip-funcs", log)
-        if not culprit or (skip := f"-skip-funcs={re.escape(culprit[1])}") in command:
-            break
-        warn(f"BOLT cannot rewrite {culprit[1]}, so it stays as it is: try a newer BOLT")
-        command = [*command, skip]
-    lines = log.strip().splitlines() or [""]
-    reason = next((line for line in lines if "ERROR" in line), lines[0])
-    raise BrstackError(f"{command[0]} failed with status {done.returncode}: {reason}")
+def _install(draft: str, output: str, original: Elf, strip: bool) -> None:
+    with open(draft, "rb") as file:
+        data = bolted_file.with_own_build_id(file.read())
+    if bolted_file.has_executable_stack(Elf(data)) > bolted_file.has_executable_stack(original):
+        warn(f"{output} has an executable stack: leave out -use-gnu-stack, and use --strip")
+    mode = os.stat(original.name).st_mode & 0o777
+    if strip:
+        write_whole(debug_file_of(output), data, mode)
+        data = bolted_file.stripped(data, debug_file_of(output))
+    write_whole(output, data, mode)
 
 
-def _has_samples(path: str) -> bool:
-    with suppress(BrstackError, OSError), Recording(path) as recording:
-        return any(recording.batches())
+def _has_branches(path: str) -> bool:
+    with suppress(BrstackError, OSError):
+        return bool(load_profile(path).branches)
     return False
 
 
