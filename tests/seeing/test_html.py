@@ -242,7 +242,8 @@ def test_a_recording_whose_binaries_are_elsewhere(page, tmp_path):
     for tab in "Functions", "Branches":
         page.click("nav a", tab)
         assert reason in page.visible(".note")[0] and "Mispredicts" in page.visible("th")
-    assert "perf's text" not in path.read_text()
+    page.click("nav a", "Flame graph")
+    assert reason in page.visible(".note")[0] and "perf's text" not in path.read_text()
 
 
 def test_a_recording_with_no_samples(page, tmp_path):

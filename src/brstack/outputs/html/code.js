@@ -12,13 +12,16 @@ function callList(heading, calls, placeOf, total) {
 }
 
 function whyNoCode(entry) {
-  if (!entry) return ["This page does not know that function: it was not seen to run, or the link is for another build."];
+  if (!entry) return ["That function is not on this page: it hardly ran, or the link is for another build."];
   const obstacle = data.obstacles[entry.obstacle];
   if (obstacle) return [`No code for this function: ${obstacle}.`];
-  const command = `brstack annotate 0x${entry.start} --dso ${data.binary_names[entry.binary].replace(/ \(.*/, "")}`;
+  // The command gets pasted into a shell, so it names the binary only if that needs no quotes.
+  const binary = data.binary_names[entry.binary];
+  const command = `brstack annotate 0x${entry.start}${/^\w[\w.+-]*$/.test(binary) ? ` --dso ${binary}` : ""}`;
   return [
-    `This page has the code of only the ${data.annotated} hottest functions. Make it again with a larger `,
-    ...[html("code", {}, "--functions"), ", or list this one with ", html("code", {}, command)],
+    `This page has the code of only the ${data.annotated} hottest functions. `,
+    "Make it again with a larger --functions, or list this one with ",
+    html("code", {}, command),
   ];
 }
 
@@ -28,8 +31,8 @@ function drawFunction(number) {
   const details = byId(`function-${number}`) && stored(`function-${number}`);
   const note = details ? details.note && [details.note] : whyNoCode(entry);
   const others = entry && !details ? [number] : [];
-  const options = [...Array(data.annotated).keys(), ...others].map((value) => html("option", { value }, entries[value].name));
-  byId("chosen").replaceChildren(...options);
+  const option = (value) => html("option", { value }, entries[value].name);
+  byId("chosen").replaceChildren(...[...Array(data.annotated).keys(), ...others].map(option));
   byId("chosen").value = number;
   byId("about").textContent = [data.binary_names[entry?.binary], details?.about].filter(Boolean).join("; ");
   byId("context").replaceChildren(

@@ -78,7 +78,8 @@ function flameGraph(flames) {
   // The page lacks a large graph's smallest frames, but its table of functions counts them.
   function summarise(word) {
     const matched = matches.reduce((sum, frame) => sum + (frame.parent?.isWithinMatch ? 0 : frame.weight), 0);
-    const [inclusive, named] = ["With callees", "Function"].map((name) => data.functions.columns.findIndex(([heading]) => heading === name));
+    const headings = data.functions.columns.map(([heading]) => heading);
+    const [inclusive, named] = [headings.indexOf("With callees"), headings.indexOf("Function")];
     const rows = data.functions.rows.filter((row) => placeName([row[named]], Infinity).toLowerCase().includes(word));
     const [most] = rows.sort((a, b) => b[inclusive] - a[inclusive]);
     const count = `${grouped(matches.length)} ${matches.length === 1 ? "match" : "matches"}`;
