@@ -238,7 +238,8 @@ def test_another_build_is_noticed_without_a_build_id(trips, tmp_path):
     run(*build, "-O1")
     record("-B", "-c", "101", "--", "./trips", cwd=tmp_path)
     run(*build, "-O0")
-    assert "is not the code that ran" in refusal(cwd=tmp_path)
+    assert "trips is another build" in refusal(cwd=tmp_path)
+    assert "is not the code that ran" in refusal("--binary", "trips", cwd=tmp_path)
 
 
 def test_source_that_has_moved_or_changed(trips, tmp_path):
