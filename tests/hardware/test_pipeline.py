@@ -54,7 +54,7 @@ class Collector(list):
 
 
 def pass_through(plan, records, sink):
-    ring, pipeline = Ring(1 << 14), Pipeline(plan, None, sink)
+    ring, pipeline = Ring(1 << 14), Pipeline(plan, None, sink, True)
     for record in records:
         if not ring.put(record):
             pipeline.round([drain(ring.memory)])
@@ -137,7 +137,7 @@ def test_every_combination_of_filters_works_on_power(tmp_path, generation, is_st
 def test_a_mapping_seen_late_on_one_cpu_comes_before_the_samples_of_another(tmp_path):
     program, entries = power.build(tmp_path)
     plan = pmu.plan("any_ret,u", pmu.host("ppc64le"), pmu.power(9))
-    pipeline = Pipeline(plan, None, sink := Collector())
+    pipeline = Pipeline(plan, None, sink := Collector(), True)
     pipeline.round([sample(plan, stack(*entries.values(), time=20))])
     code = encode.side_band(mapping(program, 0, time=10), plan.events[0].attr, True)
     pipeline.round([sample(plan, stack(time=30)), code, sample(plan, stack(time=15))])

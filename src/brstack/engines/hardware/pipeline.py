@@ -1,9 +1,11 @@
 """Carries records from the rings to the sink: parsed, put in order, filtered and counted."""
 
+import os
 import time
 from collections.abc import Iterable
 
 from brstack.engines.common.output import Output
+from brstack.engines.common.own_view import OwnSpaces
 from brstack.engines.common.request import Sink
 from brstack.engines.hardware.existing import BuildIds
 from brstack.engines.hardware.plan import Plan
@@ -13,17 +15,21 @@ from brstack.model.errors import warn
 from brstack.model.events import Event, Lost, Mapping
 from brstack.model.runs import RunBatch
 from brstack.stream.filter import RunFilter
-from brstack.symbols.spaces import AddressSpaces
 
 
 class Pipeline:
-    """Turns the kernel's raw records into the recording's events, and tells of any that it lost."""
+    """Turns the kernel's raw records into the recording's events, and tells of any that it lost.
 
-    def __init__(self, plan: Plan, depth: int | None, sink: Sink) -> None:
+    `may_look_here` says that the processes descend from the recorder, and started with its files.
+    """
+
+    def __init__(
+        self, plan: Plan, depth: int | None, sink: Sink, may_look_here: bool = False
+    ) -> None:
         self.output = Output(sink)
         self._decoder = Decoder([plan.events[0].attr])
         self._build_ids = BuildIds()
-        self._spaces = AddressSpaces({})
+        self._spaces = OwnSpaces(may_look_here, os.uname().release)
         self._sees_kernel = plan.sees_kernel
         self._filter = RunFilter(
             plan.software_filter,

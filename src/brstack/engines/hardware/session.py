@@ -26,7 +26,7 @@ def run(request: Request, plan: Plan, sink: Sink, ring_size: int = RING_SIZE) ->
     command = Command(request.command, request.fixed_addresses) if request.command else None
     with HeldSignals() as signals:
         try:
-            pipeline = Pipeline(plan, request.depth, sink)
+            pipeline = Pipeline(plan, request.depth, sink, not (request.pids or request.all_cpus))
             counters = Counters(plan.events, _threads_to_watch(request, command), ring_size)
             if not counters.has_live_threads:
                 raise BrstackError("the process exited before it could be recorded")

@@ -60,12 +60,15 @@ class Attr(NamedTuple):
     def unpack(cls, data: bytes, order: str = "=") -> "Attr":
         """Reads an attr of any size, in the byte order that `struct` calls `order`."""
         attr = cls._make(struct.unpack_from(order + _LAYOUT, data.ljust(_KNOWN_SIZE, b"\0")))
+        clock = data[_CLOCK_ID_OFFSET : _CLOCK_ID_OFFSET + 4]
+        is_monotonic = clock == struct.pack(order + "i", _CLOCK_MONOTONIC)
         if order == ">":
             # Big-endian compilers fill bit-fields from the top, and keep each field's own order.
             flags = int(f"{attr.flags:064b}"[::-1], 2)
             low, high = flags >> AttrFlag.PRECISE_SHIFT & 1, flags >> AttrFlag.PRECISE_SHIFT + 1 & 1
-            return attr._replace(flags=flags ^ (low ^ high) * 3 << AttrFlag.PRECISE_SHIFT)
-        return attr
+            attr = attr._replace(flags=flags ^ (low ^ high) * 3 << AttrFlag.PRECISE_SHIFT)
+        # So that the flag stands for the one clock that brstack knows.
+        return attr if is_monotonic else attr._replace(flags=attr.flags & ~AttrFlag.USE_CLOCK_ID)
 
     def pack(self) -> bytes:
         """The only clock that brstack asks for is the monotonic one."""
@@ -103,5 +106,6 @@ class Attr(NamedTuple):
             frequency=(self.rate or 1) if by_frequency else None,
             type=self.type,
             config=self.config,
+            is_monotonic=bool(self.flags & AttrFlag.USE_CLOCK_ID),
             fields=frozenset(field for field, bit in SAMPLE_BITS.items() if self.sample_type & bit),
         )

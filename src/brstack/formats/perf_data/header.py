@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from brstack.formats import saved_names
 from brstack.formats.perf_data import abi, accuracy_record, checksum_record, contents
 from brstack.formats.perf_data.abi import Feature, Misc, Record
 from brstack.formats.perf_data.attr import Attr
@@ -84,6 +85,7 @@ class FileHeader:
         self.checksums = checksum_record.Checksums()
         self._form = form
         self._contents = contents.ContentsReader(embedded or EmbeddedFiles())
+        self._saved_names = saved_names.RecordReader(embedded or EmbeddedFiles())
         self._id_count = 0
         self._names: dict[int, str] = {}
         self._strings: dict[str, str] = {}
@@ -173,6 +175,8 @@ class FileHeader:
         kind, event_id = self._unpack("QQ", body)
         if kind in contents.KINDS:
             self._contents.add(body)
+        elif kind == saved_names.KIND:
+            self._saved_names.add(body)
         elif kind == checksum_record.KIND:
             self.checksums.add(body)
         elif kind == accuracy_record.KIND:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from brstack.formats import saved_names
 from brstack.formats.background import Background
 from brstack.formats.output_file import OutputFile, send
 from brstack.formats.perf_data import accuracy_record, checksum_record, encode
@@ -110,6 +111,8 @@ class Writer:
             return
         if self.meter and not self.failure:
             self._pending += accuracy_record.pack(self.meter.accuracy())
+        if self.output.is_stream and not self.failure:
+            self._pending += saved_names.as_records(self._ending())
         with contextlib.suppress(OSError):
             self._flush()
         self._catch_up()
