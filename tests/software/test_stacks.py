@@ -9,7 +9,7 @@ import pytest
 from support.lifetime import RECORD, has_samples, started, wait_until
 from support.programs import build
 from support.synthetic import compile_program
-from support.tools import complaints, record, reference_perf, run
+from support.tools import complaints, record, reference_perf, run, tool
 
 import brstack
 from brstack.model.runs import CUT, MOST_CALLERS, USER_CONTEXT
@@ -157,3 +157,19 @@ def test_attached_threads_have_the_frames_from_before(options):
 def test_what_cannot_have_stacks_is_refused(options, message):
     done = record("-g", *options, "true", check=False)
     assert done.returncode and message in done.stderr
+
+
+def test_go_s_stacks_end_at_a_goroutine_s_entry(tmp_path, tmp_path_factory):
+    (tmp_path / "a.go").write_text(
+        "package main\n//go:noinline\nfunc spin(n int) { for ; n > 0; n-- {} }\n"
+        "func main() { spin(1000000) }"
+    )
+    cache = {"GOCACHE": str(tmp_path_factory.getbasetemp() / "go")}
+    run(tool("go"), "build", "a.go", env=os.environ | cache)
+    record("-g", "-c", 10007, "./a")
+    with brstack.open("perf.data") as recording:
+        stacks = {
+            tuple(recording.locate(each.pid, address).symbol for address in each.call_chain[1:])
+            for each in recording
+        }
+    assert ("main.spin", "main.main", "runtime.main", "runtime.goexit.abi0") in stacks

@@ -79,6 +79,7 @@ class CallFrames:
         self._expressions: dict[tuple[int, int], Expression] = {}
         self._tables: list[int] = []
         self._entry = self._plt = range(0)
+        self._overrides: list[tuple[range, Rule]] = []
         self._reader = FrameReader()
         if isinstance(source, bytes):
             self._elf = dw.elf_memory(source, len(source))
@@ -134,11 +135,19 @@ class CallFrames:
         self._entry = range(elf.entry, elf.entry + _ENTRY_SIZE * bool(elf.entry))
         if plt := elf.section(".plt"):
             self._plt = range(plt.address, plt.address + plt.size)
+        if elf.section(".go.buildinfo"):
+            from brstack.unwinding.go_runtime import stack_ends
+
+            ends = stack_ends(elf)
+            self._overrides = [(span, _OUTERMOST if whole else UNKNOWN) for span, whole in ends]
         if any(map(elf.section, _DEBUG_FRAME)):
             self._dwarf = Dwarf(elf, _DEBUG_FRAME)
             self._tables += filter(None, [self._libdw.dwarf_getcfi(self._dwarf.handle)])
 
     def _read_rule(self, address: int) -> Rule:
+        for span, rule in self._overrides:
+            if address in span:
+                return rule
         reader = self._reader
         returns = reader.expression(PC)
         if not returns:
