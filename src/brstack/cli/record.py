@@ -4,13 +4,13 @@ import argparse
 import sys
 
 from brstack.api.record_job import Job, run_job
+from brstack.cli.command_options import add_cache_option, cache_of, command_of
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
 from brstack.cli.lists import numbers
 from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.common.request import Request
 from brstack.model.filters import BranchFilter
-from brstack.symbols.build_id_cache import cache_root
 
 EXAMPLES = """
 brstack record -- ./app input             # bursts, at little cost
@@ -87,18 +87,3 @@ def run(arguments: argparse.Namespace) -> int:
         f"({result.size / 1e6:.2f} MB) to {where}" + (f"; {accuracy}" if accuracy else "")
     )
     return result.status
-
-
-def add_cache_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-N", "--no-buildid-cache", action="store_true", help="copy no binaries to ~/.debug"
-    )
-
-
-def cache_of(arguments: argparse.Namespace) -> str:
-    return "" if arguments.no_buildid_cache else cache_root()
-
-
-def command_of(arguments: argparse.Namespace) -> tuple[str, ...]:
-    words = arguments.command
-    return tuple(words[1:] if words[:1] == ["--"] else words)

@@ -5,9 +5,9 @@ import os
 import sys
 
 from brstack.api.trace_job import TraceJob, TraceResult, run_trace
+from brstack.cli.command_options import add_cache_option, cache_of, command_of
 from brstack.cli.emulator_options import add_emulator_options, with_emulator_options
 from brstack.cli.lists import numbers
-from brstack.cli.record import add_cache_option, cache_of, command_of
 from brstack.cli.terminal import note
 from brstack.engines.choose import ENGINE_NAMES
 from brstack.engines.common.request import Request

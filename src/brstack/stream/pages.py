@@ -7,10 +7,11 @@ from cython.cimports.brstack.util.bits import bytearray_words
 from cython.cimports.brstack.util.hashing import scrambled
 from cython.cimports.libc.stdint import uint64_t
 
-from brstack.model.runs import RunBatch
+from brstack.model.runs import FIRST_CONTEXT, RunBatch
 
 PAGE_SHIFT = 12
 _PAGE_SHIFT = cython.declare(cython.int, PAGE_SHIFT)
+_FIRST_CONTEXT = cython.declare(uint64_t, FIRST_CONTEXT)
 _SLOT_BITS = cython.declare(cython.int, 15)
 
 
@@ -35,6 +36,8 @@ class PageFinder:
         entry_bytes: Bytes = batch.entries
         headers = cython.cast(cython.pointer[Header], cython.address(header_bytes[0]))
         entries = cython.cast(cython.pointer[Entry], cython.address(entry_bytes[0]))
+        chain_bytes: Bytes = batch.chains
+        chains = cython.cast(cython.pointer[uint64_t], cython.address(chain_bytes[0]))
         key: uint64_t = 0
         index: cython.size_t
         at: uint64_t
@@ -51,6 +54,9 @@ class PageFinder:
                     found.append((run[0].pid, entries[at].source >> _PAGE_SHIFT))
                 if self._is_new(key, entries[at].target):
                     found.append((run[0].pid, entries[at].target >> _PAGE_SHIFT))
+            for at in range(run[0].chain_first, run[0].chain_first + run[0].chain_count):
+                if chains[at] < _FIRST_CONTEXT and self._is_new(key, chains[at]):
+                    found.append((run[0].pid, chains[at] >> _PAGE_SHIFT))
         return found
 
     @cython.cfunc
