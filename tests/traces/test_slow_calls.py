@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import statistics
+import sys
 from collections import defaultdict
 from pathlib import Path
 
@@ -103,6 +104,15 @@ def test_the_summary_is_that_of_the_calls(waits, calls):
             ]
             places = [(c.tid, f"{c.start_instruction}:{c.end_instruction}") for c in longest]
             assert (row[f"tid_{unit}"], row[f"range_{unit}"]) in places
+
+
+def test_the_summary_is_the_same_from_two_cores(waits, monkeypatch):
+    with brstack.open_trace(waits[0]) as trace:
+        alone = list(trace.call_summary(limit=0))
+        module = sys.modules[type(trace).__module__]
+        monkeypatch.setattr(module, "_WORTH_SHARING", 0)
+        monkeypatch.setattr(module, "usable_cores", lambda: 2)
+        assert list(trace.call_summary(limit=0)) == alone
 
 
 def test_one_functions_longest_calls_and_the_stack_at_one(waits, calls):

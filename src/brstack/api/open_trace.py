@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from brstack.api.open import Recording
+from brstack.execution.ahead import ExecutionAhead
 from brstack.execution.backtrace import BacktraceFrame
 from brstack.execution.endings import Endings, ProcessEnd
 from brstack.execution.replay import EVERYTHING, Execution, ThreadChoice
@@ -16,6 +17,7 @@ from brstack.model.errors import BrstackError, FormatError, UsageError
 from brstack.model.events import Event
 from brstack.symbols.blocks import ProcessImages
 from brstack.symbols.options import DEFAULT_OPTIONS, SymbolOptions
+from brstack.util.workers import usable_cores
 
 if TYPE_CHECKING:
     from array import array
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 _REMEDY = "record one with `brstack trace -- COMMAND`"
 # A range that starts further from the end than this is found by counting from the start.
 _LONGEST_TAIL = 1_000_000
+_WORTH_SHARING = 2_000_000
 
 
 class Trace(Recording):
@@ -95,7 +98,7 @@ class Trace(Recording):
         """What `calls --summary` prints, or with a function, `calls --function`."""
         from brstack.outputs.traces.call_summary import call_summary
 
-        execution = self.execution(self._all_unless(tid, within), within)
+        execution = self._shared_execution(self._all_unless(tid, within), within)
         return call_summary(execution, function, sort, limit)
 
     def endings(self) -> list[ProcessEnd]:
@@ -127,7 +130,7 @@ class Trace(Recording):
         frames = endings.backtrace(choice.tid or 0) if before is None else []
         if not frames:
             within = EVERYTHING if before is None else range(0, before)
-            stacks = CallStacks(self.execution(choice, within))
+            stacks = CallStacks(self._shared_execution(choice, within))
             for _ in stacks:
                 pass
             frames = stacks.backtrace(choice.tid or 0)
@@ -182,6 +185,14 @@ class Trace(Recording):
     @property
     def _index(self) -> Index | None:
         return self.reader.index if isinstance(self.reader, TraceReader) else None
+
+    def _shared_execution(self, choice: ThreadChoice, within: range) -> Execution:
+        """For following calls. Most of a long trace's replay is done on another core."""
+        chunks = self._index.chunks.values() if self._index else ()
+        is_long = sum(chunk.branches.total() for chunk in chunks) > _WORTH_SHARING
+        if is_long and within == EVERYTHING and usable_cores() > 1:
+            return ExecutionAhead(self.events_of(choice), self.process_images(), choice)
+        return self.execution(choice, within)
 
     def _all_unless(self, tid: int | None, within: range) -> ThreadChoice:
         """A range is of one thread's instructions."""

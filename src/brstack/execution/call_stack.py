@@ -57,8 +57,9 @@ class CallStack:
     _storage: bytearray
     _frames: cython.pointer[StackFrame]
     _depth: uint64_t
-    _changes: bytearray
-    _change_count: uint64_t
+    _room: uint64_t
+    # Where the next change goes.
+    _change: cython.pointer[Change]
     _entries: uint64_t
     # Where the latest piece ended, and the action of a branch there whose target is not known.
     _end: uint64_t
@@ -69,7 +70,7 @@ class CallStack:
 
     def __init__(self, table: StackEffects, spans: list[Span], only_wanted: bool = False) -> None:
         self._table, self._spans, self._only_wanted = table, spans, only_wanted
-        self._storage, self._changes = bytearray(), bytearray()
+        self._storage = bytearray()
 
     def lose_track(self) -> None:
         """The next gap hides something other than a signal."""
@@ -91,8 +92,10 @@ class CallStack:
         table = self._table
         table.catch_up()
         count: uint64_t = len(numbers) // 4
-        PyByteArray_Resize(self._changes, (count + 2) * cython.sizeof(Change))
-        self._change_count = self._entries = 0
+        if cython.cast(uint64_t, len(table.changes)) < (count + 2) * cython.sizeof(Change):
+            PyByteArray_Resize(table.changes, (count + 2) * cython.sizeof(Change))
+        changes = bytearray_start(table.changes)
+        self._change, self._entries = cython.cast(cython.pointer[Change], changes), 0
         run = cython.cast(cython.pointer[Header], bytearray_start(piece.headers))
         run_count: uint64_t = len(piece.headers) // cython.sizeof(Header)
         self._stopped = self.time
@@ -112,7 +115,15 @@ class CallStack:
         self._end, self._unfinished = piece.end, Action.NONE
         if count and not self._spans[number[count - 1]].branch:
             self._unfinished = action_of(self._spans[number[count - 1]].last_type)
-        return new_bytes(bytearray_start(self._changes), self._change_count * cython.sizeof(Change))
+        return new_bytes(changes, cython.cast(cython.p_char, self._change) - changes)
+
+    @cython.cfunc
+    def _grow(self) -> cython.void:
+        if self._depth >= _DEEPEST:
+            raise LimitError(f"the trace's calls nest more than {_DEEPEST:,} deep")
+        self._room = min(2 * self._depth + 2, _DEEPEST)
+        PyByteArray_Resize(self._storage, self._room * cython.sizeof(StackFrame))
+        self._frames = cython.cast(cython.pointer[StackFrame], bytearray_start(self._storage))
 
     @cython.cfunc
     def _follow_run(
@@ -136,6 +147,8 @@ class CallStack:
                 continue
             self.time = start_time + min(cython.cast(uint64_t, pace * (index + 1)), elapsed)
             if action == _CALL or action == _INTERRUPT:  # noqa: SIM109
+                if self._depth == self._room:
+                    self._grow()
                 self._push(place, effect[0].site, action == _INTERRUPT)
             elif action == _RETURN:
                 self._return(place)
@@ -144,6 +157,8 @@ class CallStack:
         self.time = start_time + elapsed
 
     @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
     def _return(self, place: cython.pointer[Place]) -> cython.void:
         caller: uint64_t = self._depth - 1
         if not caller or not returns_from(self._frames[caller].site, place[0].address):
@@ -163,6 +178,8 @@ class CallStack:
         """After a gap: the thread goes on, enters or leaves a signal handler, or is elsewhere."""
         may_be_signal: cython.bint = not self._is_lost and self._unfinished in (0, _JUMP, _CALL)
         self._is_lost = False
+        if self._depth == self._room:
+            self._grow()
         if not self._depth:
             self._begin(place)
         elif may_be_signal and self._end - place[0].address <= _SITE_OFFSET:
@@ -194,6 +211,8 @@ class CallStack:
         return below
 
     @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
     def _unwind(self, place: cython.pointer[Place]) -> cython.bint:
         """Drops the frames above the one that a longjmp or an exception lands in, if any."""
         depth: uint64_t = place[0].depth
@@ -208,6 +227,8 @@ class CallStack:
         return depth != 0
 
     @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
     def _settle(self, depth: uint64_t, place: cython.pointer[Place]) -> cython.void:
         self._depth = depth
         if self._frames[depth - 1].function == place[0].function:
@@ -216,6 +237,7 @@ class CallStack:
             self._replace(place)
 
     @cython.cfunc
+    @cython.exceptval(check=False)
     def _begin(self, place: cython.pointer[Place]) -> cython.void:
         self._depth = 0
         self._open(place, 0, False)
@@ -226,12 +248,13 @@ class CallStack:
     def _end_all(self) -> cython.void:
         """The open calls did not last through a gap after which the thread is elsewhere."""
         if not self._only_wanted:
-            change = cython.cast(cython.pointer[Change], bytearray_start(self._changes))
-            memset(change, 0, cython.sizeof(Change))
-            change[0].instruction, change[0].time = self.instruction, self._stopped
-            self._change_count = 1
+            memset(self._change, 0, cython.sizeof(Change))
+            self._change[0].instruction, self._change[0].time = self.instruction, self._stopped
+            self._change += 1
 
     @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
     def _push(
         self, place: cython.pointer[Place], site: uint64_t, is_interruption: cython.bint
     ) -> cython.void:
@@ -239,6 +262,7 @@ class CallStack:
         self._record(1, False)
 
     @cython.cfunc
+    @cython.exceptval(check=False)
     def _replace(self, place: cython.pointer[Place]) -> cython.void:
         """A tail call: the new frame returns to wherever the old one would have."""
         self._depth -= 1
@@ -248,17 +272,12 @@ class CallStack:
         self._record(1, False)
 
     @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
     def _open(
         self, place: cython.pointer[Place], site: uint64_t, is_interruption: cython.bint
     ) -> cython.void:
         global _serial
-        size: cython.Py_ssize_t = (self._depth + 1) * cython.sizeof(StackFrame)
-        if size > len(self._storage):
-            if self._depth >= _DEEPEST:
-                raise LimitError(f"the trace's calls nest more than {_DEEPEST:,} deep")
-            room: uint64_t = min(2 * self._depth + 2, _DEEPEST)
-            PyByteArray_Resize(self._storage, room * cython.sizeof(StackFrame))
-            self._frames = cython.cast(cython.pointer[StackFrame], bytearray_start(self._storage))
         frame = self._frames + self._depth
         _serial += 1
         frame[0].serial, frame[0].site, frame[0].is_interruption = _serial, site, is_interruption
@@ -269,15 +288,15 @@ class CallStack:
         self._depth += 1
 
     @cython.cfunc
+    @cython.inline
     @cython.exceptval(check=False)
     def _record(self, opened: uint64_t, began_earlier: cython.bint) -> cython.void:
         top = self._frames + (self._depth - 1)
         if self._only_wanted and self.is_wanted == (top[0].is_wanted != 0):
             return
         self.is_wanted = top[0].is_wanted != 0
-        change = cython.cast(cython.pointer[Change], bytearray_start(self._changes))
-        change += self._change_count
-        self._change_count += 1
+        change = self._change
+        self._change += 1
         change[0].kept, change[0].opened = self._depth - (opened != 0), opened
         change[0].label, change[0].is_wanted = top[0].label, top[0].is_wanted
         change[0].instruction, change[0].time = self.instruction, self.time

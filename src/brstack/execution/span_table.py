@@ -36,9 +36,9 @@ class SpanTable:
     spans = cython.declare(list[Span], visibility="readonly")
     # The spans with errors, until the caller takes them.
     flawed = cython.declare(list[Span], visibility="readonly")
+    first_kept = cython.declare(cython.Py_ssize_t, visibility="readonly")
     _images: ProcessImages
     _memo: Memo
-    _first_kept: cython.Py_ssize_t
     _counts: bytearray
     _has_error: bytearray
     _changes_seen: dict[int, int]
@@ -64,7 +64,7 @@ class SpanTable:
     def numbers(self, piece: Piece) -> bytes:
         """One for each entry, and one more if the piece goes on after the last."""
         table = self._images.table(piece.pid, bool(piece.flags & CODE_32))
-        if len(self.spans) - self._first_kept > _MOST_KEPT and not self.keeps_all:
+        if len(self.spans) - self.first_kept > _MOST_KEPT and not self.keeps_all:
             self._forget_all(table)
         self._catch_up(table)
         entries: Bytes = piece.entries
@@ -156,8 +156,8 @@ class SpanTable:
     def _forget_all(self, table: ProcessImage) -> cython.void:
         """Frees the spans of ended processes and old code. Those that recur get new numbers."""
         blank = Span(0, b"", b"", None, None, "", table, table.space)
-        self.spans[self._first_kept :] = [blank] * (len(self.spans) - self._first_kept)
-        self._first_kept = len(self.spans)
+        self.spans[self.first_kept :] = [blank] * (len(self.spans) - self.first_kept)
+        self.first_kept = len(self.spans)
         self._changes_seen, self._by_page = {}, {}
         clear(cython.address(self._memo))
 

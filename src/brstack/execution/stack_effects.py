@@ -2,10 +2,11 @@
 
 import struct
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 from brstack.execution.span import Span
-from brstack.model.branch import CALLS, INTERRUPTIONS, RETURNS, BranchType
+from brstack.model.branch import CALLS, INTERRUPTIONS, RETURNS, Branch, BranchType
 from brstack.symbols.image import Image
 from brstack.symbols.space import Space
 from brstack.symbols.spellings import spellings
@@ -41,6 +42,11 @@ def action_of(kind: BranchType | None) -> Action:
     return Action.NONE if kind is None else _ACTIONS.get(kind, Action.INDIRECT_JUMP)
 
 
+@cache
+def _action_of_flags(flags: int) -> Action:
+    return action_of(Branch(0, 0, flags).type)
+
+
 class Label(NamedTuple):
     """What a frame is called. Code without a symbol is named by the address that entered it."""
 
@@ -61,6 +67,8 @@ class StackEffects:
         # For each label, whether its function is wanted.
         self.wanted_labels = bytearray()
         self.places, self.effects = bytearray(), bytearray()
+        # Where any of the threads' stacks gathers its changes.
+        self.changes = bytearray()
         self.has_seen_wanted = False
         self._spans = spans
         self._wanted = (wanted or "").encode(errors="surrogateescape")
@@ -73,7 +81,7 @@ class StackEffects:
         for span in self._spans[len(self.effects) // _EFFECT.size :]:
             action, site, place = Action.NONE, 0, 0
             if branch := span.branch:
-                action, site = action_of(branch.type), branch.source
+                action, site = _action_of_flags(branch.flags), branch.source
                 place = self.place(span.space, branch.target)
                 if action == Action.INTERRUPT:
                     site = (site - SITE_OFFSET) % 2**64

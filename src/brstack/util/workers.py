@@ -1,6 +1,7 @@
 """Shares work among forked processes. Each inherits all that this one has, and sends results."""
 
 import contextlib
+import fcntl
 import os
 import sys
 import warnings
@@ -12,6 +13,8 @@ from brstack.model.errors import BrstackError, warn
 
 _Item = TypeVar("_Item")
 _SIGKILL = 9
+# This lets a fork run a little ahead.
+_PIPE_SIZE = 1 << 20
 # No pickle starts with this. Work that sends nothing need not import pickle, which takes 2 ms.
 _END = b"."
 
@@ -36,6 +39,8 @@ def fork_map(work: Callable[[int], Iterable[_Item]], count: int) -> Iterator[lis
     try:
         for number in range(1, count):
             reading, writing = os.pipe()
+            with contextlib.suppress(OSError):  # a user's pipes may be too large in all
+                fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
             if not (pid := os.fork()):
                 try:
                     os.close(reading)

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from brstack.execution.ahead import noting
 from brstack.execution.backtrace import BacktraceFrame
 from brstack.execution.calls import CallStacks
 from brstack.execution.endings import Endings
@@ -61,14 +62,7 @@ def sent(
 ) -> Iterator[Stretch | Event]:
     """A thread's stretches, and between them every event but the runs."""
     passed: list[Event] = []
-
-    def noting() -> Iterator[Event]:
-        for event in events:
-            if not isinstance(event, RunBatch):
-                passed.append(event)
-            yield event
-
-    execution = Execution(noting(), images, choice)
+    execution = Execution(noting(events, passed), images, choice)
     stretches = Stretches(execution, keys)
     for item in execution:
         yield from passed
