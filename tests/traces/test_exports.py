@@ -4,12 +4,10 @@ import json
 import os
 import re
 from collections import Counter
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
-from support import pt
+from support import pt, trace_processor
 from support.synthetic import compile_program
 from support.tools import brstack as command
 from support.tools import reference_perf, run
@@ -149,33 +147,23 @@ def test_a_profile_has_every_edge_and_every_range(request, traced, source, tmp_p
 
 
 @pytest.mark.parametrize("axis", ["time", "instructions"])
-def test_perfettos_schema_reads_a_nested_timeline(traced, tmp_path, axis):
+def test_perfettos_trace_processor_finds_the_calls(traced, tmp_path, axis):
     done = command("export", "perfetto", "-i", traced, "-o", tmp_path / "t", "--axis", axis)
     assert f"axis of {axis}" in done.stderr
-    packets = Trace.FromString((tmp_path / "t").read_bytes()).packet
-    tids, names, stacks, slices, moments = {}, {}, {}, Counter(), {}
-    for packet in packets:
-        sequence, event = packet.trusted_packet_sequence_id, packet.track_event
-        names |= {(sequence, each.iid): each.name for each in packet.interned_data.event_names}
-        if packet.track_descriptor.HasField("thread"):
-            tids[packet.track_descriptor.uuid] = packet.track_descriptor.thread.tid
-        if packet.HasField("trace_packet_defaults"):
-            stacks[sequence] = packet.trace_packet_defaults.track_event_defaults.track_uuid, []
-        if packet.HasField("track_event"):
-            track, stack = stacks[sequence]
-            moments.setdefault(sequence, []).append(packet.timestamp)
-            if event.type == TrackEvent.TYPE_SLICE_BEGIN:
-                stack.append((names[sequence, event.name_iid], packet.timestamp))
-            else:
-                name, start = stack.pop()
-                slices[
-                    tids[track], len(stack), name.rpartition("`")[2], start, packet.timestamp
-                ] += 1
-    assert all(one <= other for own in moments.values() for one, other in pairwise(own))
+    tables = "from slice join thread_track on track_id = thread_track.id join thread using (utid)"
+    slices, complaints = trace_processor.query(
+        tmp_path / "t",
+        (["tid", "depth", "slice.name", "ts", "ts + dur"], tables),
+        (["name", "value"], "from stats where value and severity != 'info'"),
+    )
+    assert not complaints
     with brstack.open_trace(traced) as trace:
         calls = [call for tid in trace.threads() for call in trace.calls(tid)]
     span = slice(6, 8) if axis == "time" else slice(4, 6)
-    assert slices == Counter((call.tid, call.depth, call.name, *call[span]) for call in calls)
+    found = Counter(
+        (tid, depth, name.rpartition("`")[2], *ends) for tid, depth, name, *ends in slices
+    )
+    assert found == Counter(tuple(map(str, (c.tid, c.depth, c.name, *c[span]))) for c in calls)
 
 
 def test_each_version_of_generated_code_is_decoded_as_it_was(tmp_path):
