@@ -96,7 +96,7 @@ def test_the_summary_is_that_of_the_calls(waits, calls):
         )
         assert row["longest_us"] == max(times)
         assert abs(row["median_us"] - statistics.median_low(times)) <= min(
-            1, row["median_us"] / 100
+            1, max(row["median_us"] / 100, 0.04)
         )
         for unit, values in ("us", times), ("insns", lengths):
             longest = [
@@ -134,7 +134,7 @@ def test_one_functions_longest_calls_and_the_stack_at_one(waits, calls):
         line.split("`")[1][:4] for line in stack.stdout.splitlines()[1:3]
     ] == ["tiny", "main"]
     missing = command("calls", "--function", "nothing", "-i", waits[0], check=False)
-    assert "no function named 'nothing' ran" in missing.stderr
+    assert "nothing called 'nothing'" in missing.stderr
 
 
 def test_the_arrow_table_holds_every_threads_calls(waits, calls):

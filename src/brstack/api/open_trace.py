@@ -130,7 +130,7 @@ class Trace(Recording):
         frames = endings.backtrace(choice.tid or 0) if before is None else []
         if not frames:
             within = EVERYTHING if before is None else range(0, before)
-            stacks = CallStacks(self._shared_execution(choice, within))
+            stacks = CallStacks(self._shared_execution(choice, within), has_changes=False)
             for _ in stacks:
                 pass
             frames = stacks.backtrace(choice.tid or 0)

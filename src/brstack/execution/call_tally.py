@@ -8,12 +8,13 @@ from typing import NamedTuple
 import cython
 from cython.cimports.brstack.execution.frames import ClosedCall, Frequency, Longest
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, leading_zeros
+from cython.cimports.brstack.util.hashing import scrambled
 from cython.cimports.libc.stdint import uint64_t
 
-# Times are counted to so many bits, or within 1%; and never more coarsely than to a microsecond.
+# Times are counted to so many bits, or within 1%; but in steps of 64 ns to a microsecond.
 _TIME_BITS = cython.declare(uint64_t, 7)
+_LEAST_DROPPED = cython.declare(uint64_t, 6)
 _MOST_DROPPED = cython.declare(uint64_t, 10)
-_SCRAMBLER = cython.declare(uint64_t, 0x9E3779B97F4A7C15)
 
 
 class Record(NamedTuple):
@@ -100,7 +101,7 @@ class CallTally:
     @cython.inline
     @cython.exceptval(check=False)
     def _count(self, series: uint64_t, length: uint64_t, calls: uint64_t) -> cython.void:
-        index: uint64_t = (length ^ series << 20) * _SCRAMBLER >> 36
+        index: uint64_t = scrambled(length ^ series << 20) >> 36
         cell = self._cells + (index & self._mask)
         while cell[0].length ^ length | cell[0].series ^ series and cell[0].calls:
             index += 1
@@ -128,7 +129,7 @@ class CallTally:
 def _rounded(time: uint64_t) -> uint64_t:
     """The middle of the times that share its first bits."""
     dropped: uint64_t = 64 - _TIME_BITS - leading_zeros(time | 1 << _TIME_BITS - 1)
-    dropped = min(dropped, _MOST_DROPPED)
+    dropped = min(max(dropped, _LEAST_DROPPED), _MOST_DROPPED)
     return (time >> dropped << 1 | 1) << dropped >> 1
 
 

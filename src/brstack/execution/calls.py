@@ -51,8 +51,11 @@ class CallStacks:
     `wanted_labels` has a byte for each label, which says whether it is the function `wanted`.
     """
 
-    def __init__(self, execution: Execution, wanted: str | None = None) -> None:
-        self._execution = execution
+    def __init__(
+        self, execution: Execution, wanted: str | None = None, has_changes: bool = True
+    ) -> None:
+        """It is quicker without the changes, which a backtrace does not need."""
+        self._execution, self._has_changes = execution, has_changes
         self._table = StackEffects(execution.spans, wanted)
         self._stacks: dict[int, CallStack] = {}
         # Each thread's process and next instruction.
@@ -70,7 +73,7 @@ class CallStacks:
         if isinstance(item, ExecutedPiece):
             piece = item.piece
             if piece.tid not in stacks:
-                stacks[piece.tid] = CallStack(self._table, spans)
+                stacks[piece.tid] = CallStack(self._table, spans, not self._has_changes)
             stack = stacks[piece.tid]
             stack.instruction = item.first
             space = self._execution.images.spaces.of(piece.pid)

@@ -19,6 +19,7 @@ _TYPE_BITS = cython.declare(uint64_t, TYPE_BITS)
 # A memo's key ends with the table's key, above the branch's type or this.
 _NO_BRANCH = cython.declare(uint64_t, 1)
 _MOST_KEPT = 200_000
+_FEW_SPANS = cython.declare(uint64_t, 4096)
 _Key = tuple[int, int, int, int]
 
 
@@ -78,8 +79,10 @@ class SpanTable:
         owner: uint64_t = table.key << 32
         index: uint64_t
         memo = cython.address(self._memo)
+        # A small table is in the processor's caches already.
+        looks_ahead: uint64_t = count if memo[0].used > _FEW_SPANS else 0
         for index in range(count):
-            if index + 16 < count:
+            if index + 16 < looks_ahead:
                 start: uint64_t = entry[index + 15].target
                 later = entry + (index + 16)
                 kind: uint64_t = owner | later[0].flags & _TYPE_BITS

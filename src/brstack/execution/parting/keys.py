@@ -3,7 +3,7 @@
 import re
 import struct
 from collections.abc import Collection
-from functools import cache
+from functools import cache, lru_cache
 
 from brstack.execution.span import Span
 from brstack.execution.stack_effects import is_called
@@ -15,6 +15,7 @@ from brstack.symbols.spellings import spellings
 # Their branches depend on where things happen to lie in memory, or on the time. Generated code
 # has no address that two runs share.
 _RESTLESS = re.compile(r"ld(-|64\.|\.so)|libc[.-]|libpthread[.-]|\[|perf-\d+\.map$")
+_MOST_ENDS = 1 << 16
 # A binary's build id or name, and an offset in it.
 Place = tuple[bytes | str, int]
 
@@ -26,6 +27,7 @@ class BranchKeys:
         self._dsos = dsos
         self._functions = [name.encode(errors="surrogateescape") for name in functions]
         self._chosen = cache(self._is_chosen)
+        self._ends = lru_cache(_MOST_ENDS)(self._end)
 
     def of(self, spans: list[Span]) -> bytes:
         return struct.pack(f"={len(spans)}q", *map(self._key, spans))
@@ -33,8 +35,8 @@ class BranchKeys:
     def _key(self, span: Span) -> int:
         if span.branch is None:
             return 0
-        source, leaves = self._end(span.space, span.branch.source)
-        target, enters = self._end(span.space, span.branch.target)
+        source, leaves = self._ends(span.space, span.branch.source)
+        target, enters = self._ends(span.space, span.branch.target)
         if not leaves and not enters:
             return 0
         # Whatever other code does, it is to blame neither for its calls nor for being returned to.

@@ -131,7 +131,7 @@ class OwnSide(Side):
         super().__init__(images)
         execution = Execution(self._noting(events), images, choice)
         self._items, self._stretches = iter(execution), Stretches(execution, keys)
-        self._stacks = CallStacks(execution)
+        self._stacks = CallStacks(execution, has_changes=False)
         self._piece: ExecutedPiece | None = None
 
     def backtrace(self, address: int | None) -> list[BacktraceFrame]:

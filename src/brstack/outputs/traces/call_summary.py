@@ -74,9 +74,7 @@ def _of_calls(execution: Execution, function: str, by_time: bool, limit: int | N
             longest = nlargest(limit, longest, key=itemgetter(0))
             least = longest[-1][0]
     if not longest:
-        raise UsageError(
-            f"no function named {function!r} ran: check the name, and that it is not inlined"
-        )
+        raise UsageError(f"nothing called {function!r}: check the name, and that it is not inlined")
     longest.sort(key=itemgetter(0), reverse=True)
     medians, has_times = tally.medians([0]), tally.longest(0, True).length > 0
     _, depths, starts, ends, began, ended, _ = zip(*(row for *_, row in longest), strict=True)
