@@ -3,10 +3,12 @@
     python benchmarks/optimising/gains.py WORK build --lua DIR --sqlite DIR --cpython DIR
     python benchmarks/optimising/gains.py WORK time --seconds 600
     python benchmarks/optimising/gains.py WORK training
+    python benchmarks/optimising/gains.py WORK converting
 
 The folders hold Lua 5.4's sources, SQLite's amalgamation and CPython 3.11's tree. `build` keeps the
 files that WORK already has, and `time` adds to the rounds already there, so both can be run in
-pieces. `training` times BOLT's instrumented binary against `brstack count`.
+pieces. `training` times BOLT's instrumented binary against `brstack count`. `converting` times
+`export gcc` against create_gcov, once `build --variants few_samples many_samples` has been run.
 """
 
 import argparse
@@ -156,6 +158,16 @@ def time_training(folder: Path, rounds: int) -> None:
     print(f"\n{folder.name}\n\n{compare(commands, rounds, folder)}", flush=True)
 
 
+def time_converting(recording: Path, rounds: int) -> None:
+    binary = "--binary=old_gcc"
+    commands = {
+        "export gcc": [BRSTACK, "export", "gcc", binary, "-i", recording, "-o", "ours.afdo"],
+        "create_gcov": ["create_gcov", binary, f"--profile={recording}", "--gcov=theirs.afdo"],
+    }
+    title = f"{recording.parent.name}, {recording.stat().st_size / 1e6:.0f} MB"
+    print(f"\n{title}\n\n{compare(commands, rounds, recording.parent)}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -168,7 +180,8 @@ def main() -> None:
         building.add_argument(f"--{name}", type=Path, metavar="DIR")
     timing.add_argument("--seconds", type=float, default=math.inf, help="stop after this long")
     timing.add_argument("--jobs", type=int, default=1, help="how many rounds run at once")
-    steps.add_parser("training").add_argument("--rounds", type=int, default=3)
+    for step in "training", "converting":
+        steps.add_parser(step).add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     folders = [arguments.work.resolve() / name for name in PROGRAMS]
     if arguments.step == "build":
@@ -185,6 +198,10 @@ def main() -> None:
         for folder in folders:
             if (folder / "bolt_counting").exists():
                 time_training(folder, arguments.rounds)
+    elif arguments.step == "converting":
+        for folder in folders:
+            for recording in sorted(folder.glob("*_samples")):
+                time_converting(recording, arguments.rounds)
     else:
         deadline = time.monotonic() + arguments.seconds
         programs = [Rounds(folder) for folder in folders if folder.exists()]

@@ -1,6 +1,7 @@
 """The builds that the benchmark compares. Each file is made once, after those that it needs."""
 
 import os
+import shlex
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from programs import Program, time_command
 
 from pairs import BRSTACK  # isort: skip
 
+import brstack
 from brstack.outputs.optimisers.tools import BOLT_OPTIONS, RELOCATION_OPTIONS
 
 GCC = os.environ.get("GCC", "gcc"), "-O2", "-w"
@@ -46,8 +48,19 @@ class Variants:
         self._count("gcc")
 
     def gcc_brstack(self) -> None:
-        profile = self._export("gcc", "gcc", "gcc_counts")
-        self._program.compile([*GCC, f"-fauto-profile={profile}"], "gcc_brstack")
+        files = self.make("gcc_counts"), self._folder / "gcc.afdo"
+        advice = brstack.export("gcc", *files, binary=self.make("gcc")).next_command
+        self._program.compile([*GCC, *shlex.split(advice.partition("adding ")[2])], "gcc_brstack")
+
+    def old_gcc(self) -> None:
+        """What AutoFDO 0.19 can read."""
+        self._program.compile(["gcc-11", "-O2", "-w", "-gdwarf-4"], "old_gcc")
+
+    def few_samples(self) -> None:
+        self._record("old_gcc", "few_samples", "-c", "300007")
+
+    def many_samples(self) -> None:
+        self._record("old_gcc", "many_samples", "-c", "30011")
 
     def clang(self) -> None:
         self._program.compile([*CLANG, *LINES, "-Wl,--emit-relocs"], "clang")
@@ -67,8 +80,7 @@ class Variants:
         self._count("probed")
 
     def probed_stacks(self) -> None:
-        training = "sh", "train", self.make("probed")
-        self._run(BRSTACK, "record", "-g", "-c", "2003", "-o", "probed_stacks", "--", *training)
+        self._record("probed", "probed_stacks", "-g", "-c", "10007")
 
     def clang_brstack(self) -> None:
         counts = self._export("llvm", "probed", "probed_counts")
@@ -102,6 +114,9 @@ class Variants:
 
     def _count(self, name: str) -> None:
         self._run(BRSTACK, "count", "-o", f"{name}_counts", "--", "sh", "train", self.make(name))
+
+    def _record(self, name: str, output: str, *options: str) -> None:
+        self._run(BRSTACK, "record", *options, "-o", output, "--", "sh", "train", self.make(name))
 
     def _export(self, form: str, binary: str, recording: str) -> Path:
         output = self._folder / f"{binary}.{form}"
