@@ -69,8 +69,9 @@ def test_gcc_finds_the_known_counts(known, version):
     text = dump(folder, version, KNOWN)
     found = calls_in(text, "classify", 3000)
     assert {name: found[name] for name in CALLS} == CALLS
-    # GCC 16 makes its own guess for a block that counts 0.
-    assert found["never"] == 0 if version < 16 else "chosen.0_2 => first" in text
+    # GCC 16 would make its own guess for a block that counts 0.
+    assert found["never"] == (version >= 16)
+    assert version < 16 or "chosen.0_2 => first" in text
 
 
 @pytest.mark.parametrize("flags", ["-gdwarf-4", "-gsplit-dwarf", "-gz"])

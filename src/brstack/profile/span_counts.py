@@ -37,6 +37,29 @@ def highest_counts(ranges: Rows, spans: Rows, groups: Rows, size: uint64_t) -> R
     return result
 
 
+def statement_counts(ranges: Rows, spans: Rows, marks: Rows, groups: Rows, size: int) -> Rows:
+    """As `highest_counts`, but `groups` goes on to number the marks of where statements begin.
+
+    The most executed instruction overstates a line if the compiler has moved it out of a branch,
+    and many statements have no instruction of their own. So a count is held between that of its
+    highest mark and the sum of its marks, which may be copies of one statement.
+    """
+    result = highest_counts(ranges, spans, groups.head(len(spans)), size)
+    marked = Rows(("group",), groups.data[8 * len(spans) :])
+    marks, _ = Rows.join(marks["start", "end"], marked).distinct()
+    each = highest_counts(ranges, marks, Rows.of(range(len(marks))), len(marks))
+    least = highest_counts(ranges, marks, marks["group"], size)
+    sums = Rows.join(marks["group"], each).summing("count")
+    counts: cython.pointer[uint64_t] = bytearray_words(result.data)
+    lowest: cython.pointer[uint64_t] = bytearray_words(least.data)
+    total: cython.pointer[uint64_t] = bytearray_words(sums.data)
+    at: cython.Py_ssize_t
+    for at in range(0, 2 * len(sums), 2):
+        group: uint64_t = total[at]
+        counts[group] = max(lowest[group], min(counts[group], total[at + 1]))
+    return result
+
+
 def _steps(ranges: Rows) -> Rows:
     """Each address at which the count changes, in order, with the count from there on."""
     falls = ranges["end", "count"]

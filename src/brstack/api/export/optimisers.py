@@ -137,6 +137,8 @@ def export_gcc(request: ExportRequest) -> ExportResult:
         needed = density.branches_needed(job.counts, profile.totals())
         if version < 16:
             profile.outline()
+        else:
+            profile.count_cold_lines_once()
         contents = afdo_bytes(profile.functions, version)
         return job.finish(contents, needed, tools.after_gcc(request.output, version))
 

@@ -7,7 +7,7 @@ skips each section's length, and reads words in the byte order that the header s
 import os
 import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from brstack.model.errors import UsageError
 from brstack.outputs.optimisers.source_profile import Body
@@ -52,7 +52,7 @@ def checked_version(sources: Sources, given: int | None) -> int:
     return version
 
 
-def afdo_bytes(functions: dict[bytes, Body], gcc_version: int) -> bytes:
+def afdo_bytes(functions: Mapping[bytes, Body], gcc_version: int) -> bytes:
     return _Writer(FILE_VERSIONS[gcc_version]).file(functions)
 
 
@@ -63,7 +63,7 @@ class _Writer:
         self._names: dict[bytes, int] = {b"": 0}
         self._counts: Counter[int] = Counter()
 
-    def file(self, functions: dict[bytes, Body]) -> bytes:
+    def file(self, functions: Mapping[bytes, Body]) -> bytes:
         bodies = [_words(_FUNCTIONS, 0, len(functions))]
         for name, body in functions.items():
             # Version 3 has room for the time of a function's first sample.
@@ -109,7 +109,7 @@ class _Writer:
             return _words(words) + text.ljust(4 * words, b"\0")
         return _words(len(text) + 1) + text + b"\0"
 
-    def _summary(self, functions: dict[bytes, Body]) -> Iterator[bytes]:
+    def _summary(self, functions: Mapping[bytes, Body]) -> Iterator[bytes]:
         """For each cutoff: the least of the largest counts that add up to it, and their number."""
         counts = self._counts
         total = sum(count * times for count, times in counts.items())

@@ -9,7 +9,7 @@ from functools import cache
 
 from brstack.model.branch import BranchType
 from brstack.profile.one_binary import BinaryCounts
-from brstack.profile.span_counts import highest_counts
+from brstack.profile.span_counts import highest_counts, statement_counts
 from brstack.symbols.lines import SourceMap
 from brstack.util.rows import Rows
 
@@ -82,29 +82,16 @@ class SourceProfile:
             counts[at] = max(counts.get(at, 0), count * self._split(discriminator)[1])
 
     def count_statements(self, has_discriminators: bool) -> None:
-        """For GCC, which marks where each statement begins.
-
-        The most executed instruction overstates a line if GCC has moved it out of a branch, and
-        many statements have no instruction of their own. So a line's count is held between that of
-        its highest mark and the sum of its marks, which may be copies of one statement.
-        """
+        """For GCC, which marks where each statement begins."""
         ranges, spans, marks = self._counts.ranges, self._source.spans, self._source.statements
         places, groups = self._places(spans + marks, has_discriminators).distinct()
-        with_code = max(groups.head(len(spans)).words, default=-1) + 1
-        highest = highest_counts(ranges, spans, groups.head(len(spans)), len(places))
-        marked = Rows(("group",), groups.data[8 * len(spans) :])
-        marks, _ = Rows.join(marks["start", "end"], marked).distinct()
-        least = highest_counts(ranges, marks, marks["group"], len(places))
-        each = highest_counts(ranges, marks, Rows.of(range(len(marks))), len(marks))
-        most = Rows.join(marks["group"], each).totals_by("group", "count")
-        by_line = places.head(with_code).sorted("line")
+        by_line = places.take(groups.head(len(spans)).distinct()[0]).sorted("line")
         last_lines = dict(zip(by_line.column("scope"), by_line.column("line"), strict=True))
-        for group, row in enumerate(Rows.join(places, highest, least=least)):
-            scope, line, discriminator, count, lowest = row
+        found = statement_counts(ranges, spans, marks, groups, len(places))
+        for scope, line, discriminator, count in Rows.join(places, found):
             # A mark beyond a function's code is of another function that was inlined to nothing.
-            if group < with_code or line <= last_lines.get(scope, 0):
-                count = max(lowest, min(count, most.get(group, count)))
-                base, trips = self._split(discriminator)
+            if line <= last_lines.get(scope, 0):
+                base, trips = self._split(discriminator) if discriminator else (0, 1)
                 at = (line - self._first_lines[scope] & 0xFFFF) << 16 | base
                 counts = self._bodies[scope].counts
                 counts[at] = counts.get(at, 0) + count * trips
@@ -132,6 +119,11 @@ class SourceProfile:
                 position = self._position(scope, line, discriminator)
                 targets = self._bodies[scope].targets.setdefault(position, Counter())
                 targets[self._names[callee]] += count
+
+    def count_cold_lines_once(self) -> None:
+        """GCC 16 takes a count of 0 for no news, and guesses. It believes a count of 1."""
+        for body in dict.fromkeys(self._bodies):
+            body.counts = {position: count or 1 for position, count in body.counts.items()}
 
     def outline(self) -> None:
         """Adds each inlined call to its function's own counts too, and counts it on its line.
