@@ -1,4 +1,5 @@
-/* What the seeds record: direct and indirect calls, recursion, a stub, a signal and a fork. */
+/* What the seeds record: direct and indirect calls, recursion, a stub, a signal and a fork.
+   It also has an indirect function. */
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -10,6 +11,8 @@ static int order(const void *a, const void *b) { return *(int *)a - *(int *)b; }
 static int fib(int n) { return n < 2 ? n : fib(n - 1) + fib(n - 2); }
 int mangled(int n) __asm__("_ZN5space4workIiEET_S1_");
 int mangled(int n) { return fib(n) + 1; }
+static void *choose(void) { return total ? fib : mangled; }
+int chosen(int n) __attribute__((ifunc("choose")));
 
 __attribute__((noinline)) void work(void)
 {

@@ -38,9 +38,10 @@ def make(folder: Path) -> None:
         return run(sys.executable, "-m", "brstack", *line.split())
 
     source = str(Path(__file__).with_name("program.c"))
-    run("gcc", "-O1", "-g", "-Wl,--emit-relocs,-z,now", source, "-o", "program.elf")
+    run("gcc", "-O1", "-g", "-Wl,--emit-relocs,-z,now,-E", source, "-o", "program.elf")
     (folder / "small.c").write_text("int g(void); int f(int n) { return n ? g() + 1 : 0; }")
     run("objcopy", "-S", "--add-gnu-debuglink=small.c", "program.elf", "stripped.elf")
+    run("objcopy", "--compress-debug-sections=zlib", "program.elf", "packed.elf")
     run("objcopy", "--only-keep-debug", "-g", "program.elf", "symbols")
     (folder / "mini").write_bytes(lzma.compress((folder / "symbols").read_bytes()))
     (folder / "go").write_bytes(_go_table())

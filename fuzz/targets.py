@@ -20,8 +20,11 @@ import zstandard
 from mutate import NAMES, NUMBERS, few, mutated, mutated_json, mutated_list
 from perf_records import Item
 
+from brstack.formats import saved_names
 from brstack.formats.perf_data.abi import Record
+from brstack.formats.perf_data.attr import Attr
 from brstack.formats.trace.layout import CHUNK_HEADER, FILE_HEADER, SECTION_SIZES
+from brstack.model.description import SampledEvent
 from brstack.symbols.elf import Elf
 
 _TEXT_WORDS = (
@@ -271,7 +274,7 @@ def _stacks(random: Random, mapping: str, start: int, size: int) -> bytes:
 
 
 def elf(random: Random, seeds: Path) -> Case:
-    name = random.choice(("program", "program", "stripped", "tables", "narrow", "big"))
+    name = random.choice(("program", "program", "stripped", "tables", "packed", "narrow", "big"))
     data = _read(seeds / f"{name}.elf")
     image = Elf(data)
     headers = len(data) - len(image.sections) * (64 if image.is_64_bit else 40)
@@ -324,10 +327,16 @@ def _jitdump(random: Random, order: str) -> bytes:
         code = b"\x90\x90\xeb\x00" * 12
         load = struct.pack(f"{order}8x4Q", at, at, len(code), index) + random.choice(_MANGLED)
         move = struct.pack(f"{order}8x5Q", at, at - 0x40, at, len(code), index and index - 1)
-        records.append(random.choice(((0, load + b"\0" + code),) * 4 + ((1, move), (2, code))))
+        lines = struct.pack(f"{order}2Q", at, 3) + b"".join(
+            struct.pack(f"{order}QII", at + skip, 7, 0) + random.choice((b"a.js", b"\xff")) + b"\0"
+            for skip in random.choice(((0, 8, 16), (64, 72, 80)))
+        )
+        records += [(2, lines)] * random.randrange(2)
+        records += random.choices(((0, load + b"\0" + code), (1, move)), (4, 1), k=1 + index % 2)
     records = mutated_list(random, records, lambda each: (each[0], mutated(random, each[1])))
     whole = struct.pack(f"{order}3I28x", 0x4A695444, 1, 40) + b"".join(
-        struct.pack(f"{order}IIQ", kind, 16 + len(body), 1) + body for kind, body in records
+        struct.pack(f"{order}IIQ", kind, 16 + len(body), random.randrange(5)) + body
+        for kind, body in records
     )
     return mutated(random, whole) if random.random() < 0.3 else whole
 
@@ -344,13 +353,14 @@ def jitdump(random: Random, seeds: Path) -> Case:
     task = struct.pack("<iiQ", 1, 1, 1)
     where = task[:8] + struct.pack("<3Q24x2I", 0x1000, 0x1000, 0, 5, 2)
     stack = [word for at in range(0x13C2, 0x1000, -0x20) for word in (at, at + 2, 0)]
+    layout, count = f"<{5 + len(stack)}Q", len(stack) // 3
+    samples = (
+        struct.pack(layout, 0x1000, 1 << 32 | 1, time, 1, count, *stack) for time in (2, 3, 4)
+    )
     items = [
-        _items(seeds / "program.data")[0],
+        Item(Record.ATTR, Attr.of(SampledEvent(is_monotonic=random.random() < 0.8)).pack()),
         Item(Record.MMAP2, where + b"//anon\0\0" + task),
-        Item(
-            Record.SAMPLE,
-            struct.pack(f"<{5 + len(stack)}Q", 0x1000, 1, 2, 1, len(stack) // 3, *stack),
-        ),
+        *(Item(Record.SAMPLE, body) for body in samples),
     ]
     if random.random() < 0.2:
         body = b"brs-sum1" + struct.pack("<3Qi20s", 1, 1, 0x1000, 1, b"sum")
@@ -361,8 +371,9 @@ def jitdump(random: Random, seeds: Path) -> Case:
     saved = struct.pack("<IQ", 1, len(dump)) + dump
     frame = zstandard.compress(mutated(random, saved) if random.random() < 0.2 else saved)
     ending = frame + struct.pack("<Q8s", len(frame), b"brs-jit1")
-    ending = mutated(random, ending) if random.random() < 0.2 else ending
-    data = perf_records.joined(random, items, "<") + ending
+    data = perf_records.joined(random, items, "<")
+    ending = saved_names.as_records(ending) if data[8] == 16 else ending
+    data += mutated(random, ending) if random.random() < 0.2 else ending
     return Case({"input": _saved(random, data)}, commands.for_samples(random))
 
 

@@ -7,6 +7,7 @@ import mmap
 import os
 import re
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,7 @@ from unittest import mock
 from brstack.cli.main import main
 from brstack.formats.intel_pt import reader as pt_reader
 from brstack.formats.perf_data.walk import Steps, Walk
+from brstack.symbols import unpacked
 
 _CONTROLS = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202e]")
 
@@ -25,7 +27,7 @@ def fault_of(command: list[str], is_piecemeal: bool) -> tuple[str, int]:
         with open(name, "wb") as file:
             os.dup2(file.fileno(), descriptor)
     try:
-        with _piecemeal() if is_piecemeal else contextlib.nullcontext():
+        with _piecemeal() if is_piecemeal else contextlib.nullcontext(), _own_cache():
             status = main(command)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
@@ -57,6 +59,17 @@ def _flaw_in_output(command: list[str], status: int) -> str:
     if not all(line.startswith("brstack: ") for line in notes.splitlines()):
         return f"{notes}\n{command[0]} wrote a note of several lines"
     return ""
+
+
+@contextlib.contextmanager
+def _own_cache() -> Iterator[None]:
+    """All compressed DWARF counts as large, and so is copied to this."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, PERF_BUILDID_DIR=folder),
+        mock.patch.object(unpacked, "_LEAST_SIZE", 1),
+    ):
+        yield
 
 
 @contextlib.contextmanager
