@@ -1,6 +1,7 @@
 """Reads the two files in which runtimes name their generated code: perf maps and jitdump."""
 
 import heapq
+import os
 import re
 import struct
 from bisect import bisect_left, bisect_right
@@ -64,7 +65,9 @@ def perf_map_path(pid: int) -> str:
 
 def read_perf_map(file: BinaryIO, name: str) -> Iterator[Function]:
     strange = []
-    lines = file.read(_LARGEST_MAP).removeprefix(b"\xef\xbb\xbf").splitlines(keepends=True)
+    # `read` sets aside all that it is asked for.
+    size = min(os.fstat(file.fileno()).st_size, _LARGEST_MAP)
+    lines = file.read(size).removeprefix(b"\xef\xbb\xbf").splitlines(keepends=True)
     for number, line in enumerate(lines, 1):
         if match := _LINE.match(line.rstrip()):
             yield Function(int(match[1], 16), int(match[2], 16), match[3])
