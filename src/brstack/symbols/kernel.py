@@ -94,7 +94,7 @@ class KernelImage(ElfImage):
     @cached_property
     def kallsyms(self) -> bytes:
         if self.options.kallsyms:
-            return read_own(self.options.kallsyms) + b"\n"
+            return read_own(self.options.kallsyms).replace(b"\r", b"\n") + b"\n"
         cached = self.embedded.file(self.build_id)
         cached = cached or read_regular(f"{cache_folder(self.build_id)}/kallsyms")
         return cached or (read_own("/proc/kallsyms") if self._is_running() else b"")
