@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from brstack.arch.processors import EM_386, EM_AARCH64, EM_ARM, EM_RISCV, EM_X86_64
@@ -15,9 +15,8 @@ _SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
 _SIZES = {EM_ARM: (20, 12), EM_AARCH64: (32, 16), EM_RISCV: (32, 16)}
 _X86 = (EM_X86_64, EM_386)
 _JUMP_THROUGH_SLOT = b"\xff\x25"
-# Tables are read so much at a time, which is a whole number of relocations.
+# Relocations are searched this many bytes at a time.
 _BLOCK = 24 << 9
-_LONGEST_NAME = 1 << 14
 
 
 class Group(NamedTuple):
@@ -39,9 +38,8 @@ class Stubs:
     def __init__(self, elf: Elf, format_name: Callable[[bytes], bytes]) -> None:
         self._elf = elf
         self._format_name = format_name
-        self._block: Callable[[int], bytes] = lru_cache(256)(
-            lambda offset: elf.read(offset, _BLOCK)
-        )
+        self._contents: dict[Section, bytes] = {}
+        self._block = lru_cache(256)(partial(elf.read, size=_BLOCK))
         self._jumps = elf.section(".rela.plt") or elf.section(".rel.plt")
         self._jump_count = self._jumps.size // max(self._jumps.entry_size, 1) if self._jumps else 0
         self._is_resolving = False
@@ -88,14 +86,14 @@ class Stubs:
     def _by_slot(
         self, section: Section, at: int, size: int, number: int
     ) -> tuple[Section, int] | None:
-        code = self._read(section, at, size)
+        code = self._read(section)[at : at + size]
         jump = code.find(_JUMP_THROUGH_SLOT)
         if not 0 <= jump <= len(code) - 6:
             return None
         slot = section.address + at + jump + 6 + struct.unpack_from("<i", code, jump + 2)[0]
         wanted = struct.pack("<Q", slot % 2**64)
         # Most stubs are in the order of their relocations.
-        if self._jumps and self._read(self._jumps, 24 * number, 8) == wanted:
+        if self._jumps and self._read(self._jumps).startswith(wanted, 24 * number):
             return self._jumps, 24 * number
         for relocations in filter(None, (self._jumps, self._elf.section(".rela.dyn"))):
             # Those with a symbol come last, after what may be megabytes of others.
@@ -110,8 +108,9 @@ class Stubs:
     def _target(self, relocations: Section, at: int, table: SymbolTable) -> bytes:
         elf = self._elf
         word = "Q" if elf.is_64_bit else "I"
-        row = self._read(relocations, at, min(relocations.entry_size, 24)).ljust(24, b"\0")
-        _, info, addend = struct.unpack_from(elf.order + 3 * word, row)
+        size = min(relocations.entry_size, relocations.size - at, 24)
+        row = self._block(relocations.offset + at - at % _BLOCK)[at % _BLOCK :][: max(size, 0)]
+        _, info, addend = struct.unpack_from(elf.order + 3 * word, row.ljust(24, b"\0"))
         symbol = info >> (32 if elf.is_64_bit else 8)
         if not symbol:
             # In a damaged file, finding the function can lead back to its stub.
@@ -125,13 +124,10 @@ class Stubs:
             symbols = elf.sections[relocations.link]
             strings = elf.sections[symbols.link]
             at = symbol * symbols.entry_size
-            (name,) = struct.unpack(elf.order + "I", self._read(symbols, at, 4))
+            (name,) = struct.unpack_from(elf.order + "I", self._read(symbols), at)
         except (IndexError, OverflowError, struct.error):
             return b""
-        text = self._read(strings, name, 256)
-        if b"\0" not in text:
-            text = self._read(strings, name, _LONGEST_NAME)
-        return self._format_name(abi.string_at(text, 0))
+        return self._format_name(abi.string_at(self._read(strings), name))
 
     def _resolver(self, address: int, table: SymbolTable) -> bytes:
         """The name of an indirect function, whose relocation gives its address."""
@@ -144,8 +140,7 @@ class Stubs:
                 return table.name(place) if place and table.start(place) == offset else b""
         return b""
 
-    def _read(self, section: Section, at: int, size: int) -> bytes:
-        size, skip = max(min(size, section.size - at), 0), at % _BLOCK
-        if skip + size > _BLOCK:
-            return self._elf.read(section.offset + at, size)
-        return self._block(section.offset + at - skip)[skip : skip + size]
+    def _read(self, section: Section) -> bytes:
+        if section not in self._contents:
+            self._contents[section] = self._elf.contents(section)
+        return self._contents[section]

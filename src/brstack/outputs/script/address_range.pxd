@@ -1,4 +1,5 @@
-# Some addresses that are spelled alike, as ranges.py keeps them: see RangeText in addresses.py.
+# Some addresses that are spelled alike, as ranges.py keeps them: a text, then their distance in hex
+# from `base` if that is shown, and then another text.
 from libc.stdint cimport int16_t, uint16_t, uint32_t, uint64_t
 
 cdef struct AddressRange:

@@ -24,9 +24,6 @@ RunText = Callable[[RunBatch, int], bytes]
 AddressText = Callable[[int, int, int], bytes]
 # For a pid and a tid: their text and the key of their mappings, or None if they are not wanted.
 TaskText = Callable[[int, int], tuple[bytes, int] | None]
-# The first and last of some addresses that are spelled alike: as a text, then their distance in
-# hex from a base (unless that is None), and then another text.
-RangeText = tuple[int, int, bytes, int | None, bytes]
 
 CYCLES = 0xFFFF << CYCLES_SHIFT
 PRINTED_BITS = (1 << 30) - 1 | 1 << 33
@@ -50,26 +47,6 @@ def _tail_pattern(flags: int) -> bytes:
     marks = "-X"[branch.in_transaction], "-A"[branch.abort]
     speculation = branch.speculation.name if branch.speculation else "-"
     return "/".join(("", prediction, *marks, "%d", name, f"{speculation} ")).encode()
-
-
-class StackAddressFormatter:
-    """Formats the sources and targets of entries, a whole symbol or mapping at a time."""
-
-    def __init__(self, fields: frozenset[str], spaces: AddressSpaces) -> None:
-        self._is_bare = "brstack" in fields
-        self._has_symbol = not self._is_bare and "brstacksym" in fields
-        self._has_dso = "dso" in fields
-        self._spaces = spaces
-
-    def text_of(self, pid: int, address: int) -> RangeText:
-        space = self._spaces.of(pid)
-        after = b"(%b)" % space.dso(address) if self._has_dso else b""
-        if self._has_symbol:
-            first, last, name, start = space.symbol_extent(address)
-            return first, last, name if start is None else name + b"+0x", start, after
-        first, last, _ = space.extent(address)
-        base = 0 if self._is_bare else (address - space.offset(address)) % 2**64
-        return first, last, b"0x", base, after
 
 
 class AddressFormatter:

@@ -11,7 +11,12 @@ cdef class Ranges:
     cdef uint32_t *hints
     cdef list retired
     cdef int64_t used
-    cdef object text_of
+    cdef object spaces
+    cdef object space
+    cdef uint64_t space_key
+    cdef bint is_bare
+    cdef bint has_symbol
+    cdef bint has_dso
     cdef Memory storage
     cdef Memory hint_storage
     cdef Memo pages

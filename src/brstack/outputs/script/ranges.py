@@ -1,7 +1,6 @@
 # cython: boundscheck=False, infer_types=True
 """Remembers how the addresses in branch stacks are spelled, a whole symbol or mapping at a time."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import cython
@@ -18,10 +17,13 @@ from cython.cimports.brstack.util.memo import Memo, claim, clear, release
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
-from brstack.outputs.script.addresses import RangeText
+if TYPE_CHECKING:
+    from brstack.symbols.spaces import AddressSpaces
 
 _MOST_BYTES = cython.declare(int64_t, 32 << 20)
 _MOST_PAGES = cython.declare(uint64_t, 100_000)
+# Each range starts a line of the cache.
+_LINE = cython.declare(int64_t, 64)
 # A reader may copy this much past a text's end.
 _SPARE = 1 << 10
 
@@ -38,8 +40,11 @@ class Ranges:
         pages: Memo
         storage: Memory
 
-    def __init__(self, text_of: Callable[[int, int], RangeText]) -> None:
-        self.text_of, self.retired = text_of, list[Memory]()
+    def __init__(self, fields: frozenset[str], spaces: "AddressSpaces") -> None:
+        self.is_bare, self.has_dso = "brstack" in fields, "dso" in fields
+        self.has_symbol = not self.is_bare and "brstacksym" in fields
+        self.spaces, self.space, self.space_key = spaces, spaces.kernel, 0
+        self.retired = list[Memory]()
         self.forget(0)
 
     def __dealloc__(self) -> None:
@@ -67,7 +72,7 @@ class Ranges:
         self.retired.append(self.storage)
         self.storage, self.hint_storage = Memory(_MOST_BYTES + extra + _SPARE), Memory(4 * HINTS)
         self.store: cython.p_char = self.storage.start
-        self.used: int64_t = cython.sizeof(AddressRange)
+        self.used: int64_t = _LINE
         self.hints = cython.cast(cython.pointer[uint32_t], self.hint_storage.start)
         clear(cython.address(self.pages))
         return 0
@@ -77,9 +82,20 @@ class Ranges:
         after: bytes
         first: uint64_t
         last: uint64_t
-        first, last, before, base, after = self.text_of(pid, address)
+        if key != self.space_key:
+            self.space, self.space_key = self.spaces.of(pid), key
+        after = b"(%b)" % self.space.dso(address) if self.has_dso else b""
+        if self.has_symbol:
+            first, last, before, base = self.space.symbol_extent(address)
+            before += b"" if base is None else b"+0x"
+        else:
+            first, last, _ = self.space.extent(address)
+            before, base = (
+                b"0x",
+                0 if self.is_bare else (address - self.space.offset(address)) % 2**64,
+            )
         first, last = max(first, address >> 12 << 12), min(last, address | 0xFFF)
-        size: int64_t = cython.sizeof(AddressRange) + (len(before) + len(after) + 7 & -8)
+        size: int64_t = cython.sizeof(AddressRange) + len(before) + len(after) + _LINE - 1 & -_LINE
         if self.used + size > _MOST_BYTES or self.pages.used > _MOST_PAGES:
             self.forget(size)
         place, self.used = self.used, self.used + size

@@ -12,6 +12,7 @@ from brstack.outputs.script import addresses
 from brstack.outputs.script.fields import MEMORY_FIELDS, STACK_FIELDS
 from brstack.outputs.script.options import ScriptOptions
 from brstack.outputs.script.printer import AddressTexts, LineLayout, Printer
+from brstack.outputs.script.ranges import Ranges
 from brstack.outputs.script.side_band import record_line
 from brstack.outputs.script.stacks import StackWriter
 from brstack.util.text import printable
@@ -70,13 +71,9 @@ class Script:
         if not fields & _STACKS:
             return None
         is_bare = "brstack" in fields and "dso" not in fields
-        names = (
-            None
-            if is_bare or not self._spaces
-            else addresses.StackAddressFormatter(fields, self._spaces)
-        )
+        ranges = None if is_bare or not self._spaces else Ranges(fields, self._spaces)
         leading_space = "brstack" in fields or "brstacksym" not in fields
-        return StackWriter(write, names.text_of if names else None, leading_space)
+        return StackWriter(write, ranges, leading_space)
 
     def _event(self, index: int) -> SampledEvent:
         return self._describe().events[index]

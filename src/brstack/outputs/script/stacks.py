@@ -49,7 +49,7 @@ _DIGITS = cython.declare(bytes, bytes(range(256)).hex().encode())
 class StackWriter:
     """Formats branch stacks into the lines that the printer has made, and writes those out.
 
-    Without `text_of`, addresses are bare. With it, they are spelled as their range says.
+    Without `ranges`, addresses are bare. With it, they are spelled as their range says.
     """
 
     _write: Callable[[memoryview], object]
@@ -69,11 +69,11 @@ class StackWriter:
     def __init__(
         self,
         write: Callable[[memoryview], object],
-        text_of: Callable[[int, int], addresses.RangeText] | None,
+        ranges: Ranges | None,
         leading_space: bool,
     ) -> None:
         self._write, self._lead = write, leading_space
-        self._ranges = cython.cast(Ranges, Ranges(text_of) if text_of else None)
+        self._ranges = cython.cast(Ranges, ranges)
         self._output = Memory(_OUTPUT_SIZE + _SPARE)
         self._highs, self._tails = Memory(32 << 12), Memory(64 << 12)
         self._known, self._credit = Memory(128 << 12), _MOST_CREDIT
@@ -169,7 +169,7 @@ class StackWriter:
             prefetch(hint(ranges.hints, key, entry[2 * ahead].source))
             range_ = hinted(ranges.store, ranges.hints, key, entry[ahead].source)
             prefetch(range_)
-            prefetch(texts(range_) + 48)
+            prefetch(texts(range_) + 32)
             source, target = entry[0].source, entry[0].target
             range_ = _find(ranges, pid, key, source)
             out[0] = ord(" ")
