@@ -145,6 +145,11 @@ def test_the_emulator_finds_the_same(traced, gdb, way):
     assert own == gdbs_own(frames)[: -1 if way == "child" else None]
 
 
+def test_a_parents_listing_names_its_childs_crash(traced):
+    text = command("calls", "--depth", 1, "-i", traced("child")[0]).stdout
+    assert "was killed by SIGSEGV (SEGV_MAPERR, address 0x18)" in text
+
+
 def test_the_listing_ends_at_the_faulting_instruction(traced, gdb):
     lines = command("insns", "-i", traced("store")[0]).stdout.splitlines()
     last = [line for line in lines if ": 0x" in line][-1]

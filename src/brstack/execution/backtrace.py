@@ -16,8 +16,8 @@ _USUAL_LIMIT = 100
 class BacktraceFrame(NamedTuple):
     """A place in the code, with all that is known of it. The rest is empty or 0.
 
-    `address` is where the frame would go on, and lies `offset` bytes into its symbol. A frame that
-    `is_inlined` is part of the next one, and has its address.
+    `address` is where the frame would go on, and lies `offset` bytes into its symbol. With no
+    symbol, that is its address in the binary. One that `is_inlined` is part of the next frame.
     """
 
     address: int
@@ -29,7 +29,11 @@ class BacktraceFrame(NamedTuple):
     is_inlined: bool = False
 
     def __str__(self) -> str:
-        place = f"{self.function}+{self.offset:#x}" if self.function else f"{self.address:#x}"
+        place = (
+            f"{self.function}+{self.offset:#x}"
+            if self.function
+            else f"{self.offset or self.address:#x}"
+        )
         place = f"{self.function} (inlined)" if self.is_inlined else place
         binary = self.binary and self.binary.rpartition("/")[2] + "`"
         source = self.file and f" at {self.file.rpartition('/')[2]}:{self.line}"
@@ -39,12 +43,14 @@ class BacktraceFrame(NamedTuple):
 def frames_at(space: Space, address: int, is_return: bool = False) -> list[BacktraceFrame]:
     """One frame, after any that are inlined in it. A return address is named by its call."""
     within = (address - is_return) % 2**64
-    if space.find(within) is None:
+    if (region := space.find(within)) is None:
         return [BacktraceFrame(address)]
     _, _, name, start = space.symbol_extent(within)
     whole = BacktraceFrame(address, space.dso(within).decode())
     if start is not None:
         whole = whole._replace(function=name.decode(), offset=(address - start) % 2**64)
+    elif linked := region.image.address_of(region.file_offset(within)):
+        whole = whole._replace(offset=linked + is_return)
     sources = space.frames(within)
     inlined = (
         BacktraceFrame(address, whole.binary, each.function, 0, each.file, each.line, True)

@@ -10,7 +10,7 @@ that was not entered at its start.
 import struct
 
 import cython
-from cython.cimports.brstack.execution.frames import Change, Effect, Place, StackFrame
+from cython.cimports.brstack.execution.frames import Change, Effect, Place, StackFrame, shorten
 from cython.cimports.brstack.model.layout import Header
 from cython.cimports.brstack.stream.call_matching import returns_from
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, new_bytes
@@ -92,10 +92,8 @@ class CallStack:
         table = self._table
         table.catch_up()
         count: uint64_t = len(numbers) // 4
-        if cython.cast(uint64_t, len(table.changes)) < (count + 2) * cython.sizeof(Change):
-            PyByteArray_Resize(table.changes, (count + 2) * cython.sizeof(Change))
-        changes = bytearray_start(table.changes)
-        self._change, self._entries = cython.cast(cython.pointer[Change], changes), 0
+        changes = new_bytes(cython.NULL, (count + 2) * cython.sizeof(Change))
+        self._change, self._entries = cython.cast(cython.pointer[Change], bytes_start(changes)), 0
         run = cython.cast(cython.pointer[Header], bytearray_start(piece.headers))
         run_count: uint64_t = len(piece.headers) // cython.sizeof(Header)
         self._stopped = self.time
@@ -115,7 +113,8 @@ class CallStack:
         self._end, self._unfinished = piece.end, Action.NONE
         if count and not self._spans[number[count - 1]].branch:
             self._unfinished = action_of(self._spans[number[count - 1]].last_type)
-        return new_bytes(changes, cython.cast(cython.p_char, self._change) - changes)
+        shorten(changes, cython.cast(cython.p_char, self._change) - bytes_start(changes))
+        return changes
 
     @cython.cfunc
     def _grow(self) -> cython.void:

@@ -64,3 +64,7 @@ cdef struct Frequency:
     uint64_t series
     uint64_t length
     uint64_t calls
+
+cdef extern from "Python.h":
+    # Cuts a new bytes object short without copying it. It keeps its memory until it is freed.
+    void shorten "Py_SET_SIZE"(bytes data, Py_ssize_t size)

@@ -93,7 +93,7 @@ class Execution:
     each thread's instructions, and outputs number them from `origin`.
     """
 
-    # If set, it is told in passing of each signal to those threads, and of their violent ends.
+    # If set, it is told in passing of signals to those threads, their deaths, and any crash.
     on_signal: Callable[[NamedSignal | ProcessEnd], None] | None = None
 
     def __init__(
@@ -131,16 +131,8 @@ class Execution:
                     break
                 continue
             self.images.apply(event)
-            if self.on_signal and isinstance(event, Signal | Ending) and event.pid in threads:
-                endings.apply(event)
-                tid = event.tid if isinstance(event, Signal) else threads.pop(event.pid)
-                if tid in choice.counts and self._has_reached(tid):
-                    if isinstance(event, Signal):
-                        self.on_signal(endings.named(event))
-                    elif event.signal:
-                        end = endings.ends.pop()
-                        was_told = end.tid in choice.counts
-                        self.on_signal(end._replace(cause=None) if was_told else end)
+            if isinstance(event, Signal | Ending):
+                self._tell(event, endings, threads)
             if isinstance(event, Lost) and event.tid in choice.seen:
                 event = TraceError(*event[:3], 0, "the thread ran unrecorded")
             if isinstance(event, TraceError) and choice.takes(event.tid):
@@ -153,6 +145,21 @@ class Execution:
         most = max(choice.counts.values(), default=0)
         if self.within.start and most <= self.within.start:
             raise UsageError(f"the range starts after the last of {most:,} instructions")
+
+    def _tell(self, event: Signal | Ending, endings: Endings, threads: dict[int, int]) -> None:
+        if not self.on_signal:
+            return
+        endings.apply(event)
+        shown = self.choice.counts
+        if isinstance(event, Signal):
+            if event.tid in shown and self._has_reached(event.tid):
+                self.on_signal(endings.named(event))
+            return
+        end, tid = endings.ends.pop(), threads.pop(event.pid, None)
+        if tid is None and end.has_crashed:
+            tid = self.choice.tid  # such as a shell, whose command has crashed
+        if end.signal and tid is not None and tid in shown and self._has_reached(tid):
+            self.on_signal(end._replace(cause=None) if end.tid in shown else end)
 
     def _has_reached(self, tid: int) -> bool:
         return self.within.start <= self.choice.counts[tid] <= self.within.stop

@@ -67,8 +67,6 @@ class StackEffects:
         # For each label, whether its function is wanted.
         self.wanted_labels = bytearray()
         self.places, self.effects = bytearray(), bytearray()
-        # Where any of the threads' stacks gathers its changes.
-        self.changes = bytearray()
         self.has_seen_wanted = False
         self._spans = spans
         self._wanted = (wanted or "").encode(errors="surrogateescape")

@@ -52,3 +52,5 @@ class Frequency:
     series: int
     length: int
     calls: int
+
+def shorten(data: bytes, size: int) -> None: ...
