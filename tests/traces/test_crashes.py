@@ -4,6 +4,7 @@ import functools
 import json
 import resource
 import signal
+import subprocess
 import zlib
 from pathlib import Path
 
@@ -170,6 +171,27 @@ def test_other_endings_and_signals_are_kept(traced):
     with brstack.open_trace(traced("child")[0]) as trace:
         ends = [(end.status, end.signal) for end in trace.endings()]
     assert ends == [(None, signal.SIGSEGV), (0, None)]
+
+
+def test_a_process_that_is_killed_in_its_sleep_after_an_attach(program, tmp_path):
+    path = tmp_path / "attached.trace"
+    with subprocess.Popen(
+        [program, "asleep"], stdout=subprocess.PIPE, preexec_fn=no_cores
+    ) as sleeper:
+        try:
+            sleeper.stdout.readline()
+            # It is killed once it sleeps in the code cache.
+            killer = f"""cd /proc/{sleeper.pid}
+                until grep -q memfd: maps && grep -q ') S' stat; do sleep 0.05; done
+                kill -ABRT {sleeper.pid}
+                until grep -q ') Z' stat; do sleep 0.05; done"""
+            command("trace", "-o", path, "-p", sleeper.pid, "--", "sh", "-c", killer, check=False)
+        finally:
+            sleeper.kill()
+    with brstack.open_trace(path) as trace:
+        assert [end.signal for end in trace.endings()] == [signal.SIGABRT]
+        names = [name for _, name, _ in own_frames(trace.backtrace())]
+    assert names == ["inner", "outer", "main", "_start"]
 
 
 def test_a_stack_overflow_shows_both_ends(traced):

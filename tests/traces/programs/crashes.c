@@ -33,6 +33,7 @@ KEEP void inner(const char *how) {
     if (IS("libc")) total = strlen((char *)nowhere);
     if (IS("overflow")) bottomless(0);
     if (IS("bus")) total = *(int *)mmap(0, 4096, PROT_READ, MAP_SHARED, fileno(tmpfile()), 0);
+    if (IS("asleep")) puts(""), fflush(stdout), pause();
     if (IS("kill")) raise(SIGKILL);
     if (IS("survives")) signal(SIGUSR1, noting), raise(SIGUSR1), raise(SIGWINCH), exit(3);
     total++;

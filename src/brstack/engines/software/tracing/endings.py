@@ -8,7 +8,8 @@ from contextlib import suppress
 from brstack.engines.common.output import Output
 from brstack.engines.software.backend import Registers
 from brstack.engines.software.tracing import ptrace
-from brstack.engines.software.tracing.task import Task
+from brstack.engines.software.tracing.task import Release, Task, TracedSpace
+from brstack.engines.software.tracing.unsupported import Unrecordable
 from brstack.model.errors import BrstackError
 from brstack.model.events import Backtrace, Signal
 from brstack.model.signals import ending_event, signal_event
@@ -24,8 +25,10 @@ class Endings:
         self._output = output
         # A signal waits until it is known whether its thread's trace breaks off before it.
         self._signals: dict[int, Signal] = {}
-        # The processes whose first threads have exited. Their status comes after the last one's.
-        self._dying: set[int] = set()
+        # By tid, the wait status of a process's last thread, until its trace has ended.
+        self._statuses: dict[int, int] = {}
+        # For each process that is on its way out, whether its ending has been written.
+        self._has_ended: dict[int, bool] = {}
 
     def on_signal(self, task: Task, registers: Registers) -> None:
         """The stopped thread is about to be given a signal."""
@@ -36,34 +39,49 @@ class Endings:
             )
 
     def write_signal(self, task: Task) -> None:
-        """The kernel has acted on the thread's latest signal."""
+        """The kernel has acted on the thread's latest signal, or the thread's trace has ended."""
         if event := self._signals.pop(task.tid, None):
             self._output.write(event)
+        if task.space is None and (status := self._statuses.pop(task.tid, None)) is not None:
+            self._end(task.pid, status)
 
     def on_exit(self, task: Task, registers: Registers | None) -> None:
         """`registers` are the program's own, if the thread has stopped on its way out."""
-        if self._output.is_trace and task.tid == task.pid:
-            self._dying.add(task.pid)
-        if self._output.is_trace and registers and registers.is_64_bit:
-            # Without one, a reader finds the stack from the branches, which takes longer.
-            with suppress(OSError, BrstackError):
-                if os.WIFSIGNALED(ptrace.message(task.tid)) and (
-                    found := _unwound(task, registers)
-                ):
+        if not self._output.is_trace:
+            return
+        if task.tid == task.pid:
+            self._has_ended[task.pid] = False
+        # Without a backtrace, a reader finds the stack from the branches, which takes longer.
+        with suppress(OSError, BrstackError, Unrecordable):
+            if registers and task.space:
+                status = ptrace.message(task.tid)
+                # A recorder that has attached may be gone before the kernel says it again.
+                left = [each for each in task.space.tasks.values() if each.pid == task.pid]
+                if left == [task] and task.space.release is Release.NO:
+                    self._statuses[task.tid] = status
+                if os.WIFSIGNALED(status) and (found := _unwound(task, task.space, registers)):
                     self._output.write(found)
 
     def on_death(self, tid: int, wait_status: int, is_command: bool) -> None:
-        if tid in self._dying or (is_command and self._output.is_trace):
-            self._dying.discard(tid)
-            self._output.write(ending_event(time.monotonic_ns(), tid, wait_status))
+        if not self._has_ended.get(tid, not (is_command and self._output.is_trace)):
+            self._end(tid, wait_status)
+        self._has_ended.pop(tid, None)
+
+    def _end(self, pid: int, wait_status: int) -> None:
+        self._has_ended[pid] = True
+        self._output.write(ending_event(time.monotonic_ns(), pid, wait_status))
 
 
-def _unwound(task: Task, registers: Registers) -> Backtrace | None:
+def _unwound(task: Task, space: TracedSpace, registers: Registers) -> Backtrace | None:
     """None unless the whole stack can be unwound."""
     from brstack.engines.software.sampling.stacks import ThreadStacks
 
-    assert task.space
-    stacks, memory = ThreadStacks(task.tid, task.space.code), task.space.code.memory
+    if not registers.is_64_bit:
+        return None
+    if space.view and space.view.is_ready and not space.is_moving:
+        # A process that was asleep from the start has had none of its mappings looked at.
+        space.code.region_at(task.tid, registers.pc, True)
+    stacks, memory = ThreadStacks(task.tid, space.code), space.code.memory
     stack, frames = stacks.of_stopped(registers, _MOST_FRAMES), []
     if not stack.frames and len(top := memory.read(registers.sp, 8)) == 8:
         # A call has led to something that is not code. Go on from within that call.
