@@ -81,6 +81,12 @@ def test_programs_that_a_recorder_could_break(source, mode):
     assert_harmless([program], mode, alone(program))
 
 
+@pytest.mark.parametrize("source", HAZARDS, ids=lambda source: source.stem)
+def test_programs_that_unwind_their_own_stacks_in_the_cache(source):
+    program = build(source)
+    assert_harmless([program], (*MODES["exact"], "-g"), alone(program))
+
+
 @every_mode
 @pytest.mark.parametrize("name", REAL)
 def test_real_programs(name, mode):
