@@ -182,10 +182,10 @@ def test_a_process_that_is_killed_in_its_sleep_after_an_attach(program, tmp_path
             sleeper.stdout.readline()
             # It is killed once it sleeps in the code cache.
             killer = f"""cd /proc/{sleeper.pid}
-                until grep -q memfd: maps && grep -q ') S' stat; do sleep 0.05; done
+                until grep -q r-xs maps && grep -q ') S' stat; do sleep 0.05; done
                 kill -ABRT {sleeper.pid}
                 until grep -q ') Z' stat; do sleep 0.05; done"""
-            command("trace", "-o", path, "-p", sleeper.pid, "--", "sh", "-c", killer, check=False)
+            command("trace", "-o", path, "-p", sleeper.pid, "--", "timeout", 50, "sh", "-c", killer)
         finally:
             sleeper.kill()
     with brstack.open_trace(path) as trace:
