@@ -67,6 +67,15 @@ def test_a_trace_gives_exact_contexts(folder):
     }
 
 
+def test_a_copy_of_a_recording_counts_once(folder):
+    record("-g", "-c", "101", "-o", "one", "--", "./program", "4000", cwd=folder)
+    (folder / "copy").write_bytes((folder / "one").read_bytes())
+    command = "export", "llvm-contexts", "--binary", "program", "-o-", "-i", "one"
+    assert (
+        brstack(*command, cwd=folder).stdout == brstack(*command, "-i", "copy", cwd=folder).stdout
+    )
+
+
 def test_samples_keep_their_contexts_and_few_branches_are_dropped(folder):
     record("-g", "-c", "101", "-o", "stacks", "--", "./program", "40000", cwd=folder)
     profile = profile_of(folder, "stacks", "llvm-contexts", *PLAIN_CONTEXTS)

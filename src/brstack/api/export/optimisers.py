@@ -110,16 +110,17 @@ def export_llvm(request: ExportRequest) -> ExportResult:
 def export_llvm_contexts(request: ExportRequest) -> ExportResult:
     from brstack.outputs.optimisers.code_facts import CodeFacts, mapping_line
     from brstack.outputs.optimisers.contexts import ContextWriter
+    from brstack.profile.inputs import select
 
     with _Job(request) as job:
         command = tools.after_llvm(job.elf, job.debug_info, f"--perfscript={request.output}")
-        paths = list(dict.fromkeys(map(os.path.realpath, map(_checked_stacks, request.inputs))))
+        inputs, _, _ = select(list(map(_checked_stacks, request.inputs)))
         needed, code = job.needed_by_llvm(), CodeFacts(job.counts, job.elf)
         with whole_file(request.output, sync=False) as file:
             file.write(mapping_line(job.elf))
-            for path in paths:
+            for chosen in inputs:
                 writer = ContextWriter(code, file.write, request.tid)
-                with Recording(path) as recording:
+                with Recording(chosen.path) as recording:
                     code.spaces = recording.address_spaces()
                     for event in recording.events(spaces=code.spaces):
                         if isinstance(event, RunBatch):
