@@ -1,5 +1,8 @@
 """What a count holds, from totals that the test chooses."""
 
+import json
+import struct
+import zlib
 from array import array
 from itertools import chain
 
@@ -9,12 +12,15 @@ from support.synthetic import BASE, mapping, stack, write_recording
 import brstack
 from brstack import BranchType
 from brstack.model.counts import Alias, Counts
+from brstack.model.errors import FormatError
 from brstack.outputs.optimisers.text import bolt_text
 from brstack.profile.counts import sum_profiles
 from brstack.profile.from_counts import CountBuilder
+from brstack.profile.function_names import names_in
 from brstack.profile.merged_file import MergedProfile, encode, read_profile_file
 from brstack.profile.one_binary import counts_in
 from brstack.symbols.elf import Elf
+from brstack.symbols.images import Images
 from brstack.symbols.spaces import AddressSpaces
 
 CALL, COND, RET = BranchType.CALL.flags, BranchType.COND.flags, BranchType.RET.flags
@@ -110,3 +116,24 @@ def test_pieces_under_an_alias_are_joined_where_no_branch_explains_the_rest(prog
     ]
     assert found == [(0, 9, 1), (0, 20, 4), (30, 39, 1), (40, 50, 4)]
     assert profile.instructions == 39
+
+
+def test_a_count_whose_parts_do_not_fit_is_refused(program, tmp_path):
+    profile = counted(program)
+    profile = profile._replace(names=names_in(profile, Images()))
+    whole = stored(profile, tmp_path / "count").read_bytes()
+    assert read_profile_file(str(tmp_path / "count")).profile.names == profile.names != {}
+    size = struct.unpack_from("<Q", whole, 16)[0]
+    header = json.loads(whole[24 : 24 + size])
+    for changes in (
+        {"executed": header["executed"] + 1},
+        {"functions": header["functions"] - 1, "names": header["names"] + 24},
+        {"binaries": header["binaries"][:1]},
+        {"names": -1},
+    ):
+        text = json.dumps(header | changes).encode()
+        body = text + whole[24 + size :]
+        data = whole[:12] + struct.pack("<IQ", zlib.crc32(body), len(text)) + body
+        (tmp_path / "count").write_bytes(data)
+        with pytest.raises(FormatError, match="damaged profile"):
+            brstack.load_profile(tmp_path / "count")

@@ -4,14 +4,15 @@
 from collections.abc import Callable
 
 import cython
-from cython.cimports.brstack.profile.cells import EdgeRow
+from cython.cimports.brstack.model.layout import Bytes
+from cython.cimports.brstack.profile.cells import EdgeRow, KnownRegion
 from cython.cimports.brstack.util.bits import bytearray_words
+from cython.cimports.brstack.util.hashing import scrambled
 from cython.cimports.libc.stdint import uint64_t
 
 from brstack.model.binary import UNKNOWN
 from brstack.model.branch import TYPE_BITS
-from brstack.model.counts import EDGE_WORDS, RANGE_WORDS, Alias, Counts
-from brstack.model.runs import Buffer
+from brstack.model.counts import Alias, Counts
 from brstack.profile.counts import (
     COLUMNS,
     EXECUTED,
@@ -29,6 +30,87 @@ from brstack.util.rows import ALL_BITS, Rows, Tally
 
 _EDGE = (*TARGET, *SOURCE, "detail", "count")
 _RANGE = ("binary", "start", "end", "count")
+_FEW_ROWS = 10_000
+
+
+class _Sum:
+    """Adds tables up, but for the largest: an engine's one great table has little to add up."""
+
+    def __init__(self, columns: tuple[str, ...], summed: tuple[str, ...]) -> None:
+        self._largest, self._tally = Rows(columns), Tally(columns, summed)
+
+    def add(self, rows: Rows) -> None:
+        if len(rows) > max(len(self._largest), _FEW_ROWS):
+            rows, self._largest = self._largest, rows
+        self._tally.add(rows)
+
+    def take(self) -> Rows:
+        rows, self._largest = self._largest, Rows(self._largest.columns)
+        return rows + self._tally.rows() if len(self._tally) else rows
+
+
+@cython.final
+@cython.cclass
+class _Places:
+    """Finds the places of one process's addresses, which come in no order."""
+
+    _space: Space
+    _numbers: BinaryNumbers
+    _store: bytearray
+    _regions: cython.pointer[KnownRegion]
+
+    def __init__(self, space: Space, numbers: BinaryNumbers) -> None:
+        self._space, self._numbers = space, numbers
+        self._store = bytearray(1024 * cython.sizeof(KnownRegion))
+        self._regions = cython.cast(cython.pointer[KnownRegion], bytearray_words(self._store))
+
+    def edges(self, data: Bytes) -> Rows:
+        """From rows of EDGE_WORDS, those that have a count, as rows of _EDGE."""
+        count: cython.Py_ssize_t = len(data) // 32
+        result = bytearray(48 * count)
+        given = cython.cast(cython.pointer[uint64_t], cython.address(data[0]))
+        row: cython.pointer[uint64_t] = bytearray_words(result)
+        type_bits: uint64_t = TYPE_BITS
+        kept: cython.Py_ssize_t = 0
+        for _ in range(count):
+            if given[3]:
+                self._put(given[1], row)
+                self._put(given[0], row + 2)
+                row[4], row[5] = given[2] & type_bits, given[3]
+                row, kept = row + 6, kept + 1
+            given += 4
+        del result[48 * kept :]
+        return Rows(_EDGE, result)
+
+    def ranges(self, data: Bytes) -> tuple[Rows, Rows]:
+        """From rows of RANGE_WORDS, those that have a count, as rows of _RANGE and of EXECUTED."""
+        count: cython.Py_ssize_t = len(data) // 40
+        ranges, executed = bytearray(32 * count), bytearray(32 * count)
+        given = cython.cast(cython.pointer[uint64_t], cython.address(data[0]))
+        row: cython.pointer[uint64_t] = bytearray_words(ranges)
+        total: cython.pointer[uint64_t] = bytearray_words(executed)
+        kept: cython.Py_ssize_t = 0
+        for _ in range(count):
+            if given[2]:
+                self._put(given[0], row)
+                row[2], row[3] = row[1] + (given[1] - given[0]), given[2]
+                total[0], total[1] = row[0], row[1]
+                total[2], total[3] = given[2] * given[3], given[2] * given[4]
+                row, total, kept = row + 4, total + 4, kept + 1
+            given += 5
+        del ranges[32 * kept :], executed[32 * kept :]
+        return Rows(_RANGE, ranges), Rows(EXECUTED, executed)
+
+    @cython.cfunc
+    @cython.inline
+    def _put(self, address: uint64_t, place: cython.pointer[uint64_t]) -> cython.int:
+        known = self._regions + (scrambled(address >> 22) >> 54)
+        if not known[0].space_key or address - known[0].first > known[0].extent:
+            first, last, region = self._space.extent(address)
+            base, binary = (region.base, self._numbers(region.image.binary)) if region else (0, 0)
+            known[0] = KnownRegion(self._space.key, first, last - first, base, binary)
+        place[0], place[1] = known[0].binary, address - known[0].base
+        return 0
 
 
 class CountBuilder:
@@ -36,9 +118,8 @@ class CountBuilder:
 
     def __init__(self, spaces: AddressSpaces) -> None:
         self._spaces, self._numbers = spaces, BinaryNumbers()
-        self._edges, self._ranges = Tally(_EDGE, ("count",)), Tally(_RANGE, ("count",))
-        self._executed = Tally(EXECUTED, EXECUTED[2:])
-        self._pieces = Tally(_RANGE, ("count",))
+        self._edges, self._ranges = _Sum(_EDGE, ("count",)), _Sum(_RANGE, ("count",))
+        self._pieces, self._executed = _Sum(_RANGE, ("count",)), Tally(EXECUTED, EXECUTED[2:])
         self._aliases: dict[int, Space] = {}
 
     def add_alias(self, alias: Alias) -> None:
@@ -54,27 +135,17 @@ class CountBuilder:
         self._aliases[alias.other_pid] = other
 
     def add(self, counts: Counts) -> None:
-        edges = Rows(EDGE_WORDS, bytearray(counts.edges))
-        edges = edges.where(edges["count"])
-        ends = [self._places(counts.pid, edges[end]) for end in ("target", "source")]
-        kinds = edges["flags"].bits(0, TYPE_BITS)
-        self._edges.add(Rows.join(*ends, kinds, edges["count"]).named(*_EDGE))
-        self._add_ranges(counts.pid, counts.ranges, self._ranges)
-        self._add_ranges(counts.pid, counts.pieces, self._pieces)
-
-    def _add_ranges(self, pid: int, data: Buffer, tally: Tally) -> None:
-        ranges = Rows(RANGE_WORDS, bytearray(data))
-        ranges = ranges.where(ranges["count"])
-        starts = self._places(pid, ranges["start"])
-        rows = Rows.join(starts, _ends(starts, ranges), ranges["count"])
-        tally.add(rows.named(*_RANGE))
-        executed = ranges[EXECUTED[2:]].scaled(ranges["count"])
-        self._executed.add(Rows.join(starts, executed).named(*EXECUTED))
+        places = _Places(self._space(counts.pid), self._numbers)
+        self._edges.add(places.edges(memoryview(counts.edges).cast("B")))
+        for data, total in (counts.ranges, self._ranges), (counts.pieces, self._pieces):
+            ranges, executed = places.ranges(memoryview(data).cast("B"))
+            total.add(ranges)
+            self._executed.add(executed)
 
     def finish(self, is_short: bool) -> Profile:
-        edges = self._edges.rows().sorted(*TARGET)
+        edges = self._edges.take().sorted(*TARGET)
         branches = edges.total("count")
-        ranges = joined(self._pieces.rows(), self._ranges.rows(), edges[*TARGET, "count"])
+        ranges = joined(self._pieces.take(), self._ranges.take(), edges[*TARGET, "count"])
         return Profile(
             tuple(self._numbers.binaries),
             _paired(edges, ranges.sorted("binary", "start")),
@@ -82,47 +153,15 @@ class CountBuilder:
             embedded=self._spaces.images.embedded,
             is_exact=True,
             is_short=is_short,
-            executed=self._executed.rows(),
+            executed=self._executed.rows().sorted("binary", "start"),
         )
 
     def _space(self, pid: int) -> Space:
         return self._aliases.get(pid) or self._spaces.of(pid)
 
-    def _places(self, pid: int, addresses: Rows) -> Rows:
-        space = self._space(pid)
-        places = Rows.join(addresses, addresses).named("binary", "offset")
-        cells: cython.pointer[uint64_t] = bytearray_words(places.data)
-        known: dict[Region | None, tuple[int, int]] = {None: (0, 0)}
-        first: uint64_t = 1
-        last: uint64_t = 0
-        base: uint64_t = 0
-        binary: uint64_t = 0
-        row: cython.Py_ssize_t
-        for row in range(len(places)):
-            address: uint64_t = cells[2 * row]
-            if not first <= address <= last:
-                first, last, region = space.extent(address)
-                if region is not None and region not in known:
-                    known[region] = region.base, self._numbers(region.image.binary)
-                base, binary = known[region]
-            cells[2 * row], cells[2 * row + 1] = binary, address - base
-        return places
-
 
 def _giving(image: Image) -> Callable[[], Image]:
     return lambda: image
-
-
-@cython.cfunc
-def _ends(starts: Rows, ranges: Rows) -> Rows:
-    """Where the ranges end, as offsets in the binaries where they start."""
-    ends, others = ranges["end"], Rows.join(starts["offset"], ranges["start"])
-    cells: cython.pointer[uint64_t] = bytearray_words(ends.data)
-    other: cython.pointer[uint64_t] = bytearray_words(others.data)
-    row: cython.Py_ssize_t
-    for row in range(len(ends)):
-        cells[row] += other[2 * row] - other[2 * row + 1]
-    return ends
 
 
 @cython.cfunc

@@ -1,25 +1,28 @@
 """The names of the functions that ran, which a count keeps for when its binaries are gone."""
 
+from bisect import bisect_left, bisect_right
 from itertools import accumulate
 
 from brstack.model.binary import Binary
-from brstack.profile.counts import SOURCE, TARGET, FunctionNames, Profile
+from brstack.profile.counts import FunctionNames, Profile
 from brstack.symbols.image import Image
 from brstack.symbols.images import Images
 from brstack.symbols.options import SymbolOptions
 from brstack.symbols.table import GLOBAL, SYMBOL_COLUMNS, SymbolTable
-from brstack.util.rows import Rows
+from brstack.util.rows import VALUE, Rows
 
 
 def names_in(profile: Profile, images: Images) -> FunctionNames:
-    """Looks up the function at each end of each edge."""
-    edges = profile.edges
-    places = edges[TARGET].named(*SOURCE) + edges[SOURCE]
+    """Looks up the function in which each of a new count's ranges starts. Those are in order."""
+    assert profile.executed is not None
+    numbers, starts = profile.executed["binary"].words, profile.executed["start"].data
     names: FunctionNames = {}
-    for (number,) in places["source_binary"].summing():
-        binary = profile.binaries[number]
+    for number, binary in enumerate(profile.binaries):
+        own = starts[8 * bisect_left(numbers, number) : 8 * bisect_right(numbers, number)]
+        if not own:
+            continue
         table = images[binary].symbols
-        found = table.find_all(places["source"].where(places["source_binary"].equals(number)))
+        found = table.find_all(Rows(VALUE, own))
         symbols = {table.outermost(symbol) for (symbol,) in found.summing() if symbol}
         if symbols:
             names[binary.identity] = {

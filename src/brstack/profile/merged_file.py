@@ -80,14 +80,20 @@ def encode(merged: MergedProfile) -> bytes:
         "binaries": list(map(_fields, profile.binaries)),
         "recordings": merged.recordings,
     }
-    tables, names = [profile.edges.sorted(*KEY)], b""
-    if profile.executed is not None:
+    if profile.executed is None:
+        parts = [_little_endian(profile.edges.sorted(*KEY).data)]
+    else:
+        # The user is waiting for a count's file, so its rows stay as they come.
         functions, names = _flattened(profile)
-        tables += profile.executed.sorted("binary", "start"), functions
+        tables = profile.edges, profile.executed, functions
+        parts = [*(_little_endian(table.data) for table in tables), bytearray(names)]
         header |= {"executed": len(tables[1]), "functions": len(functions), "names": len(names)}
-    data = b"".join(_little_endian(table.data) for table in tables) + names
+    size = sum(map(len, parts))
+    is_large = profile.executed is not None and size > 8 << 20
+    settings = zstandard.ZstdCompressor(level=1 if is_large else 3, threads=-1 if is_large else 0)
+    packer = settings.compressobj(size)
     text = json.dumps(header).encode()
-    body = text + zstandard.compress(data)
+    body = b"".join([text, *map(packer.compress, parts), packer.flush()])
     return _PREAMBLE.pack(MAGIC, version_of(profile), zlib.crc32(body), len(text)) + body
 
 

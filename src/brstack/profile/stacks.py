@@ -75,6 +75,8 @@ class Stacks(NamedTuple):
         if self.event is None:
             return "instructions"
         name = printable(self.event.name)
+        if name == "unknown":
+            return "samples"
         if name.partition(":")[0] == "branches":
             return "sampled branches"
         return f"sampled processor time ({name})" if self.is_time else f"sampled {name}"
