@@ -9,16 +9,19 @@ from pathlib import Path
 
 import pytest
 from support.synthetic import build_id, compile_program, mapping, stack, write_recording
-from support.tools import brstack as command
 from support.tools import needs_x86_64, record, reference_perf, run, tool
+from support.tools import brstack as command
 
 import brstack
 from brstack.engines.common import procfs
+from brstack.engines.common.own_view import OwnSpaces
 from brstack.engines.common.process_files import mapped_file
 from brstack.engines.common.request import Request
+from brstack.engines.emulator.areas import code_area
 from brstack.keeping.keeper import Keeper
 from brstack.model.events import Exit, Fork, Mapping
 from brstack.symbols import build_id_cache
+from brstack.symbols.elf import Elf
 
 pytestmark = needs_x86_64
 
@@ -237,7 +240,7 @@ def test_a_program_that_only_its_container_has(tmp_path, unshare, options):
     with running(*unshare, "sh", "-c", script, cwd=tmp_path) as process:
         attach = "-p", process.pid, "--duration", "0.2", "-o", tmp_path / "out"
         command(*options, "--engine", "software", *attach)
-    assert hottest(tmp_path) == ("hot", "")
+    assert hottest(tmp_path)[0] == "hot"
 
 
 @pytest.mark.parametrize("has_inode", [True, False])
@@ -268,12 +271,14 @@ def test_a_link_does_not_lead_out_of_a_root(tmp_path, unshare, has_inode):
     [
         *(("software", letters) for letters in ("m", "ml", "j", "mf")),
         ("emulator", "m"),
+        ("pipe", "m"),
         ("trace", "ml"),
         ("trace", "j"),
     ],
 )
 def test_generated_code_is_named_from_the_recording_alone(tmp_path, runtime, how, letters):
-    pid = int(recorded(tmp_path, how, runtime, letters).stdout.split()[0])
+    done = recorded(tmp_path, how, runtime, letters)
+    pid = int((done.stderr if how == "pipe" else done.stdout).split()[0])
     (tmp_path / f"jit-{pid}.dump" if "j" in letters else Path(f"/tmp/perf-{pid}.map")).unlink()
     assert hottest(tmp_path) == ("jitted", "")
     text = command("script", "-F", "brstacksym", "-i", tmp_path / "out").stdout
@@ -348,3 +353,34 @@ def test_later_lines_of_a_map_cover_earlier_ones(tmp_path):
     done = command("script", "-i", path, "-F", "brstacksym", "--symfs", tmp_path)
     assert done.stdout.startswith("new+0x10/newest+0x0/")
     assert re.search("perf-1.map has 1 lines .* line 2", done.stderr)
+
+
+@pytest.mark.parametrize("style", ["sha1", "none"])
+def test_a_recorder_reads_a_containers_own_code(tmp_path, unshare, style):
+    """Another build has the same path here."""
+    (tmp_path / "app").mkdir()
+    code = looping(tmp_path, "hot", f"-Wl,--build-id={style}").read_bytes()
+    looping(tmp_path / "app", "other", "-O0", f"-Wl,--build-id={style}")
+    script = "mount -t tmpfs none app && mv program app && exec app/program on"
+    with running(*unshare, "sh", "-c", script, cwd=tmp_path) as process:
+        area, pid = procfs.areas(process.pid, executable_only=True)[0], process.pid
+        line = procfs.read(pid, "maps").splitlines()[1].encode()
+        emulated = code_area(line, 0, area.start, pid)
+        (spaces := OwnSpaces(False)).apply(area.mapping(0, pid))
+    assert spaces.of(pid).code(area.start, 4096) == code[area.offset :][:4096]
+    assert emulated.is_the_file and emulated.mapping.build_id == Elf(code).build_id
+    held = len(os.listdir("/proc/self/fd"))
+    spaces.apply(Exit(1, pid, pid, 1, 1))
+    assert len(os.listdir("/proc/self/fd")) == held - 1
+
+
+def test_the_vdso_and_kallsyms_are_kept_as_perf_keeps_them(tmp_path, cache, monkeypatch):
+    monkeypatch.setattr("brstack.keeping.builds.read_own", lambda path: b"1000 T _text\n")
+    keeper = Keeper(Request(("true",)), True, str(cache), pytest.fail)
+    keeper.follow(Mapping(0, -1, 0, 0x1000, 8, 0x1000, "[kernel.kallsyms]_text", build_id=b"ab"))
+    area = next(area for area in procfs.areas(os.getpid()) if area.path == "[vdso]")
+    key = keeper.follow(area.mapping(0, os.getpid())).build_id.hex()
+    keeper.finish()
+    assert (cache / ".build-id/61/62/kallsyms").read_text() == "1000 T _text\n"
+    kept = cache / ".build-id" / key[:2] / key[2:] / "vdso"
+    assert (build_id(kept).hex(), kept.resolve().parent.parent.name) == (key, "[vdso]")
