@@ -23,7 +23,7 @@ from perf_records import Item
 from brstack.formats import saved_names
 from brstack.formats.perf_data.abi import Record
 from brstack.formats.perf_data.attr import Attr
-from brstack.formats.trace.layout import CHUNK_HEADER, FILE_HEADER, SECTION_SIZES
+from brstack.formats.trace.layout import CHUNK_HEADER, END, FILE_HEADER, SECTION_SIZES
 from brstack.model.description import SampledEvent
 from brstack.symbols.elf import Elf
 
@@ -200,6 +200,9 @@ def trace(random: Random, seeds: Path) -> Case:
     result = FILE_HEADER.pack(magic, version, len(text)) + text.encode()
     while at < len(data):
         kind, events_size, runs_size, *counts = CHUNK_HEADER.unpack_from(data, at)
+        if kind == END:  # an index follows, whose offsets no longer fit
+            result += data[at:]
+            break
         at += CHUNK_HEADER.size + events_size + runs_size
         frames = data[at - runs_size - events_size : at - runs_size], data[at - runs_size : at]
         events, runs = (frame and zstandard.decompress(frame) for frame in frames)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 from support.synthetic import build_id, compile_program, mapping, stack, write_recording
-from support.tools import needs_x86_64, record, reference_perf, run, tool
 from support.tools import brstack as command
+from support.tools import needs_x86_64, record, reference_perf, run, tool
 
 import brstack
 from brstack.engines.common import procfs
