@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 from support.synthetic import build_id, compile_program, mapping, stack, write_recording
+from support.tools import BRSTACK, needs_x86_64, record, reference_perf, run, tool
 from support.tools import brstack as command
-from support.tools import needs_x86_64, record, reference_perf, run, tool
 
 import brstack
 from brstack.engines.common import procfs
@@ -384,3 +384,15 @@ def test_the_vdso_and_kallsyms_are_kept_as_perf_keeps_them(tmp_path, cache, monk
     assert (cache / ".build-id/61/62/kallsyms").read_text() == "1000 T _text\n"
     kept = cache / ".build-id" / key[:2] / key[2:] / "vdso"
     assert (build_id(kept).hex(), kept.resolve().parent.parent.name) == (key, "[vdso]")
+
+
+def test_a_file_system_can_be_unmounted_as_soon_as_its_program_ends(tmp_path, cache, unshare):
+    """Bursts hear of an exit late. The runtime's /tmp and jitdump are on that file system too."""
+    (tmp_path / "disk").mkdir()
+    source = RUNTIME.replace("time(0) + 30", "clock() + 500000").replace("time(0) <", "clock() <")
+    program = compile_program(tmp_path, source, "-O1", "-w", "-static")
+    script = "mount -t tmpfs none disk && mkdir disk/tmp && cp program disk && "
+    script += "chroot disk /program wmj && umount disk"
+    recorder = BRSTACK, "record", "--engine=software", "-o", "out"
+    run(*unshare, *recorder, "sh", "-c", script, cwd=tmp_path)
+    assert program.read_bytes() in [path.read_bytes() for path in cache.rglob("elf")]

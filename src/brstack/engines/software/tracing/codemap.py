@@ -306,6 +306,7 @@ class CodeMap:
         bounds = region.module, region.start, region.end
         if region.file:
             code = region.file.read(start - region.start + region.areas[0].offset, end - start)
+            code = code or self.memory.read(start, end - start)
             return Source(start, code, *bounds, False, region.witness)
         assert self._private
         self._private.note_copy(start, end)

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from brstack.engines.common import libc, procfs
-from brstack.engines.common.process_files import mapped_file
+from brstack.engines.common.held_files import Bookmark, Held
+from brstack.engines.common.process_files import mapped_file, path_of
 from brstack.engines.common.procfs import Area
 from brstack.engines.software.tracing.memory import check_descriptor
 from brstack.model.errors import FormatError
@@ -29,9 +30,9 @@ class ElfFacts(NamedTuple):
 
 
 class CodeFile:
-    """A file that a process has mapped, open for as long as some process has."""
+    """A file that a process has mapped, within reach for as long as some process has."""
 
-    def __init__(self, version: "_File") -> None:
+    def __init__(self, version: "_File", tid: int) -> None:
         self.descriptor = -1
         self.descriptor = os.open(version.path, os.O_RDONLY | os.O_NONBLOCK)
         self.id = version.device, version.inode
@@ -42,9 +43,16 @@ class CodeFile:
         self._written = opened.st_mtime_ns, opened.st_size
         check_descriptor(self.descriptor)
         try:
-            self.image = _image(version._replace(path=f"/proc/self/fd/{self.descriptor}"))
+            self.image = _image(version._replace(path=path_of(self.descriptor)))
         except FormatError:
             self.image = ElfFacts()
+        self._bookmark: Bookmark | None = None
+        # Bursts see an exit late, and by then the program's parent may want to unmount its files.
+        with suppress(OSError):
+            if (found := Held.at(path_of(self.descriptor))).blocks_unmount(tid):
+                self._bookmark = Bookmark(found, tid)
+                os.close(self.descriptor)
+                self.descriptor = -1
 
     def __del__(self) -> None:
         if self.descriptor >= 0:
@@ -53,12 +61,16 @@ class CodeFile:
     @property
     def has_changed(self) -> bool:
         with suppress(OSError):  # as when a file has been replaced on NFS
-            now = os.fstat(self.descriptor)
+            found = self._bookmark and self._bookmark.open()
+            now = os.stat(found.path if found else self.descriptor)
             return (now.st_mtime_ns, now.st_size) != self._written
         return True
 
     def read(self, offset: int, size: int) -> bytes:
-        return os.pread(self.descriptor, size, offset)
+        """Empty if the file is no longer at its path."""
+        if self._bookmark is None:
+            return os.pread(self.descriptor, size, offset)
+        return self._bookmark.read(offset, size)
 
 
 class OwnVdso:
@@ -89,7 +101,7 @@ def file_of(tid: int, area: Area) -> MappedFile | None:
         with suppress(OSError), mapped_file(area.mapping(0, tid)) as path:
             version = _File.at(path)
             if (file := _open_files.get(version[1:])) is None:
-                file = _open_files[version[1:]] = CodeFile(version)
+                file = _open_files[version[1:]] = CodeFile(version, tid)
             return file
     return None
 
