@@ -386,13 +386,23 @@ def test_the_vdso_and_kallsyms_are_kept_as_perf_keeps_them(tmp_path, cache, monk
     assert (build_id(kept).hex(), kept.resolve().parent.parent.name) == (key, "[vdso]")
 
 
-def test_a_file_system_can_be_unmounted_as_soon_as_its_program_ends(tmp_path, cache, unshare):
+@pytest.mark.parametrize(
+    "options", [(), ("-g",), ("-c", 100_003)], ids=["bursts", "stacks", "exact"]
+)
+def test_a_file_system_can_be_unmounted_as_soon_as_its_program_ends(
+    tmp_path, cache, unshare, options
+):
     """Bursts hear of an exit late. The runtime's /tmp and jitdump are on that file system too."""
     (tmp_path / "disk").mkdir()
     source = RUNTIME.replace("time(0) + 30", "clock() + 500000").replace("time(0) <", "clock() <")
     program = compile_program(tmp_path, source, "-O1", "-w", "-static")
     script = "mount -t tmpfs none disk && mkdir disk/tmp && cp program disk && "
     script += "chroot disk /program wmj && umount disk"
-    recorder = BRSTACK, "record", "--engine=software", "-o", "out"
+    recorder = BRSTACK, "record", "--engine=software", *options, "-o", "out"
     run(*unshare, *recorder, "sh", "-c", script, cwd=tmp_path)
     assert program.read_bytes() in [path.read_bytes() for path in cache.rglob("elf")]
+    if "-g" in options:
+        assert (
+            "__libc_start_main"
+            in command("export", "folded", "-i", "out", "-o", "-", cwd=tmp_path).stdout
+        )

@@ -66,5 +66,6 @@ class Background:
                     job()
             except Exception as error:
                 self._failure = error
+            del job  # it may hold a file open, and the next may be long in coming
             self._done += size
             self._progress.set()

@@ -161,10 +161,16 @@ def _allow_reading(area: ThreadArea, stack: Stack) -> None:
 def _call_frames_of(file: MappedFile) -> CallFrames:
     """Outlives the file's descriptor, since the next process may well map the same."""
     key = file.id, file.modified
-    frames = _call_frames.pop(key, None) or CallFrames(
-        file.descriptor if isinstance(file, CodeFile) else file.read(0, layout.MOST_CODE)
-    )
+    frames = _call_frames.pop(key, None) or _read_call_frames(file)
     _call_frames[key] = frames
     if len(_call_frames) > _MOST_FILES:
         del _call_frames[next(iter(_call_frames))]
     return frames
+
+
+def _read_call_frames(file: MappedFile) -> CallFrames:
+    if not isinstance(file, CodeFile):
+        return CallFrames(file.read(0, layout.MOST_CODE))
+    with suppress(OSError), file.reopen() as opened:
+        return CallFrames(opened.fileno())
+    return CallFrames(b"")

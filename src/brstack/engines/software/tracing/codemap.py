@@ -15,7 +15,7 @@ from brstack.engines.software.cache.private_module import PrivateModule
 from brstack.engines.software.cache.source import BYTES_AFTER, BYTES_BEFORE, Module, Source, Witness
 from brstack.engines.software.cache.view import CacheView
 from brstack.engines.software.tracing.file_writers import FileId, FileWriters
-from brstack.engines.software.tracing.images import MappedFile, file_of
+from brstack.engines.software.tracing.images import CodeFile, MappedFile, file_of
 from brstack.engines.software.tracing.memory import Memory
 from brstack.engines.software.tracing.rseq import CriticalSections
 from brstack.engines.software.tracing.trust import CodeTrust, Trust, bias_of, is_replaceable
@@ -235,6 +235,8 @@ class CodeMap:
             if self._private and self._private.copied_parts(start, end):
                 self._forget_private(start, end)
                 self.view.forget_targets()
+            if isinstance(file, CodeFile) and not self.is_watched:
+                file.unpin(self._tid)
             module = self.view.bind_file(file.id, file.modified, area)
             region = CodeRegion(areas, start, end, module, file, False, witness)
         else:
@@ -306,7 +308,6 @@ class CodeMap:
         bounds = region.module, region.start, region.end
         if region.file:
             code = region.file.read(start - region.start + region.areas[0].offset, end - start)
-            code = code or self.memory.read(start, end - start)
             return Source(start, code, *bounds, False, region.witness)
         assert self._private
         self._private.note_copy(start, end)

@@ -4,7 +4,7 @@ import os
 import stat
 from contextlib import suppress
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 from weakref import WeakValueDictionary
 
 from brstack.engines.common import libc, procfs
@@ -32,7 +32,7 @@ class ElfFacts(NamedTuple):
 class CodeFile:
     """A file that a process has mapped, within reach for as long as some process has."""
 
-    def __init__(self, version: "_File", tid: int) -> None:
+    def __init__(self, version: "_File") -> None:
         self.descriptor = -1
         self.descriptor = os.open(version.path, os.O_RDONLY | os.O_NONBLOCK)
         self.id = version.device, version.inode
@@ -47,12 +47,21 @@ class CodeFile:
         except FormatError:
             self.image = ElfFacts()
         self._bookmark: Bookmark | None = None
-        # Bursts see an exit late, and by then the program's parent may want to unmount its files.
+
+    def unpin(self, tid: int) -> None:
+        """Bursts see an exit late, and by then the program's parent may want to unmount this."""
         with suppress(OSError):
-            if (found := Held.at(path_of(self.descriptor))).blocks_unmount(tid):
-                self._bookmark = Bookmark(found, tid)
-                os.close(self.descriptor)
-                self.descriptor = -1
+            if self._bookmark is None:
+                found = Held.at(path_of(self.descriptor))
+                if found.blocks_unmount(tid):
+                    self._bookmark = Bookmark(found, tid)
+                    os.close(self.descriptor)
+                    self.descriptor = -1
+
+    def reopen(self) -> BinaryIO:
+        """Raises OSError if the file is no longer at its path."""
+        found = self._bookmark and self._bookmark.open()
+        return open(found.path if found else os.dup(self.descriptor), "rb", 0)
 
     def __del__(self) -> None:
         if self.descriptor >= 0:
@@ -101,7 +110,7 @@ def file_of(tid: int, area: Area) -> MappedFile | None:
         with suppress(OSError), mapped_file(area.mapping(0, tid)) as path:
             version = _File.at(path)
             if (file := _open_files.get(version[1:])) is None:
-                file = _open_files[version[1:]] = CodeFile(version, tid)
+                file = _open_files[version[1:]] = CodeFile(version)
             return file
     return None
 
