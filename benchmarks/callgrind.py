@@ -1,4 +1,4 @@
-"""Times `trace` and `export callgrind` beside Valgrind's Callgrind, from command to file."""
+"""Times `count`, and `trace` with `export callgrind`, beside Valgrind's Callgrind."""
 
 import argparse
 from pathlib import Path
@@ -6,7 +6,8 @@ from pathlib import Path
 import workloads
 from pairs import BRSTACK, Spread, compare
 
-COLUMNS = "Program", "Alone, s", "Callgrind, s", "`trace`, s", "`export`, s", "Times as fast"
+COLUMNS = "Program", "Alone, s", "Callgrind, s", "`count`, s", "`trace`, s", "`export`, s"
+COLUMNS += "`count`, times as fast", "To a file, times as fast"
 
 
 def row(name: str, folder: Path, scale: float, rounds: int) -> list[object]:
@@ -15,6 +16,7 @@ def row(name: str, folder: Path, scale: float, rounds: int) -> list[object]:
     commands = {
         "alone": command,
         "callgrind": [*valgrind, "--callgrind-out-file=theirs.out", *command],
+        "count": [BRSTACK, "count", "-o", "t.count", "--", *command],
         "trace": [BRSTACK, "trace", "-q", "-o", "t.trace", "--", *command],
         "export": [BRSTACK, "export", "callgrind", "-i", "t.trace", "-o", "ours.out"],
     }
@@ -26,7 +28,8 @@ def row(name: str, folder: Path, scale: float, rounds: int) -> list[object]:
     (folder / "t.trace").unlink()
     seconds = [f"{Spread.of([each[key] for each in times]).median:.3g}" for key in commands]
     ratios = [each["callgrind"] / (each["trace"] + each["export"]) for each in times]
-    return [name, *seconds, Spread.of(ratios)]
+    counting = [each["callgrind"] / each["count"] for each in times]
+    return [name, *seconds, Spread.of(counting), Spread.of(ratios)]
 
 
 def main() -> None:

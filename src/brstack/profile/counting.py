@@ -22,6 +22,7 @@ from cython.cimports.brstack.profile.cells import (
     KnownRegion,
 )
 from cython.cimports.brstack.util.bits import bytearray_words, prefetch
+from cython.cimports.brstack.util.hashing import scrambled
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memset
 
@@ -221,7 +222,6 @@ class ProfileBuilder:
         mask: uint64_t = self.detail_mask & (_CROSSES_4K - 1) | 1
         longest: uint64_t = _LONGEST_RANGE if falls_through else 0
         shift: cython.int = 64 - self.table_bits
-        golden: uint64_t = 0x9E3779B97F4A7C15
         index: cython.Py_ssize_t
         # Hashing the whole run first lets its slots arrive from memory together.
         for index in range(count):
@@ -230,7 +230,7 @@ class ProfileBuilder:
             length: uint64_t = entries[index + 1].source - target if index + 1 < count else longest
             tag: uint64_t = (length + 1 if length < longest else 0) << LENGTH_SHIFT
             tag |= entries[index].flags & mask
-            place: uint64_t = (source * golden ^ target << 13 ^ tag + thread) * golden >> shift
+            place: uint64_t = scrambled(scrambled(source) ^ target << 13 ^ tag + thread) >> shift
             tags[index] = tag
             places[index] = place
             prefetch(slots + place)

@@ -3,6 +3,8 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 from posix.mman cimport MADV_HUGEPAGE, madvise
 
+from brstack.util.hashing cimport scrambled
+
 # `owner` is the last word of the key, and is 0 only in a free cell.
 cdef struct Cell:
     uint64_t first
@@ -46,7 +48,7 @@ cdef inline int clear(Memo *memo) except -1:
 cdef inline uint64_t _hash(
     uint64_t first, uint64_t second, uint64_t third, uint64_t owner
 ) noexcept nogil:
-    return (first ^ second << 24 ^ third << 13 ^ owner << 5) * <uint64_t>0x9E3779B97F4A7C15 >> 40
+    return scrambled(first ^ second << 24 ^ third << 13 ^ owner << 5) >> 40
 
 
 cdef inline Cell *home(

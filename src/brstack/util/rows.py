@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 import cython
 from cython.cimports.brstack.util.bits import bytearray_words, new_bytes, prefetch
 from cython.cimports.brstack.util.digits import put_number
+from cython.cimports.brstack.util.hashing import scrambled
 from cython.cimports.cpython.bytearray import PyByteArray_Resize
 from cython.cimports.libc.stdint import uint32_t, uint64_t
 from cython.cimports.libc.string import memcpy
@@ -395,11 +396,10 @@ def shift_table(spans: Iterable[tuple[int, int, int]]) -> Rows:
 @cython.inline
 @cython.exceptval(check=False)
 def _hash(key: cython.pointer[uint64_t], width: cython.Py_ssize_t) -> uint64_t:
-    golden: uint64_t = 0x9E3779B97F4A7C15
     result: uint64_t = 0
     column: cython.Py_ssize_t
     for column in range(width):
-        result = ((result << 23 | result >> 41) ^ key[column]) * golden
+        result = scrambled((result << 23 | result >> 41) ^ key[column])
     return result
 
 

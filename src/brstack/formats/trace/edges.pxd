@@ -15,6 +15,7 @@ cdef enum:
 
 
 cdef inline uint64_t scrambled(uint64_t word) noexcept nogil:
+    """Part of the format, so it must not change with the hash of other tables."""
     return word * <uint64_t>0x9E3779B97F4A7C15
 
 

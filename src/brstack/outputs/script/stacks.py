@@ -20,6 +20,7 @@ from cython.cimports.brstack.outputs.script.memory import Memory
 from cython.cimports.brstack.outputs.script.plan import PlannedStack
 from cython.cimports.brstack.outputs.script.ranges import Ranges
 from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, prefetch
+from cython.cimports.brstack.util.hashing import scrambled
 from cython.cimports.libc.stdint import int64_t, uint64_t
 from cython.cimports.libc.string import memcpy
 
@@ -315,8 +316,7 @@ def _words(start: cython.p_char) -> cython.pointer[uint64_t]:
 @cython.inline
 @cython.exceptval(check=False)
 def _slot_of(word: uint64_t) -> uint64_t:
-    golden_ratio: uint64_t = 0x9E3779B97F4A7C15
-    return word * golden_ratio >> 52
+    return scrambled(word) >> 52
 
 
 @cython.cfunc

@@ -9,32 +9,16 @@ from brstack.engines.software.counting.counting_cache import CountingCache
 from brstack.engines.software.counting.harvest import Harvest
 from brstack.engines.software.counting.thread_counts import ThreadCounts
 from brstack.engines.software.sampling.thread_log import NEVER
-from brstack.engines.software.tracing.task import Task, TracedSpace
+from brstack.engines.software.tracing.continuous import Continuous
+from brstack.engines.software.tracing.task import Task
 
 _SWEEP_NS = 50_000_000
 
 
-class Counting:
-    is_continuous = True
-
+class Counting(Continuous):
     def __init__(self, sink: CountSink) -> None:
         self._sink, self.harvest = sink, Harvest(sink)
         self._next_sweep = 0
-
-    def follow(self, parent: Task, child: Task) -> None:
-        pass
-
-    def note_event(self, task: Task) -> None:
-        pass
-
-    def cut_short(self, task: Task, reason: str) -> None:
-        pass
-
-    def remove(self, task: Task) -> None:
-        pass
-
-    def wants(self, task: Task, space: TracedSpace) -> bool:
-        return True
 
     def begin(self, task: Task, view: CacheView, area: ThreadArea, registers: Registers) -> None:
         assert task.space and isinstance(view.cache, CountingCache)
@@ -45,9 +29,6 @@ class Counting:
         area[Slot.BUDGET], area[Slot.LONGEST], area[Slot.STAMP] = NEVER, 0, 0
         area[Slot.MAY_CALL] = area[Slot.COUNTS] = True
         area[Slot.TO_PAIRS] = view.cache.totals.pairs.start
-
-    def extend(self, task: Task, space: TracedSpace) -> bool:
-        return False
 
     def end(self, task: Task) -> None:
         if isinstance(task.log, ThreadCounts):

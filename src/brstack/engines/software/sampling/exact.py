@@ -13,35 +13,19 @@ from brstack.engines.software.sampling.thread_log import (
     SampledLog,
     Sampling,
 )
-from brstack.engines.software.tracing.task import Task, TracedSpace
+from brstack.engines.software.tracing.continuous import Continuous
+from brstack.engines.software.tracing.task import Task
 
 # A thread sees that it must leave the cache only when it has taken about so many branches.
 _MOST_LAPPED = 1 << 14
 
 
-class Exact:
+class Exact(Continuous):
     """The mode of `-c N` and of `trace`."""
-
-    is_continuous = True
 
     def __init__(self, sampling: Sampling | None, clock: Clock, output: Output) -> None:
         """Without `sampling`, it keeps a complete trace."""
         self._sampling, self._clock, self._output = sampling, clock, output
-
-    def follow(self, parent: Task, child: Task) -> None:
-        pass
-
-    def note_event(self, task: Task) -> None:
-        pass
-
-    def cut_short(self, task: Task, reason: str) -> None:
-        pass
-
-    def remove(self, task: Task) -> None:
-        pass
-
-    def wants(self, task: Task, space: TracedSpace) -> bool:
-        return True
 
     def begin(self, task: Task, view: CacheView, area: ThreadArea, registers: Registers) -> None:
         if task.log is None:
@@ -54,9 +38,6 @@ class Exact:
         area[Slot.BUDGET] = area[Slot.LATE_BUDGET] = NEVER
         area[Slot.LONGEST] = area[Slot.STAMP] = 0
         area[Slot.MAY_CALL], area[Slot.MOST_LAPPED] = True, _MOST_LAPPED
-
-    def extend(self, task: Task, space: TracedSpace) -> bool:
-        return False
 
     def end(self, task: Task) -> None:
         pass
