@@ -51,7 +51,7 @@ def test_more_processes_need_no_more_translation():
         "import atexit; from brstack.engines.software.cache.code_cache import CodeCache\n"
         "make = CodeCache.__init__\n"
         "def noting(self, size):\n"
-        "    make(self); atexit.register(lambda: print(self.translator.block_count))\n"
+        "    make(self, size); atexit.register(lambda: print(self.translator.block_count))\n"
         "CodeCache.__init__ = noting"
     )
     script = "for i in $(seq {}); do ls / | sort > /dev/null; done"

@@ -175,7 +175,7 @@ def test_damaged_dwarf_costs_lines_with_a_warning(compiler, tmp_path):
 @needs_x86_64
 @pytest.mark.parametrize("format", ["llvm", "autofdo"])
 def test_exports_find_a_separate_debug_file(format, tmp_path):
-    build(tmp_path, "-gdwarf-4", name="whole")
+    build(tmp_path, "-gdwarf-4", "gcc-11", name="whole")
     objcopy = tool("objcopy")
     run(objcopy, "--only-keep-debug", "whole", "linked.debug", cwd=tmp_path)
     run(objcopy, "-g", "--add-gnu-debuglink=linked.debug", "whole", "program", cwd=tmp_path)

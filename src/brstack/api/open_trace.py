@@ -165,7 +165,8 @@ class Trace(Recording):
         return self._while_intact(reader.events())
 
     def process_images(self) -> ProcessImages:
-        return ProcessImages(self.address_spaces(), self.description.arch)
+        is_hardware = isinstance(self.reader, ThreadReader)
+        return ProcessImages(self.address_spaces(), self.description.arch, is_hardware)
 
     def counts(self, choice: ThreadChoice, within: range = EVERYTHING) -> dict[int, int]:
         if isinstance(self.reader, ThreadReader) and within == EVERYTHING:

@@ -15,8 +15,7 @@ from brstack.util.text import printable
 
 EXAMPLES = """
 brstack count -- ./app input
-brstack count -R -o new.brprof -- ./app   # repeatably, and keep the profile
-brstack diff --fail-above 1 old.brprof new.brprof
+brstack count -R -o new.brprof -- ./app   # repeatably, and for diff --fail-above
 """
 
 

@@ -3,7 +3,6 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from brstack.arch.processors import decoder_for
 from brstack.model.branch import INTERRUPTIONS, Branch, BranchType
 from brstack.symbols.blocks import DecodedBlock, ProcessImage
 from brstack.symbols.space import Space
@@ -54,7 +53,7 @@ class Span(NamedTuple):
 def walk(table: ProcessImage, start: int, branch: Branch | None, end: int = 0) -> Span:
     """The span from `start` through a branch, or without one, up to `end`."""
     reached = branch.target if branch else start
-    if reached in _NOT_ADDRESSES and table.decoder is decoder_for("x86_64"):
+    if reached in _NOT_ADDRESSES and table.has_faulting_branches:
         # A branch to no address faults at the branch, which so has not run.
         start, end, branch = (start, branch.source, None) if branch else (end, end, None)
     kind = branch.type if branch else None

@@ -55,6 +55,7 @@ class ProcessImage:
         if decoder is None:
             raise UnsupportedError(f"cannot follow the instructions of a {machine!r} processor")
         self.decoder = decoder
+        self.has_faulting_branches = machine == "x86_64" and not images.all_retired
         self.key = next(_keys)
         self.changes: list[tuple[int, int]] = []
         self._images, self._pid = images, pid
@@ -134,11 +135,12 @@ class ProcessImage:
 class ProcessImages:
     """The code of every process in a trace: what its files hold, and what it generated.
 
-    Follows a trace's events, and passes them on to `spaces`.
+    Follows a trace's events, and passes them on to `spaces`. Hardware records only the branches
+    that have *retired*, but the other engines also one that faults.
     """
 
-    def __init__(self, spaces: AddressSpaces, machine: str) -> None:
-        self.spaces = spaces
+    def __init__(self, spaces: AddressSpaces, machine: str, all_retired: bool = False) -> None:
+        self.spaces, self.all_retired = spaces, all_retired
         self._machine = machine or os.uname().machine
         self._ended: deque[int] = deque()
         self._pages: defaultdict[int, _Pages] = defaultdict(dict)
