@@ -8,8 +8,9 @@ import struct
 import pytest
 from support.lifetime import RECORD, has_samples, started, wait_until
 from support.programs import build
+from support.stepping import same_addresses
 from support.synthetic import compile_program
-from support.tools import complaints, record, reference_perf, run, tool
+from support.tools import BRSTACK, complaints, record, reference_perf, run, tool
 
 import brstack
 from brstack.model.runs import CUT, MOST_CALLERS, USER_CONTEXT
@@ -54,13 +55,18 @@ def test_stacks_are_those_of_backtrace(options, spins, flags):
     assert sum(callers(each)[-1:] == (CUT,) for each, _ in found) < 0.01 * len(found)
 
 
+def record_alike(*arguments):
+    """The branches before `main` depend on the environment, and so would those of each sample."""
+    run(*same_addresses(), BRSTACK, "record", "--engine=software", "-q", *arguments)
+
+
 @pytest.fixture(scope="module")
 def true_stacks(tmp_path_factory):
     """What backtrace sees after each of the program's branches, by their number."""
     program, path = build("switches.cpp"), tmp_path_factory.mktemp("every") / "perf.data"
     output = run(program, "step", text=False).stdout
     steps = (tuple(filter(None, each)) for each in struct.iter_unpack("32Q", output))
-    record("-c", 32, "-o", path, program)
+    record_alike("-c", 32, "-o", path, program)
     every = [branch for sample in brstack.open(path) for branch in sample.branches]
     symbols = dict(line.split()[::-2] for line in run("nm", program).stdout.splitlines())
     targets = [branch.target for branch in every]
@@ -75,7 +81,7 @@ def true_stacks(tmp_path_factory):
 
 @pytest.mark.parametrize("period", [1, 43, 211])
 def test_each_stack_is_the_one_just_after_the_newest_branch(true_stacks, period):
-    record("-g", "-c", period, "--depth", min(period, 8), build("switches.cpp"))
+    record_alike("-g", "-c", period, "--depth", min(period, 8), build("switches.cpp"))
     cut = whole = 0
     for number, sample in enumerate(brstack.open("perf.data"), 1):
         ip, *truth = true_stacks.get(number * period - 1, (0,))
