@@ -1,14 +1,13 @@
 """Counts with an engine that can only trace, as the trace is being recorded."""
 
 from brstack.engines.common.counter import CountSink
-from brstack.engines.common.own_view import OwnSpaces
+from brstack.engines.common.own_view import traced_spaces
 from brstack.engines.common.request import Request
 from brstack.model.events import Event, TraceError
 from brstack.model.runs import RunBatch
 from brstack.profile.trace_counter import TraceCounter
 from brstack.stream.logged import LoggedRuns, expanded
 from brstack.symbols.blocks import ProcessImages
-from brstack.symbols.spaces import AddressSpaces
 
 
 class CountingSink:
@@ -17,11 +16,7 @@ class CountingSink:
     background = None
 
     def __init__(self, request: Request, machine: str, release: str, sink: CountSink) -> None:
-        is_own = not request.kernel
-        spaces = (
-            OwnSpaces(not request.pids, release) if is_own else AddressSpaces({}, release=release)
-        )
-        images = ProcessImages(spaces, machine)
+        images = ProcessImages(traced_spaces(request, release), machine)
         self._counter, self._sink = TraceCounter(images, sink.write_counts), sink
 
     def write(self, event: Event) -> None:

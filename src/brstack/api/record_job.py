@@ -114,7 +114,7 @@ def fill(writer: _Writer, output: str, record: Callable[[], int]) -> int:
 
 
 def validate(request: Request) -> None:
-    if not (request.command or request.pids or request.all_cpus):
+    if not (request.command or request.is_attached):
         raise UsageError("nothing to record: give a command after `--`, or -p PID")
     if request.period is not None and request.frequency is not None:
         raise UsageError("give a period (-c) or a frequency (-F), not both")

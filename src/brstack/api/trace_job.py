@@ -52,17 +52,11 @@ class _Inside:
     def __init__(
         self, function: str, request: Request, description: Description, sink: Sink
     ) -> None:
-        from brstack.engines.common.own_view import OwnSpaces
+        from brstack.engines.common.own_view import traced_spaces
         from brstack.execution.inside import InsideFunction
         from brstack.symbols.blocks import ProcessImages
-        from brstack.symbols.options import DEFAULT_OPTIONS
-        from brstack.symbols.spaces import AddressSpaces
 
-        spaces = (
-            AddressSpaces({}, DEFAULT_OPTIONS, description.os_release)
-            if request.kernel
-            else OwnSpaces(not request.pids, description.os_release)
-        )
+        spaces = traced_spaces(request, description.os_release)
         self.filter = InsideFunction(function, ProcessImages(spaces, description.arch))
         self._sink, self.background = sink, sink.background
 

@@ -93,7 +93,7 @@ def _needs_emulator(request: Request) -> str:
             raise UsageError(f"{name} was given an empty path")
         if value:
             return name
-    if not request.command or request.pids or request.all_cpus:
+    if not request.command or request.is_attached:
         return ""
     from brstack.engines.emulator.program import is_foreign
 

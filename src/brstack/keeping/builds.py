@@ -19,11 +19,6 @@ from brstack.symbols.files import VDSO, own_vdso
 from brstack.symbols.kernel import KERNEL, read_own
 
 
-def may_look_here(request: Request) -> bool:
-    """A command starts out with our own view of the files, and our own rights."""
-    return not (request.pids or request.all_cpus)
-
-
 class Build:
     """A binary that has yet to be kept. `key` is its build id, or else its checksum."""
 
@@ -119,7 +114,7 @@ class Builds:
     def _find(self, mapping: Mapping) -> AbstractContextManager[str]:
         if self._request.kernel:
             return nullcontext(mapping.path)
-        return mapped_file(mapping, may_look_here=may_look_here(self._request))
+        return mapped_file(mapping, may_look_here=not self._request.is_attached)
 
     def _hold(self, mapping: Mapping) -> Held | None:
         with suppress(OSError), self._find(mapping) as path:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from brstack.engines.common.request import Notify, Request
 from brstack.formats import saved_names
-from brstack.keeping.builds import Build, Builds, may_look_here
+from brstack.keeping.builds import Build, Builds
 from brstack.model.events import Comm, Event, Exit, Fork, Mapping
 from brstack.model.runs import RunBatch
 from brstack.stream.pages import PAGE_SHIFT, PageFinder
@@ -41,7 +41,7 @@ class Keeper:
     def __init__(self, request: Request, identifies: bool, cache: str, notify: Notify) -> None:
         self._identifies, self._caches = identifies, identifies and bool(cache)
         self._is_trace, self._is_guest = request.complete, bool(request.kernel)
-        self._may_look_here = may_look_here(request)
+        self._may_look_here = not request.is_attached
         self._builds = Builds(cache if identifies else "", request, notify)
         self._processes: dict[int, _Process] = {}
         self._threads: dict[int, set[int]] = {}

@@ -8,6 +8,7 @@ from typing import BinaryIO, cast
 
 from brstack.engines.common.held_files import Bookmark, Held
 from brstack.engines.common.process_files import mapped_file
+from brstack.engines.common.request import Request
 from brstack.model.binary import Binary, Stamp
 from brstack.model.events import Event, Exit, Fork, Mapping
 from brstack.symbols.files import BuildFiles
@@ -90,6 +91,13 @@ class OwnSpaces(AddressSpaces):
     def _image(self, binary: Binary) -> Image:
         file = self._files.get(binary)
         return super()._image(binary) if file is None else _OwnImage(binary, file)
+
+
+def traced_spaces(request: Request, release: str) -> AddressSpaces:
+    """For following a trace as it is recorded. A guest's processes have no files here to open."""
+    if request.kernel:
+        return AddressSpaces({}, release=release)
+    return OwnSpaces(not request.pids, release)
 
 
 def _is_file(mapping: Mapping) -> bool:

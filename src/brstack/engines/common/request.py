@@ -51,6 +51,11 @@ class Request(NamedTuple):
     kernel_arguments: str = ""
 
     @property
+    def is_attached(self) -> bool:
+        """Such processes may have another view of the files than ours, and other rights."""
+        return bool(self.pids or self.all_cpus)
+
+    @property
     def fields(self) -> frozenset[str]:
         """What its samples are to hold, as a SampledEvent names them."""
         optional = {"cpu": self.all_cpus, "callchain": self.call_graph}

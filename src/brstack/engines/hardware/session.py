@@ -26,7 +26,7 @@ def run(request: Request, plan: Plan, sink: Sink, ring_size: int = RING_SIZE) ->
     command = Command(request.command, request.fixed_addresses) if request.command else None
     with HeldSignals() as signals:
         try:
-            pipeline = Pipeline(plan, request.depth, sink, not (request.pids or request.all_cpus))
+            pipeline = Pipeline(plan, request.depth, sink, not request.is_attached)
             counters = Counters(plan.events, _threads_to_watch(request, command), ring_size)
             if not counters.has_live_threads:
                 raise BrstackError("the process exited before it could be recorded")
@@ -58,7 +58,7 @@ def _already_there(request: Request, plan: Plan, command: Command | None) -> Ite
         yield from existing.kernel_mappings()
     for pid in existing.every_pid() if request.all_cpus else request.pids:
         yield from existing.process_events(pid)
-    if command and plan.sees_kernel and not (request.all_cpus or request.pids):
+    if command and plan.sees_kernel and not request.is_attached:
         # Sampling starts inside execve, a little before the kernel reports the new name.
         yield Comm(0, command.pid, command.pid, os.path.basename(command.name)[:15])
 
@@ -75,7 +75,7 @@ class _Session:
     """
 
     def __init__(self, request: Request, command: Command | None, signals: HeldSignals) -> None:
-        self._is_attached = bool(request.pids or request.all_cpus)
+        self._is_attached = request.is_attached
         self._duration = request.duration or math.inf
         self._command = command
         self._signals = signals
