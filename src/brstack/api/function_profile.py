@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from brstack.api.open import Recording
 from brstack.api.paths import Path, as_names
-from brstack.api.profile import load_profile
+from brstack.api.profile import load_profile, require_thread
 from brstack.model.description import Description
 from brstack.model.errors import BrstackError, FormatError, UsageError
 from brstack.model.events import Event
@@ -51,9 +51,9 @@ def load_functions(
             chosen = only if tid is None else only._replace(tids=(tid,))
             functions = _of_recording(recording, chosen, with_stacks, with_tree)
             description, profile = recording.description, functions.profile
-        _require_thread(tid, profile)
+        require_thread(tid, profile)
         return description, functions
-    _require_thread(tid, profile)
+    require_thread(tid, profile)
     symbolizer = Symbolizer(profile.binaries, ProfileImages(profile, symbols))
     return Description(events=(), format="merged profile"), FunctionProfile(profile, symbolizer)
 
@@ -79,11 +79,6 @@ def load_stacks(
     return FunctionProfile(Profile(), Symbolizer((), spaces.images, description.arch), stacks)
 
 
-def _require_thread(tid: int | None, profile: Profile) -> None:
-    if tid is not None and not profile.samples:
-        raise UsageError(f"the recording has no samples of thread {tid}")
-
-
 def _of_recording(
     recording: Recording,
     only: Only,
@@ -99,7 +94,7 @@ def _of_recording(
     profile = build_profile(recording, spaces, Counting(contexts), watch=watch)
     if reader.stacks is None:
         recording.require_branches()
-    elif any(BranchFilter.STACK in event.branch_filter for event in description.events):
+    elif description.keeps_calls:
         # The entries of a stack of calls are no measure of the branches that were taken.
         profile = profile._replace(edges=Profile().edges)
     symbolizer = Symbolizer(profile.binaries, spaces.images, description.arch)

@@ -43,3 +43,9 @@ def _load(path: str, tid: int | None) -> Profile:
     with Recording(path) as recording:
         recording.require_branches()
         return build_profile(recording, recording.address_spaces(), of_thread(tid))
+
+
+def require_thread(tid: int | None, profile: Profile) -> None:
+    """Refuses a profile that the choice of a thread left empty."""
+    if tid is not None and not profile.samples:
+        raise UsageError(f"the recording has no samples of thread {tid}")

@@ -10,7 +10,6 @@ from brstack.api.paths import Path
 from brstack.model.branch import TYPE_BITS, BranchType
 from brstack.model.description import Description
 from brstack.model.errors import UnsupportedError, UsageError, warn
-from brstack.model.filters import BranchFilter
 from brstack.outputs import views
 from brstack.outputs.table import Report
 from brstack.outputs.views import View
@@ -73,8 +72,7 @@ def report(
     else:
         with Recording(source, symbols) as recording:
             profile, drawn = _from_recording(recording, view, sort, only, path_length)
-            events = recording.description.events
-            keeps_calls = any(BranchFilter.STACK in event.branch_filter for event in events)
+            keeps_calls = recording.description.keeps_calls
     basis = drawn.basis if profile.is_exact else f"sampled {drawn.basis}"
     if keeps_calls:
         basis = "the entries of call stacks, which is not work done: see --view functions"

@@ -78,6 +78,11 @@ class Description(NamedTuple):
     is_partial: bool = False
 
     @property
+    def keeps_calls(self) -> bool:
+        """Whether some branch stacks hold the open calls, in place of the latest branches."""
+        return any(BranchFilter.STACK in event.branch_filter for event in self.events)
+
+    @property
     def undecoded(self) -> str:
         """Completes the sentence `The file ...`, or is empty. Intel PT has a reader of its own."""
         if self.aux_trace in ("", "Intel PT"):

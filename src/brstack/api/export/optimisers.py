@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from brstack.api.export.request import ExportRequest, ExportResult
 from brstack.api.open import Recording
-from brstack.api.profile import load_profile
+from brstack.api.profile import load_profile, require_thread
 from brstack.formats.whole_file import whole_file, write_whole
 from brstack.model.errors import UsageError, warn
 from brstack.model.runs import RunBatch
@@ -46,8 +46,7 @@ class _Job:
     @cached_property
     def profile(self) -> Profile:
         profile = load_profile(self.request.inputs, tid=self.request.tid)
-        if self.request.tid is not None and not profile.samples:
-            raise UsageError(f"the recording has no samples of thread {self.request.tid}")
+        require_thread(self.request.tid, profile)
         checks.check_profile(profile)
         return profile
 
