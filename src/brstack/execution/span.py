@@ -3,15 +3,14 @@
 from itertools import accumulate
 from typing import NamedTuple
 
-from brstack.model.branch import INTERRUPTIONS, Branch, BranchType
+from brstack.model.branch import INTERRUPTIONS, NOT_ADDRESSES, Branch, BranchType
 from brstack.symbols.blocks import DecodedBlock, ProcessImage
 from brstack.symbols.space import Space
 
 _T = BranchType
-_ALWAYS_TAKEN = (_T.UNCOND, _T.CALL, _T.RET)
-_NEEDS_BRANCH = frozenset({*_ALWAYS_TAKEN, _T.COND, _T.IND, _T.IND_CALL})
+ALWAYS_TAKEN = (_T.UNCOND, _T.CALL, _T.RET)
+_NEEDS_BRANCH = frozenset({*ALWAYS_TAKEN, _T.COND, _T.IND, _T.IND_CALL})
 _LONGEST = 1 << 24
-_NOT_ADDRESSES = range(1 << 56, 2**64 - (1 << 56))
 
 
 class Span(NamedTuple):
@@ -53,7 +52,7 @@ class Span(NamedTuple):
 def walk(table: ProcessImage, start: int, branch: Branch | None, end: int = 0) -> Span:
     """The span from `start` through a branch, or without one, up to `end`."""
     reached = branch.target if branch else start
-    if reached in _NOT_ADDRESSES and table.has_faulting_branches:
+    if reached in NOT_ADDRESSES and table.has_faulting_branches:
         # A branch to no address faults at the branch, which so has not run.
         start, end, branch = (start, branch.source, None) if branch else (end, end, None)
     kind = branch.type if branch else None
@@ -72,7 +71,7 @@ def walk(table: ProcessImage, start: int, branch: Branch | None, end: int = 0) -
         at, last_type = block.end, block.type
         sizes += block.sizes
         code += block.code
-        if at < limit and last_type in _ALWAYS_TAKEN and block.target != at:
+        if at < limit and last_type in ALWAYS_TAKEN and block.target != at:
             break
     if not error and limit > start:
         is_there = at - through * sizes[-1] == limit - through

@@ -14,6 +14,8 @@ NEW_TYPE_SHIFT = 26
 PRIVILEGE_SHIFT = 30
 TYPE_BITS = 15 << TYPE_SHIFT | 15 << NEW_TYPE_SHIFT
 NOT_TAKEN = 1 << 33
+# On x86-64, a branch to one of these faults, even with five levels of page tables.
+NOT_ADDRESSES = range(1 << 56, 2**64 - (1 << 56))
 
 _EXTENDED = 15
 

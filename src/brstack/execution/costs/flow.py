@@ -15,6 +15,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from brstack.execution.costs.functions import Functions
+from brstack.execution.span import ALWAYS_TAKEN
 from brstack.execution.stack_effects import Action, action_of
 from brstack.model.binary import UNKNOWN
 from brstack.model.branch import Branch, BranchType
@@ -28,7 +29,6 @@ BEGINS, ENDS = 1, 2
 ANYWHERE = 4
 # stack.pxd's Sums, up to its `cost`.
 SUMS = struct.Struct("=QQQq16x")
-_ALWAYS_TAKEN = (BranchType.UNCOND, BranchType.CALL, BranchType.RET)
 # A source, a target, the flags, and the number of the address space that they are in.
 Key = tuple[int, int, int, int]
 
@@ -283,7 +283,7 @@ class Flow:
                 break
             path.append((address, decoded.sizes))
             address = decoded.end
-            if decoded.type in _ALWAYS_TAKEN and decoded.target != address:
+            if decoded.type in ALWAYS_TAKEN and decoded.target != address:
                 block = self._interned(image, (address - base) % 2**64, b"", None)
                 break
         for address, sizes in reversed(path):

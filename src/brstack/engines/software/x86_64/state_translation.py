@@ -9,7 +9,7 @@ from brstack.engines.software.cache.layout import Slot
 from brstack.engines.software.x86_64 import service, syscalls, templates
 from brstack.engines.software.x86_64.registers import ARGUMENTS, Registers
 from brstack.engines.software.x86_64.state import Fixup, Flags, Log, Pc, State, saved_slot
-from brstack.model.branch import BranchType
+from brstack.model.branch import NOT_ADDRESSES, BranchType
 
 if TYPE_CHECKING:
     from brstack.engines.software.cache.view import CacheView
@@ -20,7 +20,6 @@ _ROUTINES = _TEMPLATES["routines"]
 # The offsets of the routines that the supervisor sends threads to.
 ROUTINES = _ROUTINES.labels
 
-_NOT_ADDRESSES = range(1 << 56, 2**64 - (1 << 56))
 _USER_END = (1 << 47) - layout.PAGE
 _OVERFLOW_FLAG = 0x800
 _LAHF_FLAGS = 0xD5
@@ -138,7 +137,7 @@ def leave(view: "CacheView", area: ThreadArea, registers: Registers, memory: "Me
     # ptrace refuses a base that is not a user's address.
     registers.gs_base = area[Slot.PROGRAM_BASE] * (area[Slot.PROGRAM_BASE] < _USER_END)
     _fix_up(state.fixup, area, registers, result, memory)
-    if is_doomed := pc in _NOT_ADDRESSES:
+    if is_doomed := pc in NOT_ADDRESSES:
         # A branch to something that is no address faults at the branch, and not at its target.
         registers.pc, flags = view.branch_at(site if state.pc is Pc.R10 else missed_site)
         registers.sp += _STACK_USE.get(flags, 0)
