@@ -86,6 +86,12 @@ def library() -> ctypes.CDLL:
     return libdw
 
 
+@cache
+def address_of(name: str) -> int:
+    """Where one of its functions is, for compiled loops that call it without ctypes."""
+    return ctypes.cast(library()[name], c_void_p).value or 0
+
+
 def version() -> tuple[int, ...]:
     return tuple(map(int, library().dwfl_version(None).split(b".")[:2]))
 

@@ -248,4 +248,4 @@ def _file_name(unit: int, number: int) -> int:
 
 @cython.cfunc
 def _function(name: str) -> cython.size_t:
-    return ctypes.cast(getattr(libdw.library(), f"dwarf_{name}"), ctypes.c_void_p).value or 0
+    return libdw.address_of(f"dwarf_{name}")

@@ -1,9 +1,6 @@
 # cython: boundscheck=False
 """Asks libdw about the frame at an address. A compiler's run needs tens of thousands."""
 
-import ctypes
-from functools import cache
-
 import cython
 from cython.cimports.brstack.unwinding.libdw_calls import (
     DescribeFrame,
@@ -23,11 +20,6 @@ from brstack.unwinding.expressions import Expression
 CFA = -1
 
 
-@cache
-def _address_of(name: str) -> int:
-    return ctypes.cast(libdw.library()[name], ctypes.c_void_p).value or 0
-
-
 @cython.final
 @cython.cclass
 class FrameReader:
@@ -41,10 +33,10 @@ class FrameReader:
     _room: bytearray
 
     def __init__(self) -> None:
-        frame: cython.size_t = _address_of("dwarf_cfi_addrframe")
-        describe: cython.size_t = _address_of("dwarf_frame_info")
-        cfa: cython.size_t = _address_of("dwarf_frame_cfa")
-        register: cython.size_t = _address_of("dwarf_frame_register")
+        frame: cython.size_t = libdw.address_of("dwarf_cfi_addrframe")
+        describe: cython.size_t = libdw.address_of("dwarf_frame_info")
+        cfa: cython.size_t = libdw.address_of("dwarf_frame_cfa")
+        register: cython.size_t = libdw.address_of("dwarf_frame_register")
         self._find_frame = cython.cast(FindFrame, frame)
         self._describe = cython.cast(DescribeFrame, describe)
         self._find_cfa = cython.cast(FindCfa, cfa)
