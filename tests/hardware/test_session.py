@@ -9,13 +9,15 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from support.synthetic import build_id, compile_program
 from support.tools import reference_perf, run, tool
 
 import brstack
-from brstack.engines.hardware import existing
+from brstack.engines.common.request import Request
+from brstack.engines.hardware import existing, session
 from brstack.model.events import Comm, Lost
 
 HERE = Path(__file__).parent
@@ -95,6 +97,27 @@ def test_losses_are_counted_and_reported(spinner, output):
     assert f"lost {lost:,} records" in done.stderr
     assert lost > kept
     assert lost + kept == pytest.approx(4 * 0.15 * 10_000, rel=0.3)
+
+
+def test_the_rings_are_emptied_while_proc_is_read_and_before_the_command_starts():
+    ring, unread, written = [], [], []
+    counters, pipeline, command = Mock(has_live_threads=False), Mock(), Mock()
+    counters.drain = lambda: [ring.pop(0) for _ in ring[:]]
+    pipeline.write = pipeline.round = written.extend
+    command.start = lambda: unread.append(len(ring))
+
+    def slow_proc():
+        for number in range(3):
+            ring.append(f"sample {number}")
+            time.sleep(0.06)
+            yield f"mapping {number}"
+            unread.append(len(ring))
+        ring.append("sample 3")
+
+    attached = session._Session(Request(all_cpus=True), command, Mock())
+    attached.record(counters, pipeline, slow_proc())
+    assert unread == [0, 0, 0, 0]
+    assert written == [f"mapping {n}" for n in range(3)] + [f"sample {n}" for n in range(4)]
 
 
 def test_attaching_names_what_was_already_there_and_leaves_it_running(running, spinner, output):

@@ -63,6 +63,21 @@ def _already_there(request: Request, plan: Plan, command: Command | None) -> Ite
         yield Comm(0, command.pid, command.pid, os.path.basename(command.name)[:15])
 
 
+def _write_earlier(earlier: Iterator[Event], counters: Counters, pipeline: Pipeline) -> list[bytes]:
+    """Empties the rings meanwhile, and returns their records, which must follow these events.
+
+    A full ring would drop a command's exec, and its samples would get the recorder's own names.
+    """
+    records: list[bytes] = []
+    drained_at = time.monotonic()
+    for event in earlier:
+        pipeline.write([event])
+        if time.monotonic() - drained_at >= _ROUND_SECONDS:
+            records += counters.drain()
+            drained_at = time.monotonic()
+    return [*records, *counters.drain()]
+
+
 def _growing_pauses() -> Iterator[float]:
     """For awaiting an exit that is most likely moments away."""
     return itertools.chain((0.001, 0.002, 0.005, 0.01, 0.02), itertools.repeat(_ROUND_SECONDS))
@@ -86,7 +101,7 @@ class _Session:
         # First, so that no mapping can fall between reading /proc and the first record.
         if self._is_attached:
             counters.set_enabled(True)
-        pipeline.write(earlier)
+        records = _write_earlier(earlier, counters, pipeline)
         self._start()
         deadline = time.monotonic() + self._duration
         pauses = _growing_pauses()
@@ -98,12 +113,13 @@ class _Session:
                 break
             if pipeline.output.has_failed:
                 return  # with nowhere to record to, the command runs on unrecorded
-            records = list(counters.drain())
+            records += counters.drain()
             # Until the command has surely started, an earlier recording must stay in place.
             if has_begun := has_begun or bool(records):
                 pipeline.round(records)
+                records = []
         counters.set_enabled(False)
-        pipeline.round(counters.drain())
+        pipeline.round([*records, *counters.drain()])
         pipeline.finish(counters.lost_records())
 
     def finish(self) -> int:
