@@ -4,6 +4,7 @@ import collections
 import os
 import re
 import struct
+from operator import itemgetter
 
 import pytest
 from support.lifetime import RECORD, has_samples, started, wait_until
@@ -116,22 +117,41 @@ def test_a_stack_that_cannot_be_finished_is_marked_and_does_no_harm():
     assert deepest == (deepest[0],) * MOST_CALLERS + (CUT,)
 
 
-# lld, too, gives its PLT no unwind table.
-@pytest.mark.parametrize("table", ["--ld-generated-unwind-info", "--no-ld-generated-unwind-info"])
-def test_stacks_are_whole_in_the_loader_the_plt_and_the_vdso(tmp_path, table):
-    source = """#include <time.h>
-        int main(void) { for (int n = 0; n < 30000; n++) n % 3 ? time(0) : difftime(n, 0); }"""
-    program = compile_program(tmp_path, source, "-O0", f"-Wl,-z,lazy,{table}")
-    record("-g", "-c", 67, program)
-    places, cuts = set(), set()
+@pytest.mark.parametrize(
+    "linker",
+    [
+        "-Wl,--ld-generated-unwind-info",
+        "-Wl,--no-ld-generated-unwind-info",
+        "-Wl,--no-ld-generated-unwind-info,-z,ibtplt",
+        "-fuse-ld=mold",
+    ],
+)
+def test_stacks_are_whole_in_the_loader_the_plt_and_the_vdso(tmp_path, linker):
+    # The start files have no unwind tables, so the calls are kept well away from those. A
+    # function whose address is taken gets a stub in .plt.got.
+    source = """#include <stdlib.h>
+        #include <time.h>
+        void idle(void) { for (int n = 0; n < 2000; n++); }
+        void work(void) { void *volatile taken = atoi; time(0); srand(atoi("1")); }
+        int main(void) { idle(); work(); idle(); }"""
+    if "mold" in linker:
+        tool("mold")
+    program = compile_program(tmp_path, source, "-O0", "-Wl,-z,lazy", linker)
+    record("-g", "-c", 1, "--depth", 1, program)
     with brstack.open("perf.data") as recording:
-        for sample in recording:
-            dso, symbol, _ = recording.locate(sample.pid, sample.ip)
-            (cuts if sample.call_chain[-1] == CUT else places).add(symbol)
-            places.add(os.path.basename(dso))
-    assert {"[vdso]", "ld-linux-x86-64.so.2", "time@plt", "main"} <= places
-    # The compiler's start files have no unwind tables.
-    assert all(re.search("_init|_fini|tm_clones|dummy|dtors", each) for each in cuts)
+        stacks = [
+            [recording.locate(each.pid, address) for address in each.call_chain[1:]]
+            for each in recording
+        ]
+    innermost = [stack[0].symbol for stack in stacks]
+    working = stacks[innermost.index("work") : -innermost[::-1].index("work")]
+    places = {name for dso, symbol, _ in map(itemgetter(0), working) for name in (dso, symbol)}
+    assert {"[vdso]", "ld-linux-x86-64.so.2"} <= set(map(os.path.basename, places))
+    stubs = {re.split("[@$]", each)[0] for each in places if re.search("[@$]plt", each)}
+    assert stubs == {"time", "srand", "atoi"}
+    for stack in working:
+        names = [each.symbol for each in stack]
+        assert (names[-5:-3], names[-1]) == (["work", "main"], "_start"), names
 
 
 def test_perf_reads_the_stacks_and_passes_over_the_mark_of_a_cut():

@@ -10,7 +10,7 @@ from brstack.symbols import elf as abi
 from brstack.symbols.elf import Elf, Section
 from brstack.symbols.table import SymbolTable
 
-_SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
+PLT_SECTIONS = (".plt", ".plt.sec", ".plt.got", ".iplt")
 # The sizes of the table's header and of a stub. On x86 the section gives them.
 _SIZES = {EM_ARM: (20, 12), EM_AARCH64: (32, 16), EM_RISCV: (32, 16)}
 _X86 = (EM_X86_64, EM_386)
@@ -45,7 +45,7 @@ class Stubs:
         self._is_resolving = False
         self.groups: list[Group] = []
         if elf.machine in _X86 or elf.machine in _SIZES:
-            for section in filter(None, map(elf.section, _SECTIONS)):
+            for section in filter(None, map(elf.section, PLT_SECTIONS)):
                 if section.kind != abi.SHT_NOBITS and section.offset + section.size <= elf.size:
                     self._add_section(section)
 

@@ -13,6 +13,7 @@ from brstack.symbols.dwarf import Dwarf
 from brstack.symbols.elf import Elf
 from brstack.unwinding.expressions import BREGX, CALL_FRAME_CFA, PLUS_UCONST, Expression, evaluate
 from brstack.unwinding.frame_reader import CFA, FrameReader
+from brstack.unwinding.plt import Plt
 
 # DWARF's numbers for the frame pointer, the stack pointer and the return address.
 FP, SP, PC = 6, 7, 16
@@ -47,7 +48,6 @@ _ELF_C_READ, _ELF_C_FDDONE = 1, 6
 _DEBUG_FRAME = frozenset({".debug_frame", ".zdebug_frame"})
 # glibc's loader starts with two calls that have no unwind information, within so many bytes.
 _ENTRY_SIZE = 64
-_PLT_ENTRY, _PLT_PUSHED, _PLT_HEADER_PUSHED = 16, 11, 6
 
 _P = c_void_p
 _PROTOTYPES: dict[str, tuple[type | None, ...]] = {
@@ -78,7 +78,8 @@ class CallFrames:
         self._rules: dict[int, Rule] = {}
         self._expressions: dict[tuple[int, int], Expression] = {}
         self._tables: list[int] = []
-        self._entry = self._plt = range(0)
+        self._entry = range(0)
+        self._plt: Plt | None = None
         self._overrides: list[tuple[range, Rule]] = []
         self._reader = FrameReader()
         if isinstance(source, bytes):
@@ -133,8 +134,7 @@ class CallFrames:
 
     def _read_headers(self, elf: Elf) -> None:
         self._entry = range(elf.entry, elf.entry + _ENTRY_SIZE * bool(elf.entry))
-        if plt := elf.section(".plt"):
-            self._plt = range(plt.address, plt.address + plt.size)
+        self._plt = Plt(elf)
         if elf.section(".go.buildinfo"):
             from brstack.unwinding.go_runtime import stack_ends
 
@@ -158,12 +158,9 @@ class CallFrames:
         return _plain_rule(*_as_offset(cfa, address), reader.expression(FP))
 
     def _assumed(self, address: int) -> Rule:
-        """For code with no unwind information whose shape the ABI fixes. lld gives its PLT none."""
-        if address in self._plt:
-            within = address - self._plt.start
-            is_header = within < _PLT_ENTRY
-            has_pushed = within % _PLT_ENTRY >= (_PLT_HEADER_PUSHED if is_header else _PLT_PUSHED)
-            return Rule(Kind.FROM_SP, 8 * (1 + is_header + has_pushed))
+        """For code with no unwind information whose shape the ABI fixes."""
+        if self._plt and (pushed := self._plt.words_pushed(address)) is not None:
+            return Rule(Kind.FROM_SP, 8 * (1 + pushed))
         return _OUTERMOST if address in self._entry else UNKNOWN
 
 
