@@ -27,6 +27,7 @@ from cython.cimports.libc.stdint import int64_t, uint64_t
 from brstack.execution.costs import flow
 from brstack.execution.costs.flow import Flow
 from brstack.execution.costs.open_calls import OpenCalls
+from brstack.formats.trace.decoder import ChunkDecoder
 from brstack.formats.trace.packed import PackedRuns
 from brstack.model import runs
 from brstack.model.branch import TYPE_BITS
@@ -106,17 +107,21 @@ class EdgeCounter:
         assert runs.decoder is not None
         if not runs.first:
             self.end_chunk()
-        read, log, edges = runs.decoder.read_packed, runs.decoder.log, runs.decoder.edges
+        while runs.decoder.runs < runs.last:
+            self._count_runs(runs.decoder.read_packed(runs.last), runs.decoder, takes)
+
+    def _count_runs(
+        self, headers: bytes, decoder: ChunkDecoder, takes: Callable[[int, int, int], bool]
+    ) -> None:
+        log, edges = decoder.log, decoder.edges
         table = cython.cast(cython.pointer[Entry], bytearray_start(edges))
-        latest = cython.declare(Header)
+        first = cython.cast(cython.pointer[Header], bytes_start(headers))
         is_taken: cython.bint = False
-        count: uint64_t = runs.last - runs.first
         index: uint64_t
-        for index in range(count):
-            header: bytes = read()
-            run = cython.cast(cython.pointer[Header], bytes_start(header))
-            if not index or not _is_same_thread(run, cython.address(latest)):
-                is_taken, latest = takes(run[0].pid, run[0].tid, run[0].flags), run[0]
+        for index in range(len(headers) // cython.sizeof(Header)):
+            run = first + index
+            if not index or not _is_same_thread(run, first + (index - 1)):
+                is_taken = takes(run[0].pid, run[0].tid, run[0].flags)
             if is_taken:
                 cursor = cursor_at(cython.cast(cython.size_t, bytearray_start(log)), run)
                 self._calls.prepare(run[0].count + 2)

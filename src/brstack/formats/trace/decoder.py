@@ -10,14 +10,19 @@ from cython.cimports.brstack.formats.trace.edges import (
     RUN_IS_32_BIT,
     RUN_STARTS,
     RUN_STOPS,
-    context_of,
-    history_after,
     odd_sites,
 )
+from cython.cimports.brstack.formats.trace.group import Group, next_word
 from cython.cimports.brstack.model.layout import Entry, Header
-from cython.cimports.brstack.stream.log_cursor import LogCursor, expand
-from cython.cimports.brstack.util.bits import bytearray_start, bytes_start, count_ones, new_bytes
-from cython.cimports.libc.stdint import uint16_t, uint32_t, uint64_t
+from cython.cimports.brstack.stream.log_cursor import LogCursor, cursor_at, expand
+from cython.cimports.brstack.util.bits import (
+    bytearray_start,
+    bytearray_words,
+    bytes_start,
+    count_ones,
+    new_bytes,
+)
+from cython.cimports.libc.stdint import uint16_t, uint64_t
 from cython.cimports.libc.string import memcpy, memset
 
 from brstack.formats.trace.layout import SECTION_SIZES
@@ -83,7 +88,6 @@ class _ByteReader:
     # Words and their tags have room for any number that a file can hold.
     _word_storage: bytearray
     _tag_storage: bytearray
-    # Each guess has a tag above its number.
     _guess_storage: bytearray
     _mend_storage: bytearray
     _history: uint64_t
@@ -105,39 +109,31 @@ class _ByteReader:
             number += 1
 
     @cython.cfunc
-    def read(self, output: cython.pointer[uint64_t], count: uint64_t) -> cython.void:
-        words = cython.cast(cython.pointer[uint64_t], bytearray_start(self._word_storage))
-        tags = cython.cast(cython.pointer[uint16_t], bytearray_start(self._tag_storage))
-        guesses = cython.cast(cython.p_uint, bytearray_start(self._guess_storage))
-        mends = cython.cast(cython.pointer[uint64_t], bytearray_start(self._mend_storage))
-        history: uint64_t = self._history
-        while count:
-            group: uint64_t = count if count < 64 else 64
-            misses: uint64_t = 0
-            memcpy(cython.address(misses), self._misses.skip((group + 7) >> 3), 8)
-            misses = misses << (64 - group) >> (64 - group)
-            stored = cython.cast(
-                cython.pointer[uint16_t], self._numbers.skip(2 * count_ones(misses))
-            )
-            missed: uint64_t = 0
-            index: uint64_t
-            for index in range(group):
-                context: uint64_t = context_of(history)
-                guess: uint32_t
-                if misses & 1:
-                    guess = cython.cast(uint32_t, tags[stored[missed]]) << 16 | stored[missed]
-                    mends[missed] = context << 32 | guess
-                    missed += 1
-                else:
-                    guess = guesses[context]
-                misses >>= 1
-                output[index] = words[guess & 0xFFFF]
-                history = history_after(history, guess >> 16)
-            for index in range(missed):
-                guesses[mends[index] >> 32] = mends[index]
-            output += group
-            count -= group
-        self._history = history
+    @cython.inline
+    def begin(self, left: uint64_t) -> Group:
+        """The next group, of a run that has so many words left."""
+        group = cython.declare(Group)
+        group.size, group.history = left if left < 64 else 64, self._history
+        misses: uint64_t = 0
+        memcpy(cython.address(misses), self._misses.skip((group.size + 7) >> 3), 8)
+        group.misses = misses << (64 - group.size) >> (64 - group.size) if left else 0
+        stored: cython.p_uchar = self._numbers.skip(2 * count_ones(group.misses))
+        group.stored = cython.cast(cython.pointer[uint16_t], stored)
+        group.mend = bytearray_words(self._mend_storage)
+        group.guesses = cython.cast(cython.p_uint, bytearray_start(self._guess_storage))
+        group.tags = cython.cast(cython.pointer[uint16_t], bytearray_start(self._tag_storage))
+        group.words = bytearray_words(self._word_storage)
+        return group
+
+    @cython.cfunc
+    @cython.inline
+    @cython.exceptval(check=False)
+    def end(self, group: Group) -> cython.void:
+        mend: cython.pointer[uint64_t] = bytearray_words(self._mend_storage)
+        while mend != group.mend:
+            group.guesses[mend[0] >> 32] = mend[0]
+            mend += 1
+        self._history = group.history
 
 
 @cython.final
@@ -149,7 +145,7 @@ class ChunkDecoder:
     """
 
     runs = cython.declare(uint64_t, visibility="readonly")
-    # The chunk's table of entries, and one run's sites and then its targets: see log_cursor.pxd.
+    # The chunk's table of entries, and each run's sites and then its targets: see log_cursor.pxd.
     edges = cython.declare(bytearray, visibility="readonly")
     log = cython.declare(bytearray, visibility="readonly")
     _runs: _Cursor
@@ -157,12 +153,13 @@ class ChunkDecoder:
     _targets: _ByteReader
     _header_storage: bytearray
     _run: Header
+    _entries: uint64_t
     _running: set[int]
 
     def __init__(self, running: set[int]) -> None:
         self._running = running
         self._pairs, self._targets = _ByteReader(), _ByteReader()
-        self.log = bytearray((4 + 8) * LONGEST_RUN + 8)
+        self.log = bytearray((4 + 8) * (_BATCH_ENTRIES + LONGEST_RUN) + 4 * _BATCH_RUNS + 8)
         self.edges = bytearray(NUMBERS * cython.sizeof(Entry))
         self._header_storage = bytearray(_BATCH_RUNS * cython.sizeof(Header))
 
@@ -179,36 +176,36 @@ class ChunkDecoder:
 
     def read(self, last_run: uint64_t) -> RunBatch:
         """The next runs, until `runs` reaches `last_run` or the batch is large."""
-        headers = cython.cast(cython.pointer[Header], bytearray_start(self._header_storage))
-        count: uint64_t = 0
+        headers: bytes = self.read_packed(last_run)
+        run = cython.cast(cython.pointer[Header], bytes_start(headers))
+        storage = new_bytes(cython.NULL, self._entries * cython.sizeof(Entry))
+        entry = cython.cast(cython.pointer[Entry], bytes_start(storage))
         total: uint64_t = 0
+        for _ in range(len(headers) // cython.sizeof(Header)):
+            expand(entry + total, self._cursor(run), run[0].count, self.edges)
+            run[0].first, run[0].chain_first = total, 0
+            total += run[0].count
+            run += 1
+        return RunBatch(headers, storage)
+
+    def read_packed(self, last_run: uint64_t) -> bytes:
+        """As `read`, but only the headers. The branches stay in `log`, until the next call."""
+        runs = cython.cast(cython.pointer[Header], bytearray_start(self._header_storage))
         position: uint64_t = self._run.ip
-        while self.runs < last_run and count < _BATCH_RUNS and total < _BATCH_ENTRIES:
+        count: uint64_t = 0
+        self._entries = 0
+        while self.runs < last_run and count < _BATCH_RUNS and self._entries < _BATCH_ENTRIES:
             self._read_header()
-            headers[count] = self._run
-            headers[count].first = total
-            total += self._run.count
+            runs[count] = self._run
+            self._entries += self._run.count
             count += 1
             self.runs += 1
-        storage = new_bytes(cython.NULL, total * cython.sizeof(Entry))
-        entry = cython.cast(cython.pointer[Entry], bytes_start(storage))
+        self._read_logs(runs, count)
         index: uint64_t
         for index in range(count):
-            run = headers + index
-            position = self._read_log(run, position)
-            expand(entry + run[0].first, self._cursor(), run[0].count, self.edges)
+            position = self._place(runs + index, position)
         self._run.ip = position
-        return RunBatch(bytes(self._header_storage[: count * cython.sizeof(Header)]), storage)
-
-    def read_packed(self) -> bytes:
-        """The next run's header. Its branches stay in `log`, until the next run is read."""
-        position: uint64_t = self._run.ip
-        self._read_header()
-        self.runs += 1
-        run: Header = self._run
-        self._run.ip = self._read_log(cython.address(run), position)
-        run.first, run.chain_first = 0, 4 * LONGEST_RUN
-        return new_bytes(cython.cast(cython.p_char, cython.address(run)), cython.sizeof(Header))
+        return new_bytes(cython.cast(cython.p_char, runs), count * cython.sizeof(Header))
 
     @cython.cfunc
     def _read_edges(self, edges: _Cursor) -> cython.void:
@@ -248,27 +245,65 @@ class ChunkDecoder:
     @cython.cfunc
     @cython.inline
     @cython.exceptval(check=False)
-    def _cursor(self) -> LogCursor:
-        pairs = cython.cast(cython.pointer[uint64_t], bytearray_start(self.log))
-        return LogCursor(cython.cast(cython.p_uint, pairs), pairs + LONGEST_RUN // 2)
+    def _cursor(self, run: cython.pointer[Header]) -> LogCursor:
+        return cursor_at(cython.cast(cython.size_t, bytearray_start(self.log)), run)
 
     @cython.cfunc
-    def _read_log(self, run: cython.pointer[Header], position: uint64_t) -> uint64_t:
+    def _read_logs(self, runs: cython.pointer[Header], count: uint64_t) -> cython.void:
+        """Reads each run's sites beside the targets of the run before, whose number is known."""
+        log: cython.pointer[uint64_t] = bytearray_words(self.log)
+        end: uint64_t = 0
+        targets: uint64_t = 0
+        index: uint64_t
+        for index in range(count):
+            size: uint64_t = runs[index].count
+            pairs = log + (end + targets)
+            self._read_words(pairs, size // 2, log + end, targets)
+            self._read_words(pairs + size // 2, size & 1, log, 0)
+            runs[index].first = 8 * (end + targets)
+            end += targets + (size + 1) // 2
+            targets = odd_sites(cython.cast(cython.p_uint, pairs), size)
+            runs[index].chain_first, runs[index].chain_count = 8 * end, targets
+        self._read_words(log, 0, log + end, targets)
+
+    @cython.cfunc
+    def _read_words(
+        self,
+        pair: cython.pointer[uint64_t],
+        pairs: uint64_t,
+        target: cython.pointer[uint64_t],
+        targets: uint64_t,
+    ) -> cython.void:
+        """Each word waits for the load of the one before it, so two streams are as quick as one."""
+        while pairs or targets:
+            one: Group = self._pairs.begin(pairs)
+            other: Group = self._targets.begin(targets)
+            both: uint64_t = min(one.size, other.size)
+            index: uint64_t
+            for index in range(both):
+                pair[index] = next_word(cython.address(one))
+                target[index] = next_word(cython.address(other))
+            for index in range(both, one.size):
+                pair[index] = next_word(cython.address(one))
+            for index in range(both, other.size):
+                target[index] = next_word(cython.address(other))
+            self._pairs.end(one)
+            self._targets.end(other)
+            pair, pairs = pair + one.size, pairs - one.size
+            target, targets = target + other.size, targets - other.size
+
+    @cython.cfunc
+    def _place(self, run: cython.pointer[Header], position: uint64_t) -> uint64_t:
         """Takes the position that the run before reached, and gives this run's."""
         position = run[0].addr if run[0].flags & _HAS_ADDR else position
         run[0].addr, run[0].flags = position, run[0].flags & ~_HAS_ADDR
-        size: uint64_t = run[0].count
-        if size:
-            log = self._cursor()
-            pairs = cython.cast(cython.pointer[uint64_t], log.site)
-            self._pairs.read(pairs, size // 2)
-            self._pairs.read(pairs + size // 2, size & 1)
-            targets: uint64_t = odd_sites(log.site, size)
-            self._targets.read(log.target, targets)
+        if run[0].count:
+            log = self._cursor(run)
             last = cython.declare(Entry)
-            log.site += size - 1
-            log.target += targets - (log.site[0] & 1)
+            log.site += run[0].count - 1
+            log.target += run[0].chain_count - (log.site[0] & 1)
             expand(cython.address(last), log, 1, self.edges)
             position = last.target
         run[0].ip += position  # until here, a distance
+        run[0].chain_count = 0
         return position
