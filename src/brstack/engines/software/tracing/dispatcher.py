@@ -32,8 +32,6 @@ _TRAP_TRACE = 2
 # The cache must see these begin, so it cannot leave their restart to the kernel.
 _CLASSIFIED = syscalls.WATCHED | syscalls.OPENING
 _NATIVE_NS = 1_000_000
-# After so many signals with no progress between them, a thread runs natively for a while.
-_SIGNAL_STORM = 32
 _STEPPABLE = {BranchType.IND, BranchType.IND_CALL, BranchType.RET, BranchType.ERET}
 
 Departure = state_translation.Departure
@@ -178,7 +176,8 @@ class Dispatcher:
         departure: Departure | None,
     ) -> None:
         task.passing = False
-        if number in _FAULTS and (info := ptrace.signal_info(task.tid)).code > 0:
+        info = ptrace.signal_info(task.tid)
+        if number in _FAULTS and info.code > 0:
             task.native_run = None
             if departure and not self._is_programs_fault(task, space, registers, departure, info):
                 task.stop_wanted = False
@@ -187,7 +186,7 @@ class Dispatcher:
                 return
         self._tracees.endings.on_signal(task, registers)
         if departure:
-            task.signals_in_a_row = task.signals_in_a_row + 1 if departure.resuming else 0
+            task.storms.note(info.code, departure.resuming, time.monotonic_ns())
         self._restart_interrupted_call(task, space, registers)
         # Look again once the kernel has acted on the signal.
         self._mode.note_event(task)
@@ -277,11 +276,10 @@ class Dispatcher:
             self._let_run_free(task)
         elif not registers.is_64_bit or registers.steps_itself:
             self._run_natively(task, registers, "it runs 32-bit code, or single-steps itself")
-        elif task.signals_in_a_row > _SIGNAL_STORM:
-            task.signals_in_a_row = 0
-            self._run_natively(
-                task, registers, "signals come faster than they can be followed", 20 * _NATIVE_NS
-            )
+        elif task.storms.is_starved and self._mode.is_continuous:
+            raise Unrecordable(unsupported.SIGNAL_STORM)
+        elif task.storms.take_break():
+            self._run_natively(task, registers, unsupported.SIGNAL_STORM, 20 * _NATIVE_NS)
         elif home := self._caches.boot(task, space):
             self._enter(task, space, *home, registers, False)
         elif home := self._caches.prepare(task, space, registers):

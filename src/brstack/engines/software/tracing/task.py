@@ -22,6 +22,7 @@ from brstack.engines.software.tracing.file_writers import FileWriters
 from brstack.engines.software.tracing.identity import Identity
 from brstack.engines.software.tracing.images import VDSO
 from brstack.engines.software.tracing.inject import Injection
+from brstack.engines.software.tracing.storms import SignalStorms
 from brstack.engines.software.tracing.syscall_restart import Harm
 from brstack.model.branch import Branch
 from brstack.model.events import Code, Comm
@@ -232,10 +233,10 @@ class Task:
     stepping: Branch | None = None
     # Its stack pointer when a signal was last passed on: a handler runs on another.
     signalled_stack: int | None = None
-    signals_in_a_row: int = 0
 
     def __init__(self, tid: int, pid: int, parent_pid: int, name: str) -> None:
         self.tid, self.pid, self.parent_pid, self.name = tid, pid, parent_pid, name
+        self.storms = SignalStorms()
 
     @property
     def ids(self) -> tuple[int, int]:

@@ -14,6 +14,7 @@ from brstack.engines.software.tracing.memory import Memory
 PRIVILEGED = "it gains privileges (setuid, setgid or file capabilities), which ptrace would deny it"
 USES_PTRACE = "it uses ptrace itself"
 RSEQ = "a restartable sequence (rseq) cannot run from a copy"
+SIGNAL_STORM = "signals come faster than they can be followed"
 SHADOW_STACK = "it uses a hardware shadow stack"
 TOOK_OUR_MEMORY = "it took the addresses of the code cache"
 SHARED_MEMORY_LIMITS = "see kernel.shmmni, kernel.shmall and kernel.shmmax"
