@@ -12,7 +12,7 @@ _FILTERS = "any_call", "cond,u", "any_ret,k", "stack", "any,save_type,priv", "in
 def for_profile(random: Random) -> str:
     form = f"--format {random.choice(('text', 'csv', 'json'))}"
     keys = ",".join(random.sample(list(KEYS), 2))
-    optimiser = random.choice(("bolt", "llvm", "autofdo"))
+    optimiser = random.choice(("bolt", "llvm", "autofdo", "gcc", "order", "lcov"))
     return random.choice(
         (
             f"report -i input {form} --view {random.choice(list(VIEWS))}",
@@ -21,6 +21,7 @@ def for_profile(random: Random) -> str:
             f"info input --format {random.choice(('text', 'json'))}",
             f"export {optimiser} -i input -o output --binary ../seeds/program.elf",
             f"diff input ../seeds/program.brprof {form}",
+            f"diff input ../seeds/program.counts {form} --fail-above 1",
             f"annotate -i input {random.choice(('', 'fib'))}",
             random.choice(("export html -i input -o output", *["merge -j 1 input -o output"] * 3)),
         )
@@ -40,18 +41,21 @@ def for_samples(random: Random) -> str:
         "script -i input --time 10%/2": 1,
         "buildid-list -i input": 1,
         "export parquet -i input -o output": 2,
+        f"export {random.choice(('pprof', 'folded'))} -i input -o output": 2,
         for_profile(random): 20,
     }
     return random.choices(list(commands), list(commands.values()))[0]
 
 
 def for_trace(random: Random) -> str:
+    listed = random.choice(("", "--all", "--raw", "--range 5:90", "--range=-20:"))
     return random.choice(
         (
-            f"insns -i input {random.choice(('', '--all', '--raw', '--range 5:90'))}",
+            f"insns -i input {listed}",
             "insns -i input --count --all",
-            "calls -i input",
-            f"export {random.choice(('ctf', 'perfetto'))} -i input -o output",
+            f"calls -i input {random.choice(('', '--summary', '--backtrace'))}",
+            "diff --first input ../seeds/program.trace",
+            f"export {random.choice(('ctf', 'perfetto', 'callgrind'))} -i input -o output",
             f"export {random.choice(('perf', 'intel-pt'))} -i input -o output",
             for_samples(random),
             for_samples(random),

@@ -54,6 +54,7 @@ def make(folder: Path) -> None:
     brstack("export perf -i program.trace -o program.data -c 19 --depth 12")
     brstack("export intel-pt -i program.trace -o bundle")
     brstack("merge program.data -o program.brprof")
+    brstack("count --engine software -o program.counts -- ./program.elf")
     for number, options in enumerate(_TEXTS):
         text = brstack(f"script -i program.data --show-mmap-events --show-task-events {options}")
         (folder / f"{number}.txt").write_bytes(text)

@@ -253,16 +253,21 @@ def _event(random: Random, event: Any) -> Any:
 
 
 def profile(random: Random, seeds: Path) -> Case:
-    data = _read(seeds / "program.brprof")
+    data = _read(seeds / random.choice(("program.brprof", "program.counts")))
     magic, version, _, size = struct.unpack_from("<8sIIQ", data)
     header, table = json.loads(data[24 : 24 + size]), zstandard.decompress(data[24 + size :])
     if random.random() < 0.4:
         header = mutated_json(random, header)
     else:
-        rows = [table[at : at + 72] for at in range(0, len(table), 72)]
-        rows = rows[: random.choice((0, 1, 3, 999, 999))]
+        # A count has three more parts after the edges.
+        widths = {"traces": 72, "executed": 32, "functions": 24, "names": 1}
+        sizes = {key: header[key] * width for key, width in widths.items() if key in header}
+        part = random.choice(list(sizes))
+        start, end = dict(zip(sizes, pairwise([0, *accumulate(sizes.values())]), strict=True))[part]
+        rows = [table[at : at + widths[part]] for at in range(start, end, widths[part])]
+        rows = rows[: random.choice((0, 1, 3, 99_999, 99_999))]
         rows = mutated_list(random, rows, lambda row: mutated(random, row, keeps_size=True))
-        header["traces"], table = len(rows), b"".join(rows)
+        header[part], table = len(rows), b"".join([table[:start], *rows, table[end:]])
     text = json.dumps(header).encode()
     body = text + zstandard.compress(table)
     data = struct.pack("<8sIIQ", magic, version, zlib.crc32(body), len(text)) + body
