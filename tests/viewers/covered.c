@@ -45,6 +45,21 @@ count_down(int n)
     do total++; while (total % 5);
 }
 
+static int search(int n)
+{
+    total++;
+    for (;;) {
+        if (n > 9 && total)
+            return n;
+        else {
+            int step = n % 2 + 1;
+            if (step == 0)
+                return 0;
+            n += step;
+        }
+    }
+}
+
 static int fib(int n) { return n < 2 ? n : fib(n - 1) + fib(n - 2); }
 
 static void flee(int n)
@@ -67,6 +82,7 @@ int main(int argc, char **argv)
     for (int i = 0; i < 4; i++) for (int j = 0; j < 3; j++) total++;
     for (int i = 0; i < 3; i++) {
         count_down(9 + i);
+        search(i);
         if (i == 7) {
             puts("never");
         } else if (i == 1) {

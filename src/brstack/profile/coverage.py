@@ -102,7 +102,7 @@ class BinaryCoverage:
         places = [declared if row[2:] == brace else (row.file, row.line) for row in rows]
         if self._ends_with_brace(rows, instructions[-1]):
             places = [None if place == places[-1] else place for place in places]
-        blocks, branches = self._blocks(instructions, places)
+        blocks, branches = self._blocks(instructions, _without_closing_jumps(instructions, places))
         if declared and blocks and blocks[0].start == entry:
             blocks[0].lines.add(declared)
         flows = self._forward_flows(blocks)
@@ -207,6 +207,20 @@ class BinaryCoverage:
 
     def _by_address(self, rows: Rows, *columns: str) -> Rows:
         return Rows.join(rows[columns].shifted(self._image.shifts), rows["count"])
+
+
+def _without_closing_jumps(
+    rows: list[list[tuple[int, Instruction | None]]], places: list[_Line | None]
+) -> list[_Line | None]:
+    """The jump that ends a body gets the line of its `if` or its loop, but does not run that."""
+    kept: list[_Line | None] = []
+    seen: set[_Line | None] = set()
+    for row, (before, place) in zip(rows, pairwise([None, *places]), strict=True):
+        is_jump = len(row) == 1 and row[0][1] and row[0][1].type == _T.UNCOND
+        is_closing = is_jump and place and before and place < before and place in seen
+        kept.append(None if is_closing else place)
+        seen.add(place)
+    return kept
 
 
 def _rows_of(rows: Rows, column: str, binary: int) -> Rows:
