@@ -38,6 +38,31 @@ _start:
     call half
     mov eax, 60; xor edi, edi; syscall
 """
+# Takes 100 MB under a limit that leaves no room for 33 MB a thread, while other threads sleep.
+LOWERS_LIMIT = """
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+static pthread_barrier_t barrier;
+static void spin(void) { for (volatile int n = 0; n < 1000; n++); }
+static void *meet(void *none) { spin(); pthread_barrier_wait(&barrier); spin(); return none; }
+int main(int count, char **words) {
+    int threads = atoi(words[1]);
+    pthread_t ids[2];
+    pthread_attr_t small;
+    pthread_attr_init(&small), pthread_attr_setstacksize(&small, 1 << 16);
+    pthread_barrier_init(&barrier, 0, threads + 1);
+    for (int n = 0; n < threads; n++) pthread_create(ids + n, &small, meet, 0);
+    spin();
+    long limit = (132 + 10 * threads) << 20;
+    setrlimit(RLIMIT_AS, &(struct rlimit){limit, limit});
+    void *memory = mmap(0, 100 << 20, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    meet(0);
+    for (int n = 0; n < threads; n++) pthread_join(ids[n], 0);
+    return memory == MAP_FAILED;
+}
+"""
 # Runs each argument's code at one address, where it could also write: once, twice and so on.
 MAPS_FILES = """
 #include <fcntl.h>
@@ -168,6 +193,18 @@ def test_a_process_with_little_address_space_gets_fewer_counters():
     script = "ulimit -v 64000; exec dd if=/dev/zero of=/dev/null bs=40M count=1 status=none"
     totals, _ = count("/bin/sh", "-c", script)
     assert (totals["status"], totals["is_short"]) == (0, False)
+
+
+@pytest.mark.parametrize("first_limit", ["unlimited", 4_000_000])
+@pytest.mark.parametrize("threads", [0, 2])
+def test_a_process_that_lowers_its_own_limit_gets_its_room_back(first_limit, threads, tmp_path):
+    program = compile_program(tmp_path, LOWERS_LIMIT, "-O1", "-pthread", "-Wl,-z,now")
+    command = "/bin/sh", "-c", f"ulimit -v {first_limit}; exec {program} {threads}"
+    totals, _ = count(*command)
+    assert (totals["status"], totals["is_short"]) == (0, False)
+    trace(*command)
+    ours, theirs = (by_byte(tables(path)[1], {str(program)}) for path in ("count", "trace"))
+    assert ours == theirs
 
 
 def test_writable_files_that_take_turns_at_one_address_keep_their_own_counts(tmp_path):

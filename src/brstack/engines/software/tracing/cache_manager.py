@@ -46,7 +46,13 @@ class CacheManager:
         arena = self._arena_of(task, space)
         if arena.failure:
             raise Unrecordable(f"it cannot map the code cache ({arena.failure.strerror})")
-        if not arena.calls:
+        if not arena.calls and self._is_too_large(task, space, arena):
+            if not self._vacate(space):
+                space.parked.append(task)
+                return None
+            self._drop_view(space)
+            arena.unmap()
+        elif not arena.calls:
             cache = self._cache_for(task, space)
             if space.view and space.view.cache is not cache and not self._move(space, cache):
                 space.parked.append(task)
@@ -207,7 +213,7 @@ class CacheManager:
         return is_under_way
 
     def _arena_of(self, task: Task, space: TracedSpace) -> Arena:
-        if space.arena is None:
+        if space.arena is None or (space.arena.is_unmapping and not space.arena.calls):
             areas = procfs.areas(task.tid)
             space.padding = inject.find_padding(areas, space.code.memory)
             size = self._maker.thread_size(self._identity(task, space))
@@ -218,6 +224,10 @@ class CacheManager:
         if space.identity is None:
             space.identity = identity_of(task.tid)
         return space.identity
+
+    def _is_too_large(self, task: Task, space: TracedSpace, arena: Arena) -> bool:
+        """The process has lowered its limit on address space since its threads got their areas."""
+        return arena.thread_size > self._maker.thread_size(self._identity(task, space))
 
     def _cache_for(self, task: Task, space: TracedSpace) -> CodeCache:
         """A full one is left to the processes that have it, until they next need more."""
@@ -233,14 +243,18 @@ class CacheManager:
     def _move(self, space: TracedSpace, cache: CodeCache) -> bool:
         """Threads that sleep in a system call can stay, since all caches have the same routines."""
         assert space.view
-        space.is_moving = True
-        space.code.forget_all()
-        if any(task.is_evicted for task in space.tasks.values()):
+        if not self._vacate(space):
             return False
         space.catch_up()
         space.view.use(cache)
         space.code.use(space.view)
         return True
+
+    def _vacate(self, space: TracedSpace) -> bool:
+        """Returns whether every thread that may have been in a block has stopped."""
+        space.is_moving = True
+        space.code.forget_all()
+        return not any(task.is_evicted for task in space.tasks.values())
 
     def _map(self, task: Task, arena: Arena, cache: CodeCache) -> None:
         if arena.code_id == cache.segment.id and arena.data:

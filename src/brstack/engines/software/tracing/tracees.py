@@ -188,6 +188,7 @@ class Tracees:
             with suppress(OSError):
                 before, space.identity = space.identity, identity_of(task.tid)
                 space.is_moving |= before.cache_key != space.identity.cache_key
+                space.is_moving |= before.address_limit != space.identity.address_limit
         return not space.is_moving
 
     def _look_for_writers(self, tid: int, space: TracedSpace) -> None:
