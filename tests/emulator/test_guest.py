@@ -1,5 +1,6 @@
 """`--kernel`: each test boots one of Debian's kernels, under the installed QEMU and QEMU 10."""
 
+import json
 import os
 import re
 import shutil
@@ -118,6 +119,19 @@ def test_a_trace_follows_the_program_through_the_kernel(machine, tmp_path):
         entry[4] == "SYSCALL" for entry in named_branches(data)
     )
     assert "sys_getppid" in brstack("calls", "-i", data).stdout
+
+
+@needs_x86_64
+def test_a_count_has_the_programs_calls_of_the_kernel_and_the_kernels_own_work(tmp_path):
+    source = "main() { for (int n = 0; n < 123; n++) getppid(); }"
+    program, path = cross_compile(tmp_path, "x86_64", source), tmp_path / "count"
+    result = api.count([program], path, kernel=kernel("x86_64"))
+    assert (result.status, result.is_short) == (0, False)
+    view = brstack("report", "-i", path, "--view=functions", "--format=json", "--limit=0")
+    calls = {row["function"]: row["calls"] for row in json.loads(view.stdout)["rows"]}
+    # The first call of the C library's function is also a page fault.
+    assert {n for name, n in calls.items() if name.endswith("_getppid")} == {123}
+    assert "__x64_sys_getppid" in calls
 
 
 @needs_x86_64

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from brstack.model.branch import CALLS, JUMPS, TYPE_SHIFT
+from brstack.model.branch import CALLS, JUMPS, TYPE_SHIFT, BranchType
 from brstack.profile.counts import SOURCE, TARGET, BinaryNumbers, Profile
 from brstack.profile.symbolizer import IN_SYMBOL, Symbolizer
 from brstack.symbols.image import NO_SYMBOLS
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from brstack.profile.stacks import Stacks
 
 _UNNAMED = "[unknown]"
+# These lead to a function's start after a page fault or an interrupt there.
+_RESUMPTIONS = BranchType.ERET, BranchType.SYSRET
 
 
 class Function(NamedTuple):
@@ -172,8 +174,10 @@ class FunctionProfile:
         # On POWER, a call may skip a function's first instructions.
         saved_as_call = edges["detail"].bits(TYPE_SHIFT, 15).map(CALLS.__contains__)
         edges = edges.where(Rows.join(at_start, saved_as_call))
-        no_jump = self.symbolizer.types(edges).map(lambda kind: kind not in JUMPS)
-        return edges.where(Rows.join(no_jump, edges["leaves"].differs(edges["enters"])))
+        types = self.symbolizer.types(edges)
+        no_jump = types.map(lambda kind: kind not in JUMPS)
+        enters = Rows.join(no_jump, edges["leaves"].differs(edges["enters"]))
+        return edges.where(enters.masked(types.map(lambda kind: kind not in _RESUMPTIONS)))
 
     def _function(self, binary: int, symbol: int, unnamed: int) -> Function:
         if symbol:
