@@ -16,6 +16,7 @@ from cython.cimports.brstack.engines.software.x86_64.blocks import (
     BlockTable,
     TranslatedBlock,
 )
+from cython.cimports.brstack.engines.software.x86_64.copier import Copier
 from cython.cimports.brstack.engines.software.x86_64.counters import Counters
 from cython.cimports.brstack.engines.software.x86_64.flow import FlowGraph
 from cython.cimports.brstack.engines.software.x86_64.linker import (
@@ -29,24 +30,15 @@ from cython.cimports.brstack.engines.software.x86_64.steps import FlowStep
 from cython.cimports.brstack.engines.software.x86_64.writer import CodeWriter, Stamp
 from cython.cimports.brstack.stream.log_cursor import Site
 from cython.cimports.brstack.util.arrays import append
-from cython.cimports.brstack.util.bits import new_bytes
 from cython.cimports.libc.stdint import int64_t, uint32_t, uint64_t
-from cython.cimports.libc.string import memcpy
 
 from brstack.engines.software.cache import layout
 from brstack.engines.software.cache.layout import Reason
 from brstack.engines.software.cache.source import ProgramCode, Source
-from brstack.engines.software.x86_64 import operands, service, templates
+from brstack.engines.software.x86_64 import service, templates
 from brstack.engines.software.x86_64.writer import standard_stamp
 
 _COPY = cython.declare(Stamp, standard_stamp("copy"))
-_COPY_SWAPPED = cython.declare(Stamp, standard_stamp("copy_swapped"))
-_LOAD_R10 = cython.declare(Stamp, standard_stamp("load_r10"))
-_LOAD_R10_SWAPPED = cython.declare(Stamp, standard_stamp("load_r10_swapped"))
-_STORE_R10 = cython.declare(Stamp, standard_stamp("store_r10"))
-_STORE_R10_SWAPPED = cython.declare(Stamp, standard_stamp("store_r10_swapped"))
-_SWAP_IN = cython.declare(Stamp, standard_stamp("swap_in"))
-_SWAP_OUT = cython.declare(Stamp, standard_stamp("swap_out"))
 _ENTRY = cython.declare(Stamp, standard_stamp("entry"))
 _SKIPPED_ENTRY = cython.declare(Stamp, standard_stamp("skipped_entry"))
 _PATCHABLE_ENTRY = cython.declare(Stamp, standard_stamp("patchable_entry"))
@@ -64,15 +56,10 @@ _POP = cython.declare(Stamp, standard_stamp("pop"))
 _LOOKUP = cython.declare(Stamp, standard_stamp("lookup"))
 _CHECKING_LOOKUP = cython.declare(Stamp, standard_stamp("checking_lookup"))
 _CLONE = cython.declare(Stamp, standard_stamp("clone"))
-_BEGIN_COMPARE = cython.declare(Stamp, standard_stamp("begin_compare"))
-_COMPARE = cython.declare(Stamp, standard_stamp("compare"))
-_IF_REWRITTEN = cython.declare(Stamp, standard_stamp("if_rewritten"))
-_END_COMPARE = cython.declare(Stamp, standard_stamp("end_compare"))
 
 _ROUTINES = templates.standard()["routines"]
 _CHECKING_RETURN = cython.declare(uint32_t, _ROUTINES.labels["checking_return"])
 _FULL = cython.declare(uint32_t, _ROUTINES.labels["full"])
-_REWRITTEN = cython.declare(uint32_t, _ROUTINES.labels["rewritten"])
 _CHECK = cython.declare(uint32_t, Reason.CHECK)
 _STUB_COMMITTED = cython.declare(uint32_t, service.STUB_COMMITTED)
 _LANDINGS = cython.declare(uint32_t, layout.LANDINGS)
@@ -109,6 +96,7 @@ class Translator:
     other_return: uint32_t
     flow: FlowGraph
     addresses: AddressWriter
+    copier: Copier
     linker: Linker
     # The translation in hand. Its addresses are those of the process that asked for it.
     origin: uint64_t
@@ -116,8 +104,6 @@ class Translator:
     is_watched: cython.bint
     # The block being written.
     block: cython.pointer[TranslatedBlock]
-    swapped: cython.bint
-    has_r10: cython.bint
     unchecked: uint32_t
 
     def __init__(self, table: CounterTable | None) -> None:
@@ -126,6 +112,7 @@ class Translator:
         self.writer = CodeWriter()
         self.blocks = BlockTable(self.writer)
         self.flow, self.addresses = FlowGraph(self.blocks, is_counting), AddressWriter(self.writer)
+        self.copier = Copier(self.writer, self.addresses, self.flow)
         self.sites = bytearray(cython.sizeof(Site))
         if table is not None:
             self.counters = Counters(table, self.writer, self.blocks, self.flow)
@@ -214,7 +201,7 @@ class Translator:
         falls_in: cython.bint = False
         is_noted: cython.bint = False
         # A root that is said to check early must, even if that is left to its return.
-        self.swapped, self.unchecked = False, (_BEFORE_RETURN + 1) * self.flow.checks_early
+        self.copier.swapped, self.unchecked = False, (_BEFORE_RETURN + 1) * self.flow.checks_early
         index: cython.int
         for index in range(count):
             step: cython.pointer[FlowStep] = self.flow.steps + index
@@ -240,7 +227,7 @@ class Translator:
                 is_noted &= is_followed and not (step[1].is_label or step[0].uses_r11)
                 if is_noted:
                     self._note_jcc(index + 1, address)
-                self._write_instruction(step, address)
+                self.copier.copy(step, address)
             falls_in = is_followed
             if not is_followed:
                 self._fall_through(index, address + step[0].size)
@@ -250,8 +237,8 @@ class Translator:
         self, index: cython.int, address: uint64_t, falls_in: cython.bint
     ) -> cython.void:
         place: uint64_t = address - self.origin
-        self._swap(False, address)
-        self.has_r10 = False
+        self.copier.swap(False, address)
+        self.copier.has_r10 = False
         if self.flow.steps[index].deferred:
             self._write_deferred_note(self.linker.links + (self.flow.steps[index].deferred - 1))
         self.block = block = self.blocks.get(place)
@@ -262,7 +249,7 @@ class Translator:
             self.unchecked = 0
             self.counters.write_entry(block, index, falls_in)
             if self.flow.volatile:
-                self._write_comparison(index, address)
+                self.copier.write_comparison(index, address)
                 self.counters.open_row(index)
             return
         block[0].checks_early = False
@@ -276,7 +263,7 @@ class Translator:
         self.blocks.stub_of(block)  # there may be no room by the time that it goes stale
         block[0].ways_in[CHECKED] = self.writer.emit_patchable(_PATCHABLE_ENTRY, place) - _JUMP_SIZE
         if self.flow.volatile:
-            self._write_comparison(index, address)
+            self.copier.write_comparison(index, address)
 
     @cython.cfunc
     @cython.exceptval(check=False)
@@ -297,62 +284,6 @@ class Translator:
         jump: cython.pointer[FlowStep] = self.flow.steps + link[0].address
         self.writer.point(link[0].end, self.writer.top)
         self._note(jump, self.flow.start + jump[0].offset)
-
-    @cython.cfunc
-    def _write_comparison(self, index: cython.int, address: uint64_t) -> cython.void:
-        step: cython.pointer[FlowStep] = self.flow.steps
-        code: cython.p_uchar = self.flow.code + step[index].offset
-        size: uint32_t = step[index].size
-        while step[index].next == index + 1 and not step[index + 1].is_label:
-            index += 1
-            size += step[index].size
-        place: uint64_t = address - self.origin
-        self.writer.emit(_BEGIN_COMPARE, place, address)
-        done: uint32_t = 0
-        while done < size:
-            before: uint32_t = (address + done) % 8
-            count: uint32_t = min(8 - before, size - done)
-            after: uint32_t = 8 - before - count
-            value: uint64_t = 0
-            memcpy(cython.address(value), code + done, count)
-            self.writer.emit(_COMPARE, place, done - before, value << 8 * before)
-            self.addresses.put(0xE2C149 | 8 * after << 24, 4 if after else 0)  # shl r10
-            self.addresses.put(0xEAC149 | 8 * (before + after) << 24, 4 if before else 0)  # shr r10
-            self.writer.emit(_IF_REWRITTEN, place, _REWRITTEN)
-            done += count
-        self.writer.emit(_END_COMPARE, place)
-
-    @cython.cfunc
-    def _write_instruction(self, step: cython.pointer[FlowStep], address: uint64_t) -> cython.void:
-        code: cython.p_uchar = self.flow.code + step[0].offset
-        place: uint64_t = address - self.origin
-        if step[0].kind == steps.USES_GS:
-            self._swap(False, address)
-            instruction = operands.decode(new_bytes(cython.cast(cython.p_char, code), step[0].size))
-            self.writer.emit(self.writer.register(operands.emulating_gs(instruction)), place)
-            self.has_r10 = True
-            return
-        if step[0].uses_r11:
-            self._swap(True, address)
-        is_relative: cython.bint = step[0].kind == steps.RELATIVE
-        if step[0].reads_r10 or (is_relative and self.addresses.must_borrow(step, code, address)):
-            self._load_r10(place)
-        if is_relative:
-            self.addresses.copy_relative(step, code, address, self.swapped)
-            self.has_r10 = False
-        else:
-            self.writer.copy(_COPY_SWAPPED if self.swapped else _COPY, place, code, step[0].size)
-        if step[0].writes_r10:
-            self.writer.emit(
-                _STORE_R10_SWAPPED if self.swapped else _STORE_R10, place + step[0].size
-            )
-            self.has_r10 = True
-
-    @cython.cfunc
-    def _load_r10(self, place: uint64_t) -> cython.void:
-        if not self.has_r10:
-            self.writer.emit(_LOAD_R10_SWAPPED if self.swapped else _LOAD_R10, place)
-        self.has_r10 = True
 
     @cython.cfunc
     def _write_jcc(self, index: cython.int, address: uint64_t) -> cython.void:
@@ -404,7 +335,7 @@ class Translator:
             return
         else:
             if step[0].reads_r10:
-                self._load_r10(place)
+                self.copier.load_r10(place)
             self.writer.emit(_SPILL, place)
             if kind == steps.RETURN_AND_POP:
                 self.addresses.put(0x24148B4C, 4)  # mov r10, [rsp]
@@ -449,7 +380,7 @@ class Translator:
     @cython.cfunc
     def _write_system_call(self, index: cython.int, address: uint64_t) -> cython.void:
         place: uint64_t = address - self.origin
-        self._swap(False, address)
+        self.copier.swap(False, address)
         clone: uint32_t = self.writer.top + _JUMP_COMMITTED.size if self.is_watched else 0
         stub: uint32_t = self._service_stub(place, clone, Reason.SYSCALL)
         if self.counters is None:
@@ -472,7 +403,7 @@ class Translator:
 
     @cython.cfunc
     def _fall_through(self, index: cython.int, address: uint64_t) -> cython.void:
-        self._swap(False, address)
+        self.copier.swap(False, address)
         if self.counters is None:
             self.writer.emit(_STEP_BACK, address - self.origin)
         elif self.counters.range_goes_on(index):
@@ -496,14 +427,8 @@ class Translator:
         return UNCHECKED if self.unchecked else CHECKED
 
     @cython.cfunc
-    def _swap(self, swapped: cython.bint, address: uint64_t) -> cython.void:
-        if swapped != self.swapped:
-            self.writer.emit(_SWAP_IN if swapped else _SWAP_OUT, address - self.origin)
-            self.swapped = swapped
-
-    @cython.cfunc
     def _note(self, branch: cython.pointer[FlowStep], address: uint64_t) -> cython.void:
-        self._swap(False, address)
+        self.copier.swap(False, address)
         if self.counters is not None:
             return
         place: uint64_t = self.flow.start + branch[0].offset - self.origin
@@ -512,7 +437,7 @@ class Translator:
 
     @cython.cfunc
     def _note_jcc(self, index: cython.int, address: uint64_t) -> cython.void:
-        self._swap(False, address)
+        self.copier.swap(False, address)
         self.flow.steps[index].defers_note = self.counters is None and self._can_defer_note(index)
         if not self.flow.steps[index].defers_note:
             self._note(self.flow.steps + index, address)
@@ -520,10 +445,10 @@ class Translator:
     @cython.cfunc
     def _check(self, address: uint64_t) -> cython.void:
         place: uint64_t = address - self.origin
-        self._swap(False, address)
+        self.copier.swap(False, address)
         resume: uint32_t = self.writer.top + _FAST_CHECK.size
         self.writer.emit(_FAST_CHECK, place, self._service_stub(place, resume, _CHECK))
-        self.unchecked, self.has_r10 = 0, False
+        self.unchecked, self.copier.has_r10 = 0, False
         if self.block:
             self.block[0].checks_early = True
 

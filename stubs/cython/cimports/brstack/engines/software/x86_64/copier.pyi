@@ -1,0 +1,1 @@
+from brstack.engines.software.x86_64.copier import Copier as Copier
