@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -7,13 +8,21 @@ from support.synthetic import BASE, addresses, compile_program, mapping, stack, 
 from support.tools import brstack, run, tool
 
 
+@pytest.fixture(autouse=True)
+def few_variables(monkeypatch):
+    """libc's start-up reads every variable. With many, it is hotter than these small programs."""
+    for name in list(os.environ):
+        if not name.endswith(("PATH", "HOME", "DIR")) and not name.startswith(("BRSTACK", "CI")):
+            monkeypatch.delenv(name)
+
+
 @pytest.fixture(scope="session")
 def trips(tmp_path_factory):
     """A folder with trips.c, the PIE `trips` and its trace, which is the default recording."""
     folder = tmp_path_factory.mktemp("trips")
     shutil.copy(Path(__file__).with_name("trips.c"), folder)
     run(tool("gcc"), "-O1", "-g", "-pie", "-fPIE", "trips.c", "-o", "trips", cwd=folder)
-    brstack("trace", "--engine", "software", "-o", "perf.data", "--", "./trips", cwd=folder)
+    brstack("trace", "--engine=software", "-o", "perf.data", "--", "./trips", cwd=folder, env={})
     return folder
 
 

@@ -22,7 +22,7 @@ def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     shutil.copy(Path(__file__).with_name("shapes.cpp"), folder)
     run(tool("g++"), "-O1", "-g", "-static", "shapes.cpp", "-o", "shapes", cwd=folder)
-    brstack("trace", "--engine", "software", "-o", "perf.data", "--", "./shapes", cwd=folder)
+    brstack("trace", "--engine=software", "-o", "perf.data", "--", "./shapes", cwd=folder, env={})
     return export(folder, "--functions", "5")[0]
 
 

@@ -68,7 +68,9 @@ def test_lines_lie_where_the_runtime_means_them(tmp_path, skew):
 def test_nodes_lines_are_saved_and_piped(tmp_path):
     source = "function spin(n) {\nlet s = 0;\nfor (let i = 0; i < n; i++) s = s ^ i;\nreturn s; }\n"
     (tmp_path / "spin.js").write_text(source + "for (let i = 0; i < 300; i++) spin(200000);")
-    node = tool("node"), "--perf-prof", "--no-logfile-per-isolate", "--logfile=/dev/null", "spin.js"
+    # A compiler on another thread could finish too late for its code to be the hottest.
+    node = tool("node"), "--no-concurrent-recompilation", "--no-concurrent-osr", "--perf-prof"
+    node += "--no-logfile-per-isolate", "--logfile=/dev/null", "spin.js"
     record = "record", "--engine=software", "-c", "100003", "-o", "-"
     piped = command(*record, *node, cwd=tmp_path, text=False).stdout
     next(tmp_path.glob("jit-*.dump")).unlink()
