@@ -145,11 +145,15 @@ class Inputs:
 
     @cached_property
     def bundle(self) -> Path:
-        """The busiest thread as Intel PT."""
+        """The busiest thread as Intel PT, up to where it first overwrites its own code."""
 
         def make(path: Path) -> None:
             source = "--tid", self.busiest_thread, "-i", self.trace
             output_of(BRSTACK, "export", "intel-pt", *source, "-o", path)
+            # The later parts are processes of their own, which the peers would not decode.
+            description = json.loads((path / "trace.json").read_text())
+            del description["processes"][1:]
+            (path / "trace.json").write_text(json.dumps(description))
 
         return self._own("pt", make)
 
