@@ -31,7 +31,7 @@ COUNTING_RECORDER = """
 from brstack.cli.main import main
 from brstack.engines.software.cache.code_cache import CodeCache
 caches, make = [], CodeCache.__init__
-CodeCache.__init__ = lambda cache: caches.append(cache) or make(cache)
+CodeCache.__init__ = lambda cache, *args: caches.append(cache) or make(cache, *args)
 main()
 print(sum(cache.translator.block_count for cache in caches))
 """
