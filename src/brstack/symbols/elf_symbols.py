@@ -11,16 +11,13 @@ from brstack.symbols import elf as abi
 from brstack.symbols.elf import Elf, Section, Segment
 from brstack.symbols.go_symbols import GoFunctions, go_table
 from brstack.symbols.plt import Stubs
+from brstack.symbols.scan import LABELS_TOO, NOTHING, TYPED, scan_elf_symbols
 from brstack.symbols.table import (
     GLOBAL,
     INDIRECT_BIT,
-    LABELS_TOO,
-    NOTHING,
     SOURCE,
     SYMBOL_COLUMNS,
-    TYPED,
     SymbolTable,
-    scan_elf_symbols,
 )
 from brstack.util.rows import ALL_BITS, Rows
 

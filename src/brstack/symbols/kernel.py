@@ -13,7 +13,8 @@ from brstack.symbols.elf_symbols import read_symbols, symbol_address
 from brstack.symbols.files import BuildFiles, cache_folder, canonical_id
 from brstack.symbols.image import NO_SYMBOLS, ElfImage, Image
 from brstack.symbols.options import SymbolOptions
-from brstack.symbols.table import SymbolTable, scan_kallsyms
+from brstack.symbols.scan import scan_kallsyms
+from brstack.symbols.table import SymbolTable
 from brstack.util.rows import ALL_BITS, Rows, shift_table
 
 KERNEL = "[kernel.kallsyms]"
